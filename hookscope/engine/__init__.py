@@ -1,0 +1,1 @@
+"""Load a model, tokenise, plan a window and run it. Knows transformers."""

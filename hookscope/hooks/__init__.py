@@ -1,0 +1,1 @@
+"""Find the blocks, pick the tokens, fill the buffers, edit the stream. Knows torch only."""

@@ -1,0 +1,1 @@
+"""Tables in, one HTML file out."""

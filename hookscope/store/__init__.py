@@ -1,0 +1,1 @@
+"""Activations and the run folder. Knows safetensors."""

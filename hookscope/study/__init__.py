@@ -1,0 +1,1 @@
+"""Tasks, conditions, graders and the context experiment."""
