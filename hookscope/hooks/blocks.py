@@ -36,6 +36,17 @@ class Stack:
         """The transformers config nearest to the blocks, or None."""
         return _nearest_config(self.model, self.names[0])
 
+    @property
+    def about(self) -> dict[str, Any]:
+        """The model, as a manifest names it."""
+        config = getattr(self.model, "config", None)
+        return {
+            "name": str(getattr(config, "_name_or_path", "") or type(self.model).__name__),
+            "revision": getattr(config, "_commit_hash", None),
+            "type": getattr(config, "model_type", None),
+            "depth": self.depth,
+        }
+
 
 def find_stack(model: nn.Module, blocks: Blocks = None) -> Stack:
     if not isinstance(model, nn.Module):

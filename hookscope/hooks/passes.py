@@ -57,6 +57,7 @@ class Pass:
 
     real: np.ndarray  # [batch, tokens], true at real tokens
     positions: np.ndarray | None  # [batch, tokens], where the model was given or made them
+    ids: np.ndarray | None  # [batch, tokens], where the model was given them
     past: int  # tokens already in the cache
     continued: bool  # it extends a cache that an earlier watched pass filled
     generation: Generation | None
@@ -92,7 +93,8 @@ def read_pass(
     real = np.ones(shape, bool) if step and (past or shape[1] == 1) else _real_tokens(frames[:-1], shape, past)
     for row in np.flatnonzero(~real.any(1)):
         raise HookscopeError(f"Row {row} of the batch has no real token: its attention mask is all 0.")
-    found = Pass(real, _positions(frames, shape), past, continued, generation, step)
+    positions, ids = (_per_token(frames, name, shape) for name in ("position_ids", "input_ids"))
+    found = Pass(real, positions, ids, past, continued, generation, step)
     if not step:
         _refuse_packing(frames, found)
     if generation:
@@ -150,9 +152,9 @@ def _from_square_mask(mask: Any, shape: tuple[int, int], past: int) -> np.ndarra
     )
 
 
-def _positions(frames: list[dict[str, Any]], shape: tuple[int, int]) -> np.ndarray | None:
+def _per_token(frames: list[dict[str, Any]], name: str, shape: tuple[int, int]) -> np.ndarray | None:
     for frame in reversed(frames):
-        given = frame.get("position_ids")
+        given = frame.get(name)
         if isinstance(given, Tensor) and given.shape in (shape, (1, shape[1])):
             return given.expand(shape).cpu().numpy()
     return None

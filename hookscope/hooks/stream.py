@@ -146,6 +146,11 @@ class Stream:
         try:
             output = run()
             if len(self._frames) == 1:
+                if self._pass is None and (self.listeners or self.edits):
+                    raise HookscopeError(
+                        "The model ran, but the hook on its first block never fired. If it was compiled "
+                        "earlier, call torch.compiler.reset() first; else check blocks=."
+                    )
                 self._end_pass()
             return output
         finally:

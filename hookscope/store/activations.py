@@ -15,7 +15,7 @@ from hookscope.errors import HookscopeError, listing
 from hookscope.layers import Key, format_layers, resolve_layer
 from hookscope.store.files import atomic, plain_file, reading
 from hookscope.store.manifest import Manifest, read_manifest
-from hookscope.store.shards import Record, Shard, TensorFile, encode_rows, tensor_name, widths
+from hookscope.store.shards import Record, Shard, TensorFile, encode_rows, tensor_name, vector_bytes, widths
 from hookscope.store.writer import RunWriter
 
 
@@ -154,13 +154,12 @@ class Activations:
             writer.start(kept, self._size())
             first_row = 0
             for number, part in enumerate(self._parts):
-                write_parts(writer, number, first_row, [part])
+                write_part(writer, number, first_row, part)
                 first_row += len(part)
             writer.finish(len(self._parts))
 
     def _size(self) -> int:
-        per_vector = sum(widths(self.manifest).values()) * getattr(torch, self.manifest["dtype"]).itemsize
-        return per_vector * sum(part.vectors for part in self._parts)
+        return vector_bytes(self.manifest) * sum(part.vectors for part in self._parts)
 
     def _layers(self, site: str) -> list[int]:
         if site not in self.sites:
@@ -237,11 +236,9 @@ def export(acts: Activations, path: Path) -> Path:
     return rows_path
 
 
-def write_parts(writer: RunWriter, number: int, first_row: int, parts: Sequence[Part], ids_sha256: str = "") -> None:
-    """Write parts as one shard."""
-    rows = [row for part in parts for row in part.rows()]
-    with writer.shard(number, first_row, rows, join_offsets(parts), ids_sha256=ids_sha256 or parts[0].ids_sha256) as file:
-        _copy(parts, file, writer.manifest)
+def write_part(writer: RunWriter, number: int, first_row: int, part: Part) -> None:
+    with writer.shard(number, first_row, part.rows(), part.offsets(), part.ids_sha256) as file:
+        _copy([part], file, writer.manifest)
 
 
 def join_offsets(parts: Sequence[Part]) -> np.ndarray:

@@ -19,6 +19,7 @@ from hookscope.store.files import reading
 
 PREFIX = "hookscope_"  # of the columns that hookscope adds to a row
 DTYPES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64"}
+SHARD_ROWS, SHARD_BYTES = 512, 256 << 20  # where a shard ends, unless the user says otherwise
 _BLANK = b"0" * 64
 
 Record = dict[str, Any]
@@ -34,6 +35,11 @@ def tensor_name(key: Key) -> str:
 
 def widths(manifest: dict[str, Any]) -> dict[Key, int]:
     return {(site, layer): held["width"] for site, held in manifest["sites"].items() for layer in held["layers"]}
+
+
+def vector_bytes(manifest: dict[str, Any]) -> int:
+    """What one token takes, over all sites and layers."""
+    return sum(widths(manifest).values()) * getattr(torch, manifest["dtype"]).itemsize
 
 
 def encode_rows(rows: Iterable[Record]) -> bytes:

@@ -30,7 +30,7 @@ class RunWriter:
 
     with RunWriter(folder) as writer:
         writer.start(manifest)
-        with writer.shard(0, 0, rows, offsets) as file: ...
+        with writer.shard(0, 0, rows, offsets, ids_sha256) as file: ...
         writer.finish(1)
     """
 
@@ -105,6 +105,14 @@ class RunWriter:
         if stored is None:
             write_json(self.folder / NAME, self.manifest)
 
+    def join(self, manifest: Manifest, rank: int) -> None:
+        """Work beside the process that called `start`."""
+        self.lock(rank)
+        self._overwrite = False
+        if (stored := self.check(manifest)) is None:
+            raise HookscopeError(f"Process {rank} does not see the run in {self.folder}. Use a folder that all share.")
+        self.manifest = stored
+
     def has(self, number: int, first_row: int, rows: list[Record]) -> bool:
         """Whether this shard is there already, whole and unaltered."""
         shard = Shard(self.folder, number)
@@ -118,13 +126,13 @@ class RunWriter:
 
     @contextmanager
     def shard(
-        self, number: int, first_row: int, rows: list[Record], offsets: np.ndarray, **metadata: str
+        self, number: int, first_row: int, rows: list[Record], offsets: np.ndarray, ids_sha256: str
     ) -> Iterator[TensorFile]:
         """The shard appears last, so it never exists without its rows."""
         shard = Shard(self.folder, number)
         counts = {"first_row": str(first_row), "rows": str(len(rows)), "vectors": str(offsets[-1])}
         with atomic(shard.path) as file:
-            tensors = TensorFile(file, self.manifest, offsets, counts | metadata)
+            tensors = TensorFile(file, self.manifest, offsets, counts | {"ids_sha256": ids_sha256})
             yield tensors
             tensors.seal()
             write_bytes(shard.rows_path, encode_rows(rows))
