@@ -50,6 +50,27 @@ def read_records(
         raise HookscopeError(f"{name} has no rows.")
 
 
+def read_prompts(
+    path: str | Path, column: str | None, span_column: str | None, format: str | None
+) -> Iterator[tuple[Any, str, dict[str, Any], Any]]:
+    """Each row's prompt, place, columns and span."""
+    needed = [column] if column else ["prompt", "text", "messages"]
+    for place, record in read_records(path, needed, [span_column] if span_column else [], format):
+        if column is None:
+            found = [name for name in needed if name in record]
+            if len(found) > 1:
+                raise HookscopeError(f"{place} has the columns {listing(found)}. Choose one with --text-column.")
+            column = next(iter(found), None)
+        if column is None or column not in record:
+            raise missing_column(place, [column] if column else needed, list(record))
+        if span_column and span_column not in record:
+            raise HookscopeError(f"{place} has no column {span_column!r} for spans. It has {listing(record)}.")
+        value = record[column]
+        if column == "messages" and isinstance(value, str) and value.lstrip().startswith("["):  # in a table's cell
+            value = parse_json(value, place)
+        yield value, place, record, record[span_column] if span_column else None
+
+
 def parse_json(text: str, place: str) -> Any:
     """JSON as people type it: comments, single quotes and trailing commas are fine."""
     if bad := _BAD_ESCAPE.match(text):
@@ -89,7 +110,9 @@ def _values(path: Path, name: str, format: str, needed: Sequence[str]) -> Iterat
     piped = str(path) == "-"
     with open(sys.stdin.fileno() if piped else path, encoding="utf-8-sig", closefd=not piped) as file:
         if format and format not in FORMATS:
-            raise HookscopeError(f"Cannot tell how to read {name}. Save it as one of {listing(FORMATS)}, or give --format.")
+            raise HookscopeError(
+                f"Cannot tell how to read {name}. Save it as one of {listing(FORMATS)}, or give --format."
+            )
         if format == "parquet":
             yield from _parquet(file.buffer, name)
             return
@@ -181,7 +204,7 @@ def _find_header(head: list[Line], name: str, needed: Sequence[str], delimiters:
 def missing_column(place: str, needed: Sequence[str], columns: Sequence[str]) -> HookscopeError:
     return HookscopeError(
         f"{place} has no column {' or '.join(map(repr, needed))}. Its columns are {listing(columns)}. "
-        "Rename one, or name the prompts' with --text-column."
+        "Rename one, or choose one with capture's --text-column."
     )
 
 

@@ -77,7 +77,7 @@ class TreeAttention:
     def __init__(self, tree: Tree, chunk: int, tile: int, caps: bool) -> None:
         """`caps` says whether the model's own attention obeys `softcap`."""
         self._tree, self._tile, self._caps = tree, tile, caps
-        self._room = int(tree.positions.max()) + 1 + min(tile, chunk)
+        self._room = int(tree.positions.max()) + 1 + min(tile, chunk, len(tree))
         self._held: list[Tensor] = []
         self._branches = np.flatnonzero(np.diff(tree.positions) != 1) + 1
 
@@ -158,7 +158,9 @@ class TreeAttention:
         if not _has_flash(query) and not cap and sinks is None:  # one fused call, on an accelerator
             from torch.nn.attention.bias import causal_lower_right
 
-            mask = causal_lower_right(len(asking), stop) if plain else self._mask(low, high, asking, first, window, query)
+            mask = (
+                causal_lower_right(len(asking), stop) if plain else self._mask(low, high, asking, first, window, query)
+            )
             keys, values = (x[:, :, first:].expand(-1, query.shape[1], -1, -1) for x in (keys, values))
             return scaled_dot_product_attention(query, keys, values, mask, scale=scale).flatten(0, 1)
 

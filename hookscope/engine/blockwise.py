@@ -18,6 +18,18 @@ from hookscope.hooks.blocks import stream_in, stream_out, with_stream_in, with_s
 from hookscope.hooks.recorder import Recorder, Take
 from hookscope.hooks.stream import Stream, Touches, replaced
 from hookscope.hooks.tokens import Pick
+from hookscope.memory import release_freed
+
+_TRIM_EVERY = 16  # chunks between two returns of freed memory to the system, each of which costs page faults
+
+
+@dataclass
+class Sizes:
+    """In tokens."""
+
+    chunk: int  # for many short rows, where speed is at stake
+    narrow: int  # the chunk for a few long rows, where memory is
+    tile: int  # of attention among branches
 
 
 @dataclass
@@ -31,14 +43,16 @@ class Chunk:
 class Blockwise:
     """One window's run. `returns` has a sample of each block's output, so that a bypass can give its like."""
 
-    def __init__(self, stream: Stream, recorder: Recorder, job: Job, returns: list[Any], chunk: int, tile: int) -> None:
+    def __init__(self, stream: Stream, recorder: Recorder, job: Job, returns: list[Any], sizes: Sizes) -> None:
         self._stream, self._recorder, self._job, self._returns = stream, recorder, job, returns
-        self._stack, self._size = recorder.stack, chunk
-        self._tree = Tree.of(job.rows, job.edits)
+        self._stack, self._tree = recorder.stack, Tree.of(job.rows, job.edits)
+        few = 4 * self._tree.positions.max() > len(self._tree)
+        self._size = min(sizes.chunk, sizes.narrow) if few else sizes.chunk
         self._pick, self._touches = job.pick(self._tree.paths), job.touches(self._tree.paths)
         caps = getattr(self._stack.config, "_attn_implementation", None) != "sdpa"
-        self._attention = TreeAttention(self._tree, chunk, tile, caps)
+        self._attention = TreeAttention(self._tree, self._size, sizes.tile, caps)
         self._state = torch.empty(0)  # [tokens, hidden]
+        self._done = 0
         self._tokens = sum(len(row.ids) for row in job.rows)
 
     def run(self) -> None:
@@ -78,7 +92,7 @@ class Blockwise:
 
         def collect(tokens: np.ndarray) -> list[Chunk]:
             chunks = []
-            for part in np.array_split(tokens, -(-len(tokens) // self._size)):
+            for part in np.split(tokens, range(self._size, len(tokens), self._size)):
                 run_model(self._stack, tree.ids[None, part], np.ones((1, len(part))), tree.positions[None, part])
                 if len(calls) < len(blocks):
                     raise Unsupported("the model skips a block")
@@ -146,6 +160,9 @@ class Blockwise:
             self._recorder.final_norm(state)
 
     def _advance(self, chunk: Chunk) -> None:
+        self._done += 1
+        if self._done % _TRIM_EVERY == 0:
+            release_freed()
         self._job.advance(self._tokens * len(chunk.tokens) / len(self._tree) / self._recorder.deepest)
 
     @contextmanager

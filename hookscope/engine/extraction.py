@@ -118,7 +118,7 @@ def run_extraction(
             tokens.ragged,
             input=identity["input"],
             options={**identity["options"], "blocks": source.stack.names[0], "edits_sha256": _digest(edits)},  # type: ignore[dict-item]
-            plan={"name": proof.name, "reason": proof.reason, "chunk_tokens": str(runner.chunk)},
+            plan={"name": proof.name, "reason": proof.reason, "chunk_tokens": str(options.chunk_tokens or "default")},
         )
         work = _Work(runner, manifest, rows, tokens, edits, options)
         if writer is None:

@@ -55,7 +55,9 @@ def run_model(stack: Stack, ids: np.ndarray, mask: np.ndarray, positions: np.nda
     """One forward pass on [batch, tokens], with those arguments that the model takes, until `Stop`."""
     device = input_device(stack)
     arrays = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
-    given: dict[str, Any] = {k: torch.tensor(v, dtype=torch.long, device=device) for k, v in arrays.items() if v is not None}
+    given: dict[str, Any] = {
+        k: torch.tensor(v, dtype=torch.long, device=device) for k, v in arrays.items() if v is not None
+    }
     given["use_cache"] = False
     taken = inspect.signature(stack.model.forward).parameters
     first = [] if "input_ids" in taken or not taken or stack.config else [given.pop("input_ids")]

@@ -148,7 +148,11 @@ def _model_class(config: Any) -> Any:
     remote = getattr(config, "auto_map", None) and not type(config).__module__.startswith("transformers.")
     if not remote and (saved := getattr(transformers, (config.architectures or [""])[0], None)):
         return saved
-    causal = "AutoModelForCausalLM" in config.auto_map if remote else type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    causal = (
+        "AutoModelForCausalLM" in config.auto_map
+        if remote
+        else type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
     return transformers.AutoModelForCausalLM if causal else transformers.AutoModel
 
 

@@ -26,7 +26,9 @@ class Options:
         None, "end a chat with the assistant's header (default: unless the assistant spoke last)", action="both"
     )
     max_length: int | None = _option(None, "most tokens in a row (default: the model's context)", type=int)
-    truncate: str | None = _option(None, "cut longer rows on this side, in place of an error", choices=("left", "right"))
+    truncate: str | None = _option(
+        None, "cut longer rows on this side, in place of an error", choices=("left", "right")
+    )
     blocks: Any = _option(None, "glob for the blocks, where they cannot be found")
     dtype: Any = _option(None, "default: float32 on a CPU, else the checkpoint's", choices=("auto", *DTYPES))
     device: Any = _option(None, "cpu, cuda:0, mps, ... (default: spread over the accelerators)")

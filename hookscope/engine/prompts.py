@@ -125,7 +125,9 @@ class Rows:
                     return_attention_mask=False,
                     verbose=False,
                 )
-                encoded |= zip(texts, zip(found["input_ids"], found["offset_mapping"] if spans else [None] * len(texts)))
+                encoded |= zip(
+                    texts, zip(found["input_ids"], found["offset_mapping"] if spans else [None] * len(texts))
+                )
         for n, (prompt, text, _) in enumerate(batch):
             ids, offsets = encoded.get(n, (text, None))
             if not len(ids) or (n in encoded and max(ids) >= (self.vocabulary or 2**31)):
@@ -205,5 +207,7 @@ def _find_span(prompt: Prompt, text: Any, offsets: Any) -> tuple[int, int]:
     start, stop = matches[-1].span() if span and matches else (0, 0)
     tokens = [n for n, (first, last) in enumerate(offsets) if first < stop and last > start]
     if not tokens:
-        raise HookscopeError(f"{prompt.place}: the span {prompt.span!r:.80} is not in this row's text. Copy it exactly.")
+        raise HookscopeError(
+            f"{prompt.place}: the span {prompt.span!r:.80} is not in this row's text. Copy it exactly."
+        )
     return tokens[0], tokens[-1] + 1

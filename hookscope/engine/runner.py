@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hookscope.engine.attention import Unsupported
-from hookscope.engine.blockwise import Blockwise
+from hookscope.engine.blockwise import Blockwise, Sizes
 from hookscope.engine.job import Job, input_device
 from hookscope.engine.options import Options
 from hookscope.engine.padded import run_padded
@@ -25,8 +25,6 @@ from hookscope.hooks.stream import Stream, replaced
 from hookscope.hooks.tokens import slot_offsets
 from hookscope.layers import Key
 
-# Tokens in a chunk, in a tile of attention and in a padded batch.
-_CPU_SIZES, _ACCELERATOR_SIZES = (384, 128, 1024), (4096, 1024, 8192)
 # In float32 the probe bounds the worst vector's error. In half precision batching alone moves single vectors
 # by some percent, so there it bounds the mean.
 _TOLERANCES = {torch.bfloat16: 0.05, torch.float16: 0.01}
@@ -52,13 +50,11 @@ _proofs: weakref.WeakKeyDictionary[nn.Module, dict[Any, Proof]] = weakref.WeakKe
 class Runner:
     def __init__(self, stream: Stream, recorder: Recorder, options: Options) -> None:
         self._stream, self._recorder, self._stack = stream, recorder, recorder.stack
-        on_cpu = all(weight.device.type in ("cpu", "meta") for weight in self._stack.model.parameters())
-        chunk, self._tile, budget = _CPU_SIZES if on_cpu else _ACCELERATOR_SIZES
+        self._sizes = _sizes(self._stack, options.chunk_tokens)
         self._threshold = rope_threshold(self._stack.config)
         self.proof = self._proven(options.plan)
         if options.plan == "block-wise" != self.proof.name:
             raise HookscopeError(f"This model cannot take the block-wise plan: {self.proof.reason}. Use plan auto.")
-        self.chunk = options.chunk_tokens or (chunk if self.proof.name == "block-wise" else budget)
         recorder.final_norm = self.proof.final_norm
 
     @classmethod
@@ -83,12 +79,12 @@ class Runner:
                 self._run(attempt := job())
                 return attempt
             except torch.OutOfMemoryError as error:
-                if self.chunk <= 16:
+                if self._sizes.chunk <= 16:
                     raise HookscopeError(
                         "The device ran out of memory even with small chunks. Use --stream-weights, "
                         "fewer --shard-rows or shorter prompts."
                     ) from error
-            self.chunk //= 2
+            self._sizes.chunk //= 2
 
     def _run(self, job: Job) -> None:
         """Past the threshold, rotary tables depend on the call's length and persist. Such rows run alone."""
@@ -100,11 +96,11 @@ class Runner:
         job = job.only([n for n in range(len(job.rows)) if n not in long])
         if job.rows and self.proof.name == "block-wise":
             try:
-                Blockwise(self._stream, self._recorder, job, self.proof.returns, self.chunk, self._tile).run()
+                Blockwise(self._stream, self._recorder, job, self.proof.returns, self._sizes).run()
             except Unsupported as reason:
                 raise HookscopeError(f"On this input {reason}. Use --plan padded (plan='padded').") from None
         elif job.rows:
-            run_padded(self._stream, self._recorder, job, self.chunk if self.proof.batches else 1)
+            run_padded(self._stream, self._recorder, job, self._sizes.chunk if self.proof.batches else 1)
 
     def _reset_rope(self) -> None:
         if self._threshold:
@@ -181,7 +177,8 @@ class Runner:
             except Exception as error:  # the model's own code, given what it does not expect
                 return f"the probe failed ({first_line(error)})"
 
-        reason = obstacle or mismatch(lambda job: Blockwise(self._stream, self._recorder, job, samples, 12, 3).run())
+        small = Sizes(12, 12, 3)
+        reason = obstacle or mismatch(lambda job: Blockwise(self._stream, self._recorder, job, samples, small).run())
         if reason is None:
             return replace(proof, name="block-wise", reason="it matched the plain forward on a probe")
         if mismatch(partial(padded, budget=1000)):
@@ -201,6 +198,14 @@ class Runner:
             if error > (loose or _EXACT):
                 return f"the probe differed from the plain forward by {error:.1e} at {key[0]}.{key[1]}"
         return None
+
+
+def _sizes(stack: Stack, chunk: int | None) -> Sizes:
+    if any(weight.device.type not in ("cpu", "meta") for weight in stack.model.parameters()):
+        return Sizes(chunk or 8192, chunk or 4096, 1024)
+    # Wider weights do not stay in a CPU's cache, and need more tokens at once to be worth reading.
+    narrow = int(np.clip(getattr(stack.config, "hidden_size", 0) // 256 * 64, 128, 512))
+    return Sizes(chunk or 1024, chunk or narrow, 128)
 
 
 def _probe_rows(stack: Stack, threshold: int | None) -> list[Row]:

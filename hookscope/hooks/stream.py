@@ -90,11 +90,15 @@ class Stream:
                     stream._undo.close()
 
     @contextmanager
-    def driven(self, recorder: Recorder | None) -> Iterator[None]:
+    def driven(self, recorder: Recorder) -> Iterator[None]:
         """Stop following passes: the engine sets `touches` and the recorder's `take` itself."""
-        with self._lock, replaced(self, "_driven", True), replaced(self, "touches", []):
-            with replaced(self, "_recorders", [recorder] if recorder else []):
-                yield
+        with (
+            self._lock,
+            replaced(self, "_driven", True),
+            replaced(self, "touches", []),
+            replaced(self, "_recorders", [recorder]),
+        ):
+            yield
 
     def _attach(self, stack: Stack) -> None:
         if not self._wrapped:

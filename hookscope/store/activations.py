@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hookscope.errors import HookscopeError, listing
 from hookscope.layers import Key, format_layers, resolve_layer
-from hookscope.store.files import atomic, plain_file, reading
+from hookscope.store.files import atomic, make_folder, plain_file, reading
 from hookscope.store.manifest import Manifest, read_manifest
 from hookscope.store.shards import Record, Shard, TensorFile, encode_rows, tensor_name, vector_bytes, widths
 from hookscope.store.writer import RunWriter
@@ -223,9 +223,14 @@ def verify(folder: Path) -> list[str]:
     return faults
 
 
-def export(acts: Activations, path: Path) -> Path:
+def export(acts: Activations, path: Path, overwrite: bool) -> Path:
     """Join the shards into one file, a tensor at a time. Returns the file of rows written beside it."""
+    if path.suffix != ".safetensors" or (path.name.startswith("shard-") and (path.parent / "manifest.json").exists()):
+        raise HookscopeError(f"Cannot export to {path}. Give a name that ends in .safetensors and is no shard's.")
     rows_path = path.with_suffix(".rows.jsonl")
+    for taken in (taken for taken in (path, rows_path) if taken.exists() and not overwrite):
+        raise HookscopeError(f"{taken} exists. Choose another name, or replace it with --overwrite.")
+    make_folder(path.parent)
     about = {name: value for name, value in acts.manifest.items() if name != "shards"}
     with atomic(path) as file, atomic(rows_path) as rows:
         tensors = TensorFile(file, acts.manifest, join_offsets(acts._parts), {"manifest": json.dumps(about)})

@@ -38,6 +38,13 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise HookscopeError(f"Cannot make the folder {path}: {error.strerror}. Choose another.") from error
+
+
 def write_bytes(path: Path, data: bytes) -> None:
     with atomic(path) as file:
         file.write(data)

@@ -57,13 +57,18 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{hookscope.__version__} reads version {FORMAT_VERSION}. Upgrade hookscope."
             )
         numbers = [manifest["model"]["depth"]]
-        numbers += [n for site in manifest["sites"].values() for n in (site["width"], site["layers"][0], *site["layers"])]
+        numbers += [
+            n for site in manifest["sites"].values() for n in (site["width"], site["layers"][0], *site["layers"])
+        ]
         numbers += [shard[name] for shard in manifest.get("shards", []) for name in ("rows", "vectors")]
         if not all(isinstance(number, int) and number >= 0 for number in numbers) or not manifest["sites"]:
             raise ValueError("a size or a layer is not a whole number")
         if manifest["dtype"] not in DTYPES or not isinstance(manifest["ragged"], bool):
             raise ValueError("it names no known dtype or token layout")
-        if not all(isinstance(text, str) for text in (manifest["model"]["name"], manifest["tokens"], *manifest["plan"].values())):
+        if not all(
+            isinstance(text, str)
+            for text in (manifest["model"]["name"], manifest["tokens"], *manifest["plan"].values())
+        ):
             raise ValueError("the model, tokens or plan is not text")
         if manifest["complete"] and not manifest["shards"]:
             raise ValueError("it lists no shard")

@@ -133,4 +133,6 @@ class Shard:
                 if hashlib.file_digest(file, lambda: start).hexdigest() != held["sha256"]:
                     raise ValueError("it was cut or altered: the checksum does not match")
             counts = {name: int(held[name]) for name in ("first_row", "rows", "vectors")}
-            return counts | {name: held[name] for name in ("sha256", "ids_sha256")} | {"rows_sha256": self.rows_checksum()}
+            return (
+                counts | {name: held[name] for name in ("sha256", "ids_sha256")} | {"rows_sha256": self.rows_checksum()}
+            )

@@ -50,7 +50,9 @@ class RunWriter:
         """Refuse, touching nothing, a folder that holds something else. Returns the run to go on with."""
         if self.folder.exists() and not self.folder.is_dir():
             raise HookscopeError(f"{self.folder} is a file, and a run is a folder. Choose another name.")
-        names = [path.name for path in self._files() if not (_LOCK.fullmatch(path.name) or PARTIAL.fullmatch(path.name))]
+        names = [
+            path.name for path in self._files() if not (_LOCK.fullmatch(path.name) or PARTIAL.fullmatch(path.name))
+        ]
         if NAME not in names:
             if others := [name for name in names if name != ".DS_Store"]:
                 raise HookscopeError(

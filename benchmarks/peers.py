@@ -1,0 +1,44 @@
+"""`hookscope bench` with nnsight and TransformerLens beside it, which run in an environment of their own.
+
+python -m venv .venv-peers && .venv-peers/bin/pip install nnsight transformer_lens psutil rich
+python benchmarks/peers.py --python .venv-peers/bin/python
+"""
+
+import argparse
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+
+from hookscope.bench import sweep
+from hookscope.bench.cases import WAYS, Case, Measurement, measure
+
+PEERS = ("nnsight", "transformer_lens")
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--python", required=True, help="the interpreter that has the peers")
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--lengths", type=int, nargs="+", default=[512, 2048, 8192])
+parser.add_argument("--ways", nargs="+", default=[*WAYS, *PEERS])
+parser.add_argument("--repeats", type=int, default=1)
+parser.add_argument("--out", type=Path, default="runs/peers")
+args = parser.parse_args()
+
+here = Path(__file__).resolve().parent
+os.environ["PYTHONPATH"] = os.pathsep.join([str(here), str(here.parent)])
+
+
+def one(case: Case) -> tuple[Measurement, np.ndarray | None]:
+    if case.way not in PEERS:
+        return measure(case)
+    result, vectors = measure(replace(case, way=f"peer_ways:{case.way}"), python=args.python)
+    return replace(result, way=case.way), vectors
+
+
+case = Case("", 0, args.model)
+results = sweep.sweep(case, args.ways, args.lengths, args.repeats, one)
+Console().print(sweep.table(case, results))
+args.out.mkdir(parents=True, exist_ok=True)
+sweep.save(case, results, args.out)

@@ -1,0 +1,46 @@
+"""Arguments in, progress out. Heavy imports wait until a command runs."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from hookscope.cli.parser import build_parser
+from hookscope.errors import HookscopeError, HookscopeWarning
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(_joined(sys.argv[1:] if argv is None else argv))
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from hookscope.cli import commands
+
+    try:
+        with warnings.catch_warnings():
+            show = warnings.showwarning
+            warnings.showwarning = lambda message, category, *where: (  # type: ignore[assignment]
+                print(f"warning: {message}", file=sys.stderr)
+                if category is HookscopeWarning
+                else show(message, category, *where)
+            )
+            getattr(commands, args.command)(args)
+    except HookscopeError as error:
+        print(f"error: {commands.printable(error)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Stopped. Finished work is kept, and the same command goes on from there.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # such as `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _joined(argv: Sequence[str]) -> list[str]:
+    """argparse would take the value of `--layers -3,-1` for a flag."""
+    joined: list[str] = []
+    for word in argv:
+        if joined[-1:] == ["--layers"] and word[:1] == "-" and word[1:2].isdigit():
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined

@@ -1,0 +1,116 @@
+"""The command line's arguments."""
+
+import argparse
+from collections.abc import Collection
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import hookscope
+from hookscope.engine.options import DTYPES, Options
+from hookscope.readers import FORMATS
+from hookscope.study import DEFAULT_MODEL, MAX_NEW_TOKENS, STUDY_OPTIONS
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hookscope", description=hookscope.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"hookscope {hookscope.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, run: bool = False) -> Any:
+        added = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False)
+        if run:
+            added.add_argument("run", metavar="RUN", type=_path, help="a run's folder")
+        return added
+
+    capture = command("capture", "write the hidden states of a file of prompts to a run")
+    add = capture.add_argument
+    add("input", metavar="INPUT", help="text (a prompt a line), JSON Lines, JSON, CSV, TSV or Parquet; - for stdin")
+    add("--model", required=True, help="a name on the Hugging Face hub, or a folder")
+    add("--out", required=True, metavar="RUN", type=_path, help="a new folder, or an unfinished run to go on with")
+    add("--text-column", metavar="C", help="the prompts' column (default: prompt, text or messages)")
+    add("--span-column", metavar="C", help="the column with each row's span of text, for --tokens span...")
+    add("--format", choices=FORMATS, help="default: by the file's suffix")
+    add("--limit", type=_count, metavar="N", help="only the first N rows")
+    add("--tokenizer", help="default: the model's")
+    _add_options(capture)
+
+    add = command("inspect", "say what a run holds", run=True).add_argument
+    add("--json", action="store_true", help="print the manifest")
+    add("--verify", action="store_true", help="check every shard against its checksum")
+
+    add = command("export", "join a run's shards into one file", run=True).add_argument
+    add("--out", required=True, metavar="FILE.safetensors", type=_path)
+    add("--overwrite", action="store_true", help="replace the file if it exists")
+
+    study = command("study", "measure how context changes a model's states, and write a report")
+    add = study.add_argument
+    add("tasks", metavar="TASKS", nargs="?", help="columns: task, prompt; context, answer, grader (default: built in)")
+    add("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face hub, or a folder (default: %(default)s)")
+    add("--out", required=True, metavar="RUN", type=_path, help="a new folder, or an unfinished study to go on with")
+    add(
+        "--max-new-tokens", type=int, default=MAX_NEW_TOKENS, metavar="N", help="0 skips answers (default: %(default)s)"
+    )
+    add("--limit", type=_count, metavar="N", help="N tasks, sampled across passages")
+    add(
+        "--condition",
+        action="append",
+        default=[],
+        metavar="NAME=TEMPLATE",
+        help="a template with {prompt} and {context}",
+    )
+    add("--causal", action="store_true", help="also test how much of the effect an edit at each layer restores")
+    add("--seed", type=int, default=0, help="for sampling tasks, controls and statistics")
+    add("--format", choices=FORMATS[1:], help="default: by the file's suffix")
+    add("--sites", default="resid,final", help="as for capture (default: %(default)s)")
+    add("--tokens", default="last", choices=("last", "mean"), help="default: %(default)s")
+    _add_options(study, STUDY_OPTIONS)
+
+    add = command("report", "write RUN/report.html, without the model", run=True).add_argument
+    add("--color", metavar="COLUMN", help="colour the projections by a column of the rows")
+
+    add = command("probe", "fit a linear probe at each layer", run=True).add_argument
+    add("--label", required=True, metavar="COLUMN", help="the column to predict")
+    add("--group", metavar="COLUMN", help="rows with the same value stay in the same fold")
+    add("--seed", type=int, default=0)
+
+    bench = command("bench", "measure peak memory and time against context length")
+    add, either = bench.add_argument, bench.add_mutually_exclusive_group().add_argument
+    either("--model", help="a name on the Hugging Face hub, or a folder")
+    either("--shape", default="smollm2-135m", help="random weights: smollm2-135m (default), qwen2.5-1.5b or a config")
+    add("--depth", type=_count, metavar="N", help="give the shape only N blocks")
+    add("--lengths", type=_counts, default=[256, 1024, 4096], metavar="N,N", help="default: 256,1024,4096")
+    add("--ways", default="usual,headless,hooks,capture,extract,floor", help="default: %(default)s")
+    add("--repeats", type=_count, default=1, metavar="N")
+    add("--dtype", choices=DTYPES, help="default: float32 on a CPU, else bfloat16")
+    add("--device", help="default: the accelerator, if there is one")
+    add("--memory-limit", type=float, metavar="GIB", help="a larger process is out of memory (default: what is free)")
+    add("--out", type=_path, default="runs/bench", metavar="FOLDER", help="for JSON and plot (default: %(default)s)")
+    return parser
+
+
+def chosen_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {option.name: getattr(args, option.name) for option in fields(Options) if option.name in args}
+
+
+def _add_options(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
+    for option in fields(Options):
+        if option.metadata and (names is None or option.name in names):
+            flag = dict(option.metadata, default=option.default)
+            flag |= {"action": argparse.BooleanOptionalAction} if flag.get("action") == "both" else {}
+            flag |= {"metavar": "N"} if flag.get("type") is int else {}
+            parser.add_argument(f"--{option.name.replace('_', '-')}", **flag)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 on")
+    return int(text)
+
+
+def _counts(text: str) -> list[int]:
+    return sorted(set(map(_count, text.split(","))))

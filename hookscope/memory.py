@@ -1,0 +1,33 @@
+"""This process's memory."""
+
+import ctypes
+import re
+import sys
+from pathlib import Path
+
+
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def release_freed() -> None:
+    """glibc keeps freed tensors' pages in a heap that fragments, which can double the peak. Others do not."""
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)  # type: ignore[union-attr]
+
+
+def peak_resident() -> int:
+    """Bytes."""
+    if sys.platform == "linux":  # getrusage would count the parent process too
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def format_bytes(size: float) -> str:
+    power = min(4, max(int(size).bit_length() - 1, 0) // 10)
+    return f"{size / 1024**power:,.{2 if power > 2 else 1}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
