@@ -54,6 +54,11 @@ def write_json(path: Path, value: Any) -> None:
     write_bytes(path, json.dumps(value, indent=1).encode() + b"\n")
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        return {**json.loads(path.read_bytes())}
+
+
 def plain_file(path: Path) -> Path:
     """`path`, if it is a file of the run itself and no link to somewhere else."""
     if path.is_symlink():
