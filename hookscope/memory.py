@@ -5,7 +5,6 @@ import re
 import sys
 from pathlib import Path
 
-
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 

@@ -204,6 +204,19 @@ def load(folder: str | Path, *, partial: bool = False) -> Activations:
     return acts
 
 
+def read_vectors(acts: Activations, key: Key, chosen: np.ndarray | None = None) -> np.ndarray:
+    """One layer, or only its `chosen` vectors, as float32. A shard at a time is held, and all must be finite."""
+    chosen = np.arange(sum(part.vectors for part in acts._parts)) if chosen is None else chosen
+    result, start = torch.empty(len(chosen), acts.manifest["sites"][key[0]]["width"]), 0
+    for part in acts._parts:
+        if len(here := np.flatnonzero((chosen >= start) & (chosen < start + part.vectors))):
+            result[here] = part.read(key)[chosen[here] - start].float()
+        start += part.vectors
+    if not result.isfinite().all():
+        raise HookscopeError(str(first_non_finite(key, result, chosen, join_offsets(acts._parts), 0)))
+    return result.numpy()
+
+
 def verify(folder: Path) -> list[str]:
     """What is wrong with a run's shards: missing, cut or altered."""
     manifest = read_manifest(folder)

@@ -41,7 +41,9 @@ def texts(task: Task, controls: Controls, templates: dict[str, str]) -> dict[str
     return found
 
 
-def choose_controls(tasks: list[Task], pool: list[Task], length: Callable[[str], int], seed: int) -> dict[str, Controls]:
+def choose_controls(
+    tasks: list[Task], pool: list[Task], length: Callable[[str], int], seed: int
+) -> dict[str, Controls]:
     """Two whole, unrelated texts for each context of `tasks`, from the contexts of `pool` where it has enough."""
     rng, used = random.Random(seed), Counter[str]()
     topics: dict[str, set[str]] = {}

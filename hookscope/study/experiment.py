@@ -85,7 +85,9 @@ def run_study(
         raise HookscopeError("--causal takes its mean shifts from other passages' tasks. Give at least two.")
     source = Source(model, tokenizer, settings)
     if not getattr(source.outline.model, "can_generate", bool)():
-        raise HookscopeError(f"{type(source.outline.model).__name__} does not generate text. A study needs a causal LM.")
+        raise HookscopeError(
+            f"{type(source.outline.model).__name__} does not generate text. A study needs a causal LM."
+        )
     rows, about = _prepare(source, chosen, pool, templates, seed)
 
     with RunWriter(out, overwrite=settings.overwrite, resume=True) as writer, ExitStack() as held:

@@ -13,7 +13,9 @@ from hookscope.store.shards import Record, check_columns
 from hookscope.study.graders import GRADERS, default_grader, objection
 
 DATA = Path(__file__).parent / "data"
-DEFAULT_CONTEXT = "You are a careful assistant. Read the question closely, think it through and give an accurate answer."
+DEFAULT_CONTEXT = (
+    "You are a careful assistant. Read the question closely, think it through and give an accurate answer."
+)
 _COLUMNS = ("task", "prompt", "context", "answer", "grader", "topic")
 
 

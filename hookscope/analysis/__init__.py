@@ -1,0 +1,1 @@
+"""Arrays in, tables out. No model, no files."""
