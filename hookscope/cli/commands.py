@@ -144,7 +144,7 @@ def printable(value: object) -> str:
 
 def _summary(folder: Path, manifest: dict[str, Any]) -> list[tuple[str, Any]]:
     acts, model, plan = hookscope.load(folder, partial=True), manifest["model"], manifest["plan"]
-    shards = list(folder.glob("shard-*.safetensors"))
+    sizes = [path.lstat().st_size for path in folder.glob("shard-*.safetensors")]
     vectors = f"{int(acts.offsets[-1]) if manifest['ragged'] else len(acts)}"
     shapes = [
         f"{site}: [{vectors}, {len(held['layers'])}, {held['width']}], layers {format_layers(held['layers'])}"
@@ -156,10 +156,7 @@ def _summary(folder: Path, manifest: dict[str, Any]) -> list[tuple[str, Any]]:
         ("Rows", f"{len(acts):,}"),
         ("Shape", "\n".join(shapes)),
         ("Vectors", f"{manifest['dtype']}, tokens: {manifest['tokens']}"),
-        (
-            "Size",
-            f"{format_bytes(sum(path.lstat().st_size for path in shards))} in {len(shards):,} shard{'s' * (len(shards) != 1)}",
-        ),
+        ("Size", f"{format_bytes(sum(sizes))} in {len(sizes):,} shard{'s' * (len(sizes) != 1)}"),
         ("Plan", f"{plan.get('name')}: {plan.get('reason')}"),
     ]
 

@@ -177,7 +177,7 @@ class Runner:
             except Exception as error:  # the model's own code, given what it does not expect
                 return f"the probe failed ({first_line(error)})"
 
-        small = Sizes(12, 12, 3)
+        small = Sizes(12, 12, 8)  # so that branches fall inside tiles, and on their edges
         reason = obstacle or mismatch(lambda job: Blockwise(self._stream, self._recorder, job, samples, small).run())
         if reason is None:
             return replace(proof, name="block-wise", reason="it matched the plain forward on a probe")

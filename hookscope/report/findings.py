@@ -159,7 +159,7 @@ def _steering(tables: Tables, causal: Causal) -> str:
         return "The context does not change the next token, so there is nothing to restore."
     best = int(mean.mean.argmax())
     if mean.mean[best] < 0.005:
-        text = f"Not at all: other tasks' mean shift restores nothing at any layer, the task's own state {own.mean.max():.0%}."
+        text = "Not at all: other tasks' mean shift restores none of the context's effect on the next token."
     else:
         text = (
             f"Other tasks' mean shift does best at layer {causal.layers[best]}. It restores "

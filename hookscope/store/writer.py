@@ -56,7 +56,7 @@ class RunWriter:
         if NAME not in names:
             if others := [name for name in names if name != ".DS_Store"]:
                 raise HookscopeError(
-                    f"{self.folder} holds something other than a run ({listing(others, 3)}). Choose a new or empty folder."
+                    f"{self.folder} holds something other than a run ({listing(others, 3)}). Choose a new folder."
                 )
             return None
         stored = read_manifest(self.folder)

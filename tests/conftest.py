@@ -1,0 +1,40 @@
+import pytest
+import torch
+from support import byte_tokenizer, tiny
+
+from hookscope.cli import main
+
+torch.set_num_threads(1)  # tiny models lose time on more
+
+
+@pytest.fixture
+def model():
+    return tiny()
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return byte_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory, tokenizer):
+    """A folder with the weights of `model`, and `tokenizer`."""
+    folder = tmp_path_factory.mktemp("model")
+    tiny().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command line in this process. Gives standard output, or standard error where it is to fail."""
+
+    def run(*words, fails=False):
+        capsys.readouterr()
+        code = main([str(word) for word in words])
+        out, err = capsys.readouterr()
+        assert code == int(fails), err
+        return err if fails else out
+
+    return run

@@ -1,0 +1,140 @@
+"""Both plans against each prompt run alone, and proof that these comparisons can fail."""
+
+import numpy as np
+import pytest
+import torch
+from support import EXACT, FAMILIES, alone, branching, random_ids, states_of, tiny, worst
+
+import hookscope
+from hookscope.engine import attention
+from hookscope.engine.job import Job
+from hookscope.engine.runner import Runner
+from hookscope.engine.tree import Tree
+
+PADDED = {"bloom", "falcon", "mamba", "lfm2"}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("options", [{}, {"chunk_tokens": 7}, {"plan": "padded"}], ids=str)
+def test_every_family_is_exact(family, options):
+    model = tiny(family)
+    acts = hookscope.extract(model, branching(), **options)
+    assert worst(acts.tensor(), alone(model, branching())) < EXACT
+    if family in PADDED or "plan" in options:
+        assert acts.manifest["plan"]["reason"]
+    else:
+        assert acts.manifest["plan"]["name"] == "block-wise", acts.manifest["plan"]
+
+
+def test_layers_are_those_of_hidden_states(model):
+    ids = random_ids(12)
+    hidden = torch.stack(model(torch.tensor([ids]), output_hidden_states=True).hidden_states, 2)[:, -1].detach()
+    acts = hookscope.extract(model, [ids], sites=["resid", "final"])
+    assert acts.manifest["plan"]["name"] == "block-wise"  # transformers' idle hooks do not count
+    assert worst(torch.cat([acts.tensor()[:, :-1], acts.tensor("final")], 1), hidden) < EXACT
+
+
+@pytest.mark.parametrize("fused", [True, False], ids=["cpu kernel", "accelerator kernel"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("seed", range(3))
+def test_random_trees_with_long_stems(family, seed, fused, monkeypatch):
+    monkeypatch.setattr(attention, "_has_flash", lambda _: fused)
+    monkeypatch.setattr(attention, "_KEYS_AT_ONCE", 100)
+    rng, prompts = np.random.default_rng(seed), [random_ids(420, seed)]
+    for n in range(10):
+        parent = prompts[rng.integers(len(prompts))]
+        prompts.append(parent[: rng.integers(1, len(parent) + 1)] + random_ids(rng.choice([0, 3, 40, 170]), n))
+    model = tiny(family, "eager", sliding_window=150)
+    tokens, chunk = ["last", "all", "last"][seed], [None, 97, 300][seed]
+    acts = hookscope.extract(model, prompts, plan="block-wise", chunk_tokens=chunk, tokens=tokens)
+    expected = alone(model, prompts) if tokens == "last" else torch.cat([states_of(model, ids) for ids in prompts])
+    assert worst(acts.tensor(), expected) < EXACT
+
+
+def wrong_mask(monkeypatch):
+    real = Tree.of
+    monkeypatch.setattr(Tree, "of", lambda *args: (tree := real(*args), tree.end.fill(len(tree)))[0])
+
+
+def wrong_positions(monkeypatch):
+    from hookscope.engine import blockwise
+
+    real = blockwise.run_model
+    monkeypatch.setattr(
+        blockwise, "run_model", lambda stack, ids, mask, _: real(stack, ids, mask, np.arange(ids.shape[1])[None])
+    )
+
+
+def wrong_token(monkeypatch):
+    real = Tree.of
+
+    def shifted(*args):
+        tree = real(*args)
+        tree.paths = [np.roll(path, 1) for path in tree.paths]
+        return tree
+
+    monkeypatch.setattr(Tree, "of", shifted)
+
+
+@pytest.mark.parametrize("fault", [wrong_mask, wrong_positions, wrong_token])
+class TestFaults:
+    def test_turn_the_comparison_red(self, model, fault, monkeypatch):
+        fault(monkeypatch)
+        monkeypatch.setattr(Runner, "_mismatch", lambda *_: None)
+        assert worst(hookscope.extract(model, branching()).tensor(), alone(model, branching())) > 100 * EXACT
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+    def test_are_caught_by_the_probe(self, model, fault, dtype, monkeypatch):
+        fault(monkeypatch)
+        acts = hookscope.extract(model.to(dtype), branching())
+        assert acts.manifest["plan"]["name"] == "padded"
+        assert "differed" in acts.manifest["plan"]["reason"]
+        assert worst(acts.tensor(), alone(model, branching())) < (EXACT if dtype == torch.float32 else 0.1)
+
+
+def test_an_off_by_one_token_in_the_padded_plan_turns_the_comparison_red(model, monkeypatch):
+    real = Job.pick
+    monkeypatch.setattr(Job, "pick", lambda self, paths: real(self, [np.roll(path, 1) for path in paths]))
+    assert worst(hookscope.extract(model, branching(), plan="padded").tensor(), alone(model, branching())) > 0.1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_other_dtypes_take_the_block_wise_plan(model, dtype):
+    acts = hookscope.extract(model.to(dtype), branching())
+    assert (acts.manifest["plan"]["name"], acts.tensor().dtype, acts.numpy().dtype) == ("block-wise", dtype, np.float32)
+    assert worst(acts.tensor(), alone(model, branching())) < 0.06
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"max_position_embeddings": 16, "rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}),
+        (
+            "phi3",
+            {
+                "max_position_embeddings": 64,
+                "original_max_position_embeddings": 16,
+                "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4},
+            },
+        ),
+    ],
+)
+@pytest.mark.parametrize("plan", ["auto", "padded"])
+def test_rope_that_depends_on_length_never_depends_on_neighbours(family, settings, plan):
+    prompts = [random_ids(length) for length in (50, 8, 30, 16, 17)]
+    expected = torch.cat([alone(tiny(family, **settings), [ids]) for ids in prompts])
+    assert worst(hookscope.extract(tiny(family, **settings), prompts, plan=plan).tensor(), expected) < EXACT
+
+
+def test_a_real_model():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name, texts = "HuggingFaceTB/SmolLM2-135M-Instruct", ["Paris is in", "Paris is the capital of", " 2 + 2 =\n"]
+    try:
+        model, tokenizer = AutoModelForCausalLM.from_pretrained(name).float(), AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    acts = hookscope.extract(name, texts, device="cpu")
+    assert acts.manifest["plan"]["name"] == "block-wise"
+    assert len(acts.manifest["model"]["revision"]) == 40
+    assert worst(acts.tensor(), alone(model, tokenizer(texts)["input_ids"])) < EXACT

@@ -1,0 +1,132 @@
+"""Tiny models with random weights, and the plain computation that results are compared with."""
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+EXACT = 1e-4
+VOCABULARY, HIDDEN, DEPTH = 260, 32, 3
+# With the default initialisation attention hardly matters, and a wrong mask would pass.
+COMMON = {"vocab_size": VOCABULARY, "hidden_size": HIDDEN, "num_hidden_layers": DEPTH, "initializer_range": 0.15}
+COMMON |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+HEADS = {"num_attention_heads": 4}
+MODERN = HEADS | {"num_key_value_heads": 2, "intermediate_size": 48, "max_position_embeddings": 2048}
+FAMILIES = {
+    "llama": MODERN,
+    "qwen2": MODERN,
+    "qwen3": MODERN | {"head_dim": 8},
+    "qwen3_moe": MODERN | {"head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mistral": MODERN | {"sliding_window": 9},
+    "gemma2": MODERN | {"head_dim": 8, "sliding_window": 9, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
+    "gemma3_text": MODERN
+    | {"head_dim": 8, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    "gpt_oss": MODERN | {"head_dim": 8, "sliding_window": 9, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "phi3": MODERN,
+    "gpt2": HEADS,
+    "gpt_neox": HEADS | {"intermediate_size": 48},
+    "opt": HEADS | {"ffn_dim": 48, "word_embed_proj_dim": HIDDEN, "init_std": 0.15},
+    "bloom": HEADS,
+    "falcon": HEADS,
+    "mamba": {"state_size": 4},
+    "lfm2": MODERN | {"layer_types": ["conv", "full_attention", "conv"]},
+}
+CHAT_TEMPLATE = (
+    "<s>{% for turn in messages %}[{{ turn.role[0] }}]{{ turn.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}[a]{% endif %}"
+)
+
+
+def tiny(family="llama", attention=None, seed=0, **overrides):
+    if family not in CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
+    config = AutoConfig.for_model(family, **COMMON | FAMILIES.get(family, MODERN) | overrides)
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+def byte_tokenizer(chat=True):
+    """One token a byte, with a BOS in front."""
+    names = ["<pad>", "<s>", "</s>", "<unk>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    inner = Tokenizer(models.BPE({name: n for n, name in enumerate(names)}, []))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+    tokenizer.chat_template = CHAT_TEMPLATE if chat else None
+    tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    return tokenizer
+
+
+def random_ids(length, seed=0):
+    return np.random.default_rng([seed, length]).integers(4, VOCABULARY, length).tolist()
+
+
+def branching():
+    """Prompts that share a prefix, lie inside one another, repeat, or share nothing."""
+    stem = random_ids(23)
+    return [stem + random_ids(9), random_ids(5), stem[:11], stem + random_ids(14), stem[:11], [7], stem[:3] + [9] * 17]
+
+
+def blocks_of(model):
+    depth = model.config.get_text_config().num_hidden_layers
+    return next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == depth)
+
+
+def outputs_of(model, ids, modules):
+    """Each module's output for one unpadded prompt, by plain hooks: [tokens, modules, width]."""
+    found = {}
+
+    def keep(module, _args, output):
+        output = output[0] if isinstance(output, tuple) else output
+        found[module] = output.detach().reshape(len(ids), -1).clone()
+
+    handles = [module.register_forward_hook(keep) for module in modules]
+    with torch.no_grad():
+        model(torch.tensor([ids], device=model.device), use_cache=False)
+    for handle in handles:
+        handle.remove()
+    return torch.stack([found[module] for module in modules], 1).cpu()
+
+
+def states_of(model, ids):
+    """The residual stream of one unpadded prompt: [tokens, layers, hidden]."""
+    blocks, first = blocks_of(model), []
+    with blocks[0].register_forward_pre_hook(
+        lambda _, args, kwargs: first.append((args[0] if args else kwargs["hidden_states"]).clone()), with_kwargs=True
+    ):
+        rest = outputs_of(model, ids, list(blocks))
+    return torch.cat([first[0][0, :, None].cpu(), rest], 1)
+
+
+def alone(model, prompts):
+    """The last token of each prompt run by itself: [rows, layers, hidden]."""
+    return torch.stack([states_of(model, ids)[-1] for ids in prompts])
+
+
+def worst(found, expected):
+    """The relative L2 distance of the worst single vector."""
+    assert found.shape == expected.shape
+    found, expected = found.double().cpu(), expected.double().cpu()
+    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)).max())
+
+
+def padded(prompts, side="right", pad=0):
+    width = max(map(len, prompts))
+
+    def fill(values, filler):
+        extra = [filler] * (width - len(values))
+        return values + extra if side == "right" else extra + values
+
+    return {
+        "input_ids": torch.tensor([fill(ids, pad) for ids in prompts]),
+        "attention_mask": torch.tensor([fill([1] * len(ids), 0) for ids in prompts]),
+    }
+
+
+def footprint(model):
+    """All that hookscope may change on a model for a while."""
+    return [
+        (list(m._forward_hooks), list(m._forward_pre_hooks), m.training, *map(vars(m).get, ("forward", "generate")))
+        for m in model.modules()
+    ], model.config._attn_implementation
