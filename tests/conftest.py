@@ -1,7 +1,8 @@
 import pytest
 import torch
-from support import byte_tokenizer, tiny
+from support import TASKS, byte_tokenizer, tiny
 
+import hookscope
 from hookscope.cli import main
 
 torch.set_num_threads(1)  # tiny models lose time on more
@@ -38,3 +39,12 @@ def cli(capsys):
         return err if fails else out
 
     return run
+
+
+@pytest.fixture(scope="session")
+def study(tmp_path_factory, saved):
+    """A whole study on the tiny model, with an added condition and edits. Tests must not change it."""
+    out, conditions = tmp_path_factory.mktemp("study"), {"steps": "{context} {prompt} Think {slowly}."}
+    return hookscope.run_study(
+        saved, TASKS, out=out, conditions=conditions, max_new_tokens=6, causal=True, device="cpu"
+    )

@@ -1,5 +1,7 @@
 """Tiny models with random weights, and the plain computation that results are compared with."""
 
+import csv
+
 import numpy as np
 import pytest
 import torch
@@ -36,6 +38,12 @@ CHAT_TEMPLATE = (
     "<s>{% for turn in messages %}[{{ turn.role[0] }}]{{ turn.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}[a]{% endif %}"
 )
+HOSTILE = '=1+1</script><img src=x onerror="window.broken=1">'
+_THINGS = ("owl", "fox", "eel", "yak", "bee", "elk", "ram", "hen", "cod", "emu", "gnu", "jay")
+TASKS = [
+    {"task": thing, "prompt": f"How old is the {thing}?", "context": f"The {thing} is {20 + n}.", "answer": 20 + n}
+    for n, thing in enumerate(_THINGS)
+] + [{"task": HOSTILE, "prompt": HOSTILE, "context": "The owl is 20.", "answer": HOSTILE}]
 
 
 def tiny(family="llama", attention=None, seed=0, **overrides):
@@ -130,3 +138,13 @@ def footprint(model):
         (list(m._forward_hooks), list(m._forward_pre_hooks), m.training, *map(vars(m).get, ("forward", "generate")))
         for m in model.modules()
     ], model.config._attn_implementation
+
+
+def chat_ids(tokenizer, text):
+    chat = [{"role": "user", "content": text}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+
+
+def read_csv(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))

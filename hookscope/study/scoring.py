@@ -38,9 +38,9 @@ def log_probabilities(stack: Stack, states: Tensor) -> Tensor:
     with stack.blocks[-1].register_forward_hook(swap), torch.no_grad():
         output = stack.model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=input_device(stack)), use_cache=False)
     logits = getattr(output, "logits", None)
-    if logits is None or logits.shape[:2] != (1, len(states)):
+    if logits is None or logits.shape[:-1].numel() != len(states):
         raise HookscopeError(f"{type(stack.model).__name__} does not predict tokens. A study needs a causal LM.")
-    return logits[0].float().log_softmax(-1).cpu()
+    return logits.flatten(0, -2).float().log_softmax(-1).cpu()
 
 
 class Scorer:

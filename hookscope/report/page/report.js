@@ -52,7 +52,7 @@ function drawStudy(study) {
       lines("drift", heading + (site.name === "resid" ? "" : ", " + short(site.name)), site.points, site.metrics[metric]);
     }
   }
-  lines("controls", "How much further the context lies from the controls than they do from each other", data.points, study.oddness);
+  lines("controls", "Context to controls, less control to control", data.points, study.oddness);
   lines("controls", "Mean cosine between two tasks' shifts", data.points, study.shared);
 
   const rows = study.tasks.map((_, n) => n), named = rows.length <= 80;

@@ -1,0 +1,32 @@
+"""A seeded UMAP of one layer, by cosine distance, with a measure of how well it keeps neighbours."""
+
+import argparse
+
+import matplotlib.pyplot as plt
+import numpy as np
+from sklearn.manifold import trustworthiness
+from umap import UMAP
+
+import hookscope
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("run")
+parser.add_argument("--layer", type=int, default=-1)
+parser.add_argument("--color", default="condition", help="a column of the rows")
+parser.add_argument("--out", default="umap.png", help="PNG, SVG or PDF")
+args = parser.parse_args()
+
+acts = hookscope.load(args.run)
+if len(acts) < 12:
+    parser.error(f"UMAP takes at least 12 rows, and this run has {len(acts)}.")
+states = acts.layer(args.layer).numpy()
+points = UMAP(n_neighbors=min(15, len(acts) // 2), metric="cosine", random_state=0, n_jobs=1).fit_transform(states)
+print(f"trustworthiness {trustworthiness(states, points, metric='cosine'):.3f}")
+
+values = np.array([str(row.get(args.color, "rows")) for row in acts.rows])
+figure, axes = plt.subplots(figsize=(4.5, 4), layout="constrained")
+for value in np.unique(values):
+    axes.scatter(*points[values == value].T, s=10, label=value)
+axes.set(title=f"UMAP of layer {args.layer}", xticks=[], yticks=[])
+axes.legend(frameon=False)
+figure.savefig(args.out, dpi=300)

@@ -1,0 +1,96 @@
+import runpy
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import torch
+from support import EXACT, blocks_of, read_csv, tiny, worst
+
+import hookscope
+
+TEXTS = [f"{n} is {'odd' if n % 2 else 'even'}" for n in range(12)]
+
+
+@pytest.fixture
+def recipe(monkeypatch, tmp_path, capsys):
+    """Run a recipe as a script. Gives its variables and its lines of output, split into words."""
+
+    def run(name, *words):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *map(str, words)])
+        found = runpy.run_path(str(Path(__file__).parents[1] / "recipes" / f"{name}.py"))
+        plt.close("all")
+        assert name == "steering" or Path(found["args"].out).stat().st_size > 5000
+        return found, [line.split() for line in capsys.readouterr().out.splitlines()]
+
+    return run
+
+
+def reported_drift(study):
+    rows = read_csv(study.report.with_name("drift.csv"))
+    return [
+        float(r["mean"]) for r in rows if (r["condition"], r["site"], r["metric"]) == ("context", "resid", "cosine")
+    ]
+
+
+def test_drift(recipe, study):
+    _, lines = recipe("drift", study.report.parent, "--out", "drift.svg")
+    assert [line[0] for line in lines] == ["context", "control", "steps"]
+    assert list(map(float, lines[0][1:])) == pytest.approx(reported_drift(study), abs=1e-4)
+
+
+def test_correctness(recipe, study):
+    found, _ = recipe("correctness", study.report.parent, "--layer", 2)
+    assert found["drift"].mean() == pytest.approx(reported_drift(study)[2], abs=1e-4)
+
+
+def test_pca(recipe, study):
+    _, lines = recipe("pca", study.report.parent)
+    variances = np.linalg.eigvalsh(np.cov(study.activations.layer(3).numpy().T))[::-1]
+    assert list(map(float, lines[-1])) == pytest.approx([3, *variances[:2] / variances.sum()], abs=1e-3)
+
+
+def test_umap(recipe, study):
+    _, lines = recipe("umap_layer", study.report.parent)
+    assert float(lines[0][1]) > 0.8
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
+def test_the_logit_lens_ends_at_the_models_logits(recipe, tokenizer, tmp_path, family):
+    model = tiny(
+        family, **{"final_logit_softcapping": 1.0, "attn_logit_softcapping": None} if family == "gemma2" else {}
+    )
+    model.save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    hookscope.extract(tmp_path / "model", TEXTS, out=tmp_path / "run")
+    found, lines = recipe("logit_lens", tmp_path / "run", "--row", 3, "--answer", "x")
+    logits = model(**tokenizer(TEXTS[3], return_tensors="pt")).logits[0, -1].detach()
+    assert worst(found["logits"][-1], logits) < EXACT
+    assert int(lines[-1][3]) == 1 + logits.argsort(descending=True).tolist().index(tokenizer.encode("x")[-1])
+
+
+def test_cka_across_widths(recipe, model, tokenizer, tmp_path):
+    def hsic(x, y):  # equation 5 of Song et al.
+        k, m, n = x @ x.T, y @ y.T, len(x)
+        k, m = k - np.diag(k.diagonal()), m - np.diag(m.diagonal())
+        return np.trace(k @ m) + k.sum() * m.sum() / (n - 1) / (n - 2) - 2 * (k @ m).sum() / (n - 2)
+
+    runs = [
+        hookscope.extract(one, TEXTS, tokenizer=tokenizer, out=tmp_path / name)
+        for name, one in {"a": model, "b": tiny(hidden_size=48, num_hidden_layers=2)}.items()
+    ]
+    x, y = (run.layer(-1).double().numpy() for run in runs)
+    found, _ = recipe("cka", tmp_path / "a", tmp_path / "b")
+    assert found["cka"].shape == (4, 3)
+    assert found["cka"][-1, -1] == pytest.approx(hsic(x, y) / np.sqrt(hsic(x, x) * hsic(y, y)))
+
+
+def test_steering(recipe, model, tokenizer, saved, tmp_path):
+    states = hookscope.extract(saved, TEXTS, records=[{"odd": n % 2} for n in range(12)], out=tmp_path / "run").layer(1)
+    words = "--column", "odd", "--toward", 1, "--away", 0, "--layer", 1, "--scales", 0, 3
+    found, lines = recipe("steering", tmp_path / "run", "7 is", *words)
+    with blocks_of(model)[0].register_forward_hook(lambda _m, _a, x: x + 3 * (states[1::2] - states[::2]).mean(0)):
+        assert torch.equal(found["ids"], model.generate(**tokenizer("7 is", return_tensors="pt"), max_new_tokens=20))
+    assert lines[0][1:] != lines[1][1:]
