@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from support import TASKS, byte_tokenizer, tiny
@@ -5,7 +7,9 @@ from support import TASKS, byte_tokenizer, tiny
 import hookscope
 from hookscope.cli import main
 
-torch.set_num_threads(1)  # tiny models lose time on more
+# Tiny models lose time on more threads, and only equal numbers of them give equal bits.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture

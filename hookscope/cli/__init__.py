@@ -1,5 +1,6 @@
 """Arguments in, progress out. Heavy imports wait until a command runs."""
 
+import logging
 import os
 import sys
 import warnings
@@ -13,6 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(_joined(sys.argv[1:] if argv is None else argv))
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)  # it warns of the offloading that we ask for
     from hookscope.cli import commands
 
     try:
