@@ -27,7 +27,7 @@ def mixed_lengths(rng: np.random.Generator, vocabulary: int) -> ways.Prompts:
 
 def shared_contexts(rng: np.random.Generator, vocabulary: int) -> ways.Prompts:
     """16 questions of 15 tokens, each bare and after two contexts of 200."""
-    contexts = [[], *rng.integers(0, vocabulary, (2, 200)).tolist()]
+    contexts: ways.Prompts = [[], *rng.integers(0, vocabulary, (2, 200)).tolist()]
     return [context + question for question in rng.integers(0, vocabulary, (16, 15)).tolist() for context in contexts]
 
 

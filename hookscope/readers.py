@@ -82,7 +82,7 @@ def parse_json(text: str, place: str) -> Any:
     except pyjson5.Json5NestingTooDeep:
         raise HookscopeError(f"{place} nests deeper than the limit of {MAX_NESTING} levels.") from None
     except pyjson5.Json5Exception as error:
-        near = re.search(r"near (\d+)", error.message)
+        near = re.search(r"near (\d+)", str(error.message))
         line = text.count("\n", 0, int(near[1])) if near else 0
         place += f", line {line + 1}" * bool(line)
         raise HookscopeError(
@@ -168,7 +168,7 @@ def _json(lines: Iterator[Line], name: str, start: int) -> Iterator[tuple[str, A
         yield f"row {number}", row
 
 
-def _parquet(file: IO[bytes], name: str) -> Iterator[tuple[str, Any]]:
+def _parquet(file: Any, name: str) -> Iterator[tuple[str, Any]]:
     import pyarrow
     import pyarrow.parquet
 

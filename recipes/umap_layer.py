@@ -26,7 +26,7 @@ print(f"trustworthiness {trustworthiness(states, points, metric='cosine'):.3f}")
 values = np.array([str(row.get(args.color, "rows")) for row in acts.rows])
 figure, axes = plt.subplots(figsize=(4.5, 4), layout="constrained")
 for value in np.unique(values):
-    axes.scatter(*points[values == value].T, s=10, label=value)
+    axes.scatter(points[values == value, 0], points[values == value, 1], s=10, label=value)
 axes.set(title=f"UMAP of layer {args.layer}", xticks=[], yticks=[])
 axes.legend(frameon=False)
 figure.savefig(args.out, dpi=300)

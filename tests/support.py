@@ -20,6 +20,7 @@ FAMILIES = {
     "qwen2": MODERN,
     "qwen3": MODERN | {"head_dim": 8},
     "qwen3_moe": MODERN | {"head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen2_moe": MODERN | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
     "mistral": MODERN | {"sliding_window": 9},
     "gemma2": MODERN | {"head_dim": 8, "sliding_window": 9, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
     "gemma3_text": MODERN

@@ -68,7 +68,7 @@ def linear_layers(model: Any, tokens: int) -> None:
     inputs: dict[int, Tensor] = {}
     for module in (module for block in find_stack(model).blocks for module in block.modules()):
         if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D":  # GPT-2's name for it
-            width = getattr(module, "in_features", None) or module.nx
+            width: Any = getattr(module, "in_features", None) or module.nx
             if width not in inputs:
                 inputs[width] = torch.ones(min(piece, tokens), width, dtype=model.dtype, device=model.device)
             for start in range(0, tokens, piece):

@@ -96,7 +96,7 @@ def chosen_options(args: argparse.Namespace) -> dict[str, Any]:
 def _add_options(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
     for option in fields(Options):
         if option.metadata and (names is None or option.name in names):
-            flag = dict(option.metadata, default=option.default)
+            flag: dict[str, Any] = dict(option.metadata, default=option.default)
             flag |= {"action": argparse.BooleanOptionalAction} if flag.get("action") == "both" else {}
             flag |= {"metavar": "N"} if flag.get("type") is int else {}
             parser.add_argument(f"--{option.name.replace('_', '-')}", **flag)

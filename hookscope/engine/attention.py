@@ -19,6 +19,7 @@ from hookscope.hooks.stream import replaced
 
 _NAME = "hookscope"
 _HARMLESS = {"position_ids", "cache_position", "use_cache", "sliding_window", "output_router_logits", "return_dict"}
+_HARMLESS |= {"is_causal"}  # the mask says it too
 _KEYS_AT_ONCE = 1024  # where scores have to be held in memory
 _handler: ContextVar[Callable[..., Tensor]] = ContextVar("attention")
 
@@ -34,13 +35,15 @@ class Rule:
     window: int | None
 
 
-def _rule(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Rule:
+def _rule(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Rule | None:
+    """None for any other kind of mask, which matters only if a block uses it."""
     samples = torch.tensor(sorted({0, 1, 2, *(n * (local_size or 5000) + d for n in (1, 2) for d in (-1, 0, 1))}))
     queries, keys, zero = samples[:, None], samples[None, :], torch.tensor(0)
     expected = (keys <= queries) & (queries - keys < (local_size or 1 << 62))
-    if not torch.equal(mask_function(zero, zero, queries, keys), expected):
-        raise Unsupported("its attention mask is neither causal nor a sliding window")
-    return Rule(local_size)
+    try:
+        return Rule(local_size) if torch.equal(mask_function(zero, zero, queries, keys), expected) else None
+    except IndexError:  # it looks tokens up in a table of this call
+        return None
 
 
 def _dispatch(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **more: Any) -> Any:
@@ -109,10 +112,10 @@ class TreeAttention:
 
     def _settings(self, rule: Any, query: Tensor, scaling: float | None = None, **more: Any) -> dict[str, Any]:
         if not isinstance(rule, Rule) or len(query) != 1:
-            raise Unsupported("its attention uses a mask or a layout of its own")
+            raise Unsupported("its attention is not plainly causal or a sliding window")
         cap, sinks = more.pop("softcap", None), more.pop("s_aux", None)
         for name, given in more.items():
-            unset = given is None or (isinstance(given, bool | float | int) and given == (name == "is_causal"))
+            unset = given is None or (isinstance(given, bool | float | int) and not given)
             if name not in _HARMLESS and not unset:
                 raise Unsupported(f"its attention takes {name!r}")
         return {"scale": scaling or query.shape[-1] ** -0.5, "cap": cap if self._caps else None, "sinks": sinks}
@@ -158,11 +161,10 @@ class TreeAttention:
         if not _has_flash(query) and not cap and sinks is None:  # one fused call, on an accelerator
             from torch.nn.attention.bias import causal_lower_right
 
-            mask = (
-                causal_lower_right(len(asking), stop) if plain else self._mask(low, high, asking, first, window, query)
-            )
+            rows = len(asking)
+            bias = causal_lower_right(rows, stop) if plain else self._mask(low, high, asking, first, window, query)
             keys, values = (x[:, :, first:].expand(-1, query.shape[1], -1, -1) for x in (keys, values))
-            return scaled_dot_product_attention(query, keys, values, mask, scale=scale).flatten(0, 1)
+            return scaled_dot_product_attention(query, keys, values, bias, scale=scale).flatten(0, 1)
 
         # What all of the tile sees needs no mask. The parts merge exactly by their log-sum-exp.
         flash = _has_flash(query) and not cap and keys.shape[-1] == values.shape[-1]

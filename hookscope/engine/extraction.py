@@ -69,7 +69,7 @@ def _zipped(prompts: Iterable[Any], spans: Iterable[Any] | None, records: Iterab
         for name in (name for name in row if row[name] is missing):
             raise HookscopeError(f"{name} ends after {number} rows. Give one entry for each prompt.")
         value = row["prompts"]
-        default = {"prompt": value} if isinstance(value, str) else {}
+        default: Record = {"prompt": value} if isinstance(value, str) else {}
         if isinstance(value, list) and value and isinstance(value[0], dict):
             default = {"messages": value}
         yield Prompt(value, f"Row {number}", row.get("records", default), row.get("spans"))

@@ -105,7 +105,7 @@ class Source:
 
     def _streaming_map(self) -> dict[str, str]:
         """Blocks, embeddings and the head stay on disk; the small rest is loaded."""
-        model = self.outline.model
+        model: Any = self.outline.model
         device = str(torch.accelerator.current_accelerator()) if self._device == "auto" else self._device
         large = [*self.outline.blocks, model.get_input_embeddings(), model.get_output_embeddings()]
         places: dict[str, str] = {}

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hookscope.engine.attention import Unsupported
+from hookscope.engine.attention import Rule, Unsupported
 from hookscope.engine.blockwise import Blockwise, Sizes
 from hookscope.engine.job import Job, input_device
 from hookscope.engine.options import Options
@@ -175,6 +175,8 @@ class Runner:
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # the model's own code, given what it does not expect
+                if repr(Rule.__name__) in str(error):
+                    return "its attention reads the mask itself, without transformers' attention interface"
                 return f"the probe failed ({first_line(error)})"
 
         small = Sizes(12, 12, 8)  # so that branches fall inside tiles, and on their edges

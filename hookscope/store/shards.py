@@ -86,7 +86,7 @@ class TensorFile:
     def seal(self) -> None:
         """Put the file's checksum into its header."""
         self._file.seek(0)
-        checksum = hashlib.file_digest(self._file, "sha256").hexdigest()  # type: ignore[arg-type]
+        checksum = hashlib.file_digest(self._file, "sha256").hexdigest()  # type: ignore[call-overload]
         self._file.seek(self._header.index(_BLANK))
         self._file.write(checksum.encode())
 

@@ -196,7 +196,7 @@ def _edit(scorer: Scorer, rows: list[_Row], layers: list[int], seed: int, folder
     """Fill causal.json, saving it after each task."""
     path, rows = folder / "causal.json", sorted(rows, key=lambda row: row.task.name)
     tasks = [row.task for row in rows if row.condition == "bare"]
-    found = read_json(path) if path.exists() else {"layers": layers, "edits": EDITS, "tasks": {}}
+    found: dict[str, Any] = read_json(path) if path.exists() else {"layers": layers, "edits": EDITS, "tasks": {}}
     todo = [n for n, task in enumerate(tasks) if task.name not in found["tasks"]]
     if not todo:
         return

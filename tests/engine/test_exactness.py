@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from support import EXACT, FAMILIES, alone, branching, random_ids, states_of, tiny, worst
 
 import hookscope
@@ -11,7 +12,9 @@ from hookscope.engine.job import Job
 from hookscope.engine.runner import Runner
 from hookscope.engine.tree import Tree
 
-PADDED = {"bloom", "falcon", "mamba", "lfm2"}
+PADDED = {"bloom", "mamba", "lfm2"}
+if transformers.__version__.startswith("4."):
+    PADDED |= {"falcon", "opt", "qwen2_moe"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
