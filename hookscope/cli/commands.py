@@ -138,8 +138,10 @@ def bench(args: Namespace) -> None:
 
 
 def printable(value: object) -> str:
-    """Text from a file must not drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], str(value))
+    """Text from a file must not drive the terminal, nor fail in its encoding."""
+    encoding = Console().encoding
+    text = str(value).encode(encoding, "backslashreplace").decode(encoding)
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def _summary(folder: Path, manifest: dict[str, Any]) -> list[tuple[str, Any]]:
