@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 from sklearn.decomposition import PCA
+from threadpoolctl import threadpool_limits
 
 MIN_UMAP_ROWS = 10
 _COMPONENTS = 50  # that UMAP starts from
@@ -32,7 +33,9 @@ class Projector:
         return found
 
     def _umap(self, scores: np.ndarray, start: np.ndarray) -> np.ndarray:
-        with warnings.catch_warnings(action="ignore"):  # about TensorFlow, threads and duplicate rows
+        # UMAP changes the number of OpenMP threads, which torch shares; `threadpool_limits` puts it back.
+        # Its warnings are about TensorFlow, threads and duplicate rows.
+        with threadpool_limits(), warnings.catch_warnings(action="ignore"):
             from umap import UMAP
 
             start = start + np.random.default_rng(self._seed).normal(0, 1e-3, start.shape)  # no axis may be flat

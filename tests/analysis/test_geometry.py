@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from scipy.spatial.distance import cosine, pdist
 from scipy.stats import ortho_group, zscore
 
@@ -29,3 +30,9 @@ def test_projections_are_seeded_and_do_not_move_when_the_space_only_turns():
     assert turned["PCA 3D"] == pytest.approx(first["PCA 3D"])
     assert np.linalg.norm(turned["UMAP 2D"] - first["UMAP 2D"], axis=1).mean() < 0.5
     assert np.corrcoef(pdist(first["PCA 3D"]), pdist(STATES))[0, 1] > 0.99
+
+
+def test_umap_leaves_the_number_of_threads_alone():
+    before = torch.get_num_threads()
+    Projector()(np.random.default_rng(0).normal(size=(12, 5)))
+    assert torch.get_num_threads() == before == 1
