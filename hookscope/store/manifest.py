@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from hookscope.store.shards import DTYPES
 FORMAT_VERSION = 1
 NAME = "manifest.json"
 _MAX_BYTES = 256 << 20
+_version = cache(metadata.version)  # a lookup takes milliseconds
 
 Manifest = dict[str, Any]
 
@@ -28,7 +30,7 @@ def new_manifest(
         if held["width"] != width:
             raise HookscopeError(f"The site {site!r} changes width at layer {layer}. Choose layers of one width.")
         held["layers"].append(layer)
-    versions = {name: metadata.version(name) for name in ("torch", "transformers", "accelerate", "safetensors")}
+    versions = {name: _version(name) for name in ("torch", "transformers", "accelerate", "safetensors")}
     return {
         "format_version": FORMAT_VERSION,
         "model": model,
