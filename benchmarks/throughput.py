@@ -76,11 +76,14 @@ def main() -> None:
     for name, prompts in loads.items():
         distinct = len({tuple(ids[: n + 1]) for ids in prompts for n in range(len(ids))})
         runs: dict[str, Any] = {way: partial(getattr(ways, way), model, prompts) for way in ("usual", "extract")}
-        times, results = race(runs | {"floor": partial(ways.linear_layers, model, distinct)}, args.repeats)
+        runs["floor"] = partial(ways.floor, model, distinct)
+        runs["default floor"] = partial(ways.linear_layers, model, distinct)
+        times, results = race(runs, args.repeats)
         print(f"{name}: {len(prompts)} prompts, {sum(map(len, prompts)):,} tokens, {distinct:,} distinct")
         print("  seconds:", ", ".join(f"{way} {statistics.median(values):.2f}" for way, values in times.items()))
         print("  speed against usual:", ratios(times["usual"], times["extract"]))
         print("  share of the floor:", ratios(times["floor"], times["extract"]))
+        print("  the same, on torch's default kernel:", ratios(times["default floor"], times["extract"]))
         print(f"  worst error: {worst_error(results['extract'].numpy(), results['usual'].numpy()):.1e}")
 
     for length in (32, 512):

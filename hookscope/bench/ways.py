@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import hookscope
+from hookscope.engine.kernels import fastest_linear
 from hookscope.hooks.blocks import find_stack, stream_in, stream_out
 
 Prompts = list[list[int]]
@@ -62,8 +63,14 @@ def forward(model: Any, prompts: Prompts) -> None:
         model.base_model(torch.tensor([ids], device=model.device), use_cache=False)
 
 
+def floor(model: Any, tokens: int) -> None:
+    """The floor for time: the linear layers alone, on the kernel that `extract` uses."""
+    with fastest_linear(model.device):
+        linear_layers(model, tokens)
+
+
 def linear_layers(model: Any, tokens: int) -> None:
-    """The floor for time: the blocks' matrix products over `tokens`, in pieces of a size that suits the device."""
+    """The blocks' matrix products over `tokens`, in pieces of a size that suits the device."""
     piece = 1024 if model.device.type == "cpu" else 8192
     inputs: dict[int, Tensor] = {}
     for module in (module for block in find_stack(model).blocks for module in block.modules()):

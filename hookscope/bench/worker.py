@@ -75,7 +75,7 @@ def main(case: Case, folder: Path) -> None:
     model = build(case)
     ids = np.random.default_rng(0).integers(0, model.get_input_embeddings().num_embeddings, case.tokens).tolist()
     if case.way == "floor":
-        way = lambda prompts: ways.linear_layers(model, len(prompts[0]))  # noqa: E731
+        way = lambda prompts: ways.floor(model, len(prompts[0]))  # noqa: E731
     else:  # a peer's function wraps the model once, and returns the way
         way = partial(getattr(ways, case.way), model) if case.way in WAYS else pkgutil.resolve_name(case.way)(model)
     with torch.no_grad():

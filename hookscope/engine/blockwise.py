@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hookscope.engine.attention import TreeAttention, Unsupported, handled_by, tree_attention
 from hookscope.engine.job import Job, Stop, run_model
+from hookscope.engine.kernels import fastest_linear
 from hookscope.engine.loading import weights_held
 from hookscope.engine.tree import Tree
 from hookscope.hooks.blocks import stream_in, stream_out, with_stream_in, with_stream_out
@@ -145,7 +146,7 @@ class Blockwise:
             return attend(*args, **kwargs)
 
         args, kwargs = with_stream_in(*chunk.calls[n], self._read(chunk))
-        with handled_by(counted):
+        with handled_by(counted), fastest_linear(self._state.device):
             output = self._stack.blocks[n](*args, **kwargs)
         if len(calls) != 1:
             raise Unsupported(f"block {n + 1} calls transformers' attention interface {len(calls)} times, not once")

@@ -7,7 +7,7 @@ import transformers
 from support import EXACT, FAMILIES, alone, branching, random_ids, states_of, tiny, worst
 
 import hookscope
-from hookscope.engine import attention
+from hookscope.engine import attention, kernels
 from hookscope.engine.job import Job
 from hookscope.engine.runner import Runner
 from hookscope.engine.tree import Tree
@@ -27,6 +27,21 @@ def test_every_family_is_exact(family, options):
         assert acts.manifest["plan"]["reason"]
     else:
         assert acts.manifest["plan"]["name"] == "block-wise", acts.manifest["plan"]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_moe"])
+@pytest.mark.parametrize("suits", [True, False], ids=["oneDNN", "default"])
+def test_both_linear_kernels_are_exact(family, suits, monkeypatch):
+    model, calls, linear = tiny(family), [], kernels._linear
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(weight)
+    monkeypatch.setattr(kernels, "_suits_cpu", lambda: suits)
+    monkeypatch.setattr(kernels, "_linear", lambda *args: calls.append(1) or linear(*args))
+    acts = hookscope.extract(model, branching(), plan="block-wise", chunk_tokens=32)
+    assert worst(acts.tensor(), alone(model, branching())) < EXACT
+    assert bool(calls) == suits
 
 
 def test_layers_are_those_of_hidden_states(model):
