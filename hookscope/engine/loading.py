@@ -4,7 +4,7 @@ import hashlib
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate.utils import has_offloaded_params
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from hookscope.engine.options import Options
@@ -73,7 +73,7 @@ class Source:
             spill = tempfile.TemporaryDirectory(prefix="hookscope-")  # for weights that loading has to convert
             extra["offload_folder"] = spill.name
             extra["device_map"] = self._streaming_map() if options.stream_weights else self._device
-        with _explained(self._name):
+        with _explained(self._name), _unmapped() if options.stream_weights else nullcontext():
             model, report = self._class.from_pretrained(self._name, output_loading_info=True, **self._hub, **extra)
         if "offload_folder" in extra:
             weakref.finalize(model, spill.cleanup)
@@ -133,6 +133,15 @@ def weights_held(module: nn.Module) -> Iterator[None]:
             wrapper.pre_forward(inner)
             held.enter_context(replaced(wrapper, "offload", False))
         yield
+
+
+def _unmapped() -> AbstractContextManager:
+    """transformers converts even the weights that stay on disk, and a mapped file would stay resident to the end."""
+
+    def opened(*args: Any, **kwargs: Any) -> Any:
+        return safe_open(*args, **kwargs | ({"backend": "pread"} if "backend" in kwargs else {}))
+
+    return replaced(transformers.modeling_utils, "safe_open", opened)
 
 
 def _checked_device(device: Any) -> str:
