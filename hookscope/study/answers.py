@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hookscope.engine.job import input_device
+from hookscope.engine.kernels import fastest_linear
 from hookscope.engine.prompts import context_length
 from hookscope.hooks.blocks import Stack
 from hookscope.hooks.passes import has_recurrence, rope_threshold
@@ -40,9 +41,9 @@ def generate(stack: Stack, tokenizer: Any, prompts: Sequence[list[int]], new_tok
     ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
     room = max(1, min(new_tokens, (context_length(stack.config) or 1 << 62) - width))
-    output = model.generate(
-        input_ids=ids, attention_mask=mask, max_new_tokens=room, eos_token_id=ends or None, pad_token_id=pad, **_GREEDY
-    )
+    stops = {"max_new_tokens": room, "eos_token_id": ends or None, "pad_token_id": pad}
+    with fastest_linear(device):
+        output = model.generate(input_ids=ids, attention_mask=mask, **stops, **_GREEDY)
     replies = []
     for new in getattr(output, "sequences", output)[:, width:].tolist():
         end = next((n for n, id in enumerate(new) if id in ends), None)
