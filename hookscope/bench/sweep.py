@@ -75,6 +75,7 @@ def save(case: Case, results: list[Measurement], folder: Path) -> None:
     lengths = sorted({result.tokens for result in results})
     panels = ("peak_bytes", 2**20, "Peak memory above the model (MiB)"), ("seconds", 1, "Time (s)")
     for axes, (field, unit, label) in zip(figure.subplots(1, 2), panels):
+        axes.set_prop_cycle(color=["#009E73", "0.15"])  # for ways without a colour of their own
         for way in dict.fromkeys(result.way for result in results):
             runs = [[getattr(run, field) / unit for run in _finished(results, way, n)] or [np.nan] for n in lengths]
             style = (
