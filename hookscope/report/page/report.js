@@ -17,8 +17,9 @@ function colorOf(name) {
 
 function draw(target, traces, layout) {
   const base = { height: 310, margin: { l: 55, r: 10, t: 55, b: 45 }, font: { family: "system-ui, sans-serif", size: 12 } };
+  const config = { responsive: true, displaylogo: false, modeBarButtons: [["toImage"]] }; // more would cover the titles
   // Drawn once all panels of a row are there, so that each knows its width.
-  queueMicrotask(() => Plotly.react(target, traces, { ...base, ...layout }, { responsive: true, displaylogo: false }));
+  queueMicrotask(() => Plotly.react(target, traces, { ...base, ...layout }, config));
 }
 const panel = (id) => byId(id).appendChild(document.createElement("div"));
 const title = (text) => ({ text, font: { size: 14 }, x: 0.02, y: 0.97, yanchor: "top" });
