@@ -16,7 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import hookscope
 from hookscope.bench.cases import worst_error
-from hookscope.hooks.blocks import find_stack
+from hookscope.model.blocks import find_stack
 
 EXACT = 1e-4
 _IDS = np.random.default_rng(1).integers(5, VOCABULARY // 2, 200).tolist()

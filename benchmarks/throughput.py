@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hookscope.bench import ways
 from hookscope.bench.cases import worst_error
-from hookscope.readers import read_records
+from hookscope.inputs.readers import read_records
 
 
 def mixed_lengths(rng: np.random.Generator, vocabulary: int) -> ways.Prompts:

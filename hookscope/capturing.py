@@ -13,17 +13,21 @@ import torch
 from torch import Tensor, nn
 
 from hookscope.errors import HookscopeError, HookscopeWarning
-from hookscope.hooks.blocks import Blocks, find_stack
-from hookscope.hooks.passes import Generation, Pass, padding_effect
-from hookscope.hooks.recorder import Buffers, Recorder, Sites, Take
-from hookscope.hooks.stream import Stream
-from hookscope.hooks.tokens import Pick, Tokens, slot_offsets
+from hookscope.hooks import pitfalls
+from hookscope.hooks.harness import Harness
+from hookscope.hooks.passes import Generation, Pass
+from hookscope.hooks.positions import Pick, Range, Tokens, checked_span, slot_offsets
+from hookscope.hooks.sites import SiteNames, Sites
+from hookscope.hooks.step import Buffers, Read
 from hookscope.layers import Key, Layers
-from hookscope.store.activations import Activations, first_non_finite
-from hookscope.store.collector import Collector
-from hookscope.store.manifest import new_manifest
-from hookscope.store.shards import PREFIX, Record, dtype_name
-from hookscope.store.writer import RunWriter
+from hookscope.model import identity
+from hookscope.model.blocks import Blocks, Stack, find_stack
+from hookscope.model.calls import input_device
+from hookscope.runs.activations import Activations, first_non_finite
+from hookscope.runs.collector import Collector
+from hookscope.runs.manifest import new_manifest
+from hookscope.runs.shards import PREFIX, Record, dtype_name
+from hookscope.runs.writer import RunWriter
 
 
 @contextmanager
@@ -34,7 +38,7 @@ def capture(
     blocks: Blocks = None,
     rows: int | None = None,
     out: str | Path | None = None,
-    sites: Sites = ("resid",),
+    sites: SiteNames = ("resid",),
     tokens: str | int = "last",
     spans: Sequence[tuple[int, int]] | None = None,
     overwrite: bool = False,
@@ -52,18 +56,21 @@ def capture(
     choice.check_spans(spans is not None)
     if rows is not None and (not isinstance(rows, int) or rows < 1):
         raise HookscopeError(f"rows= is the number of rows to make room for, at least 1, not {rows!r}.")
-    recorder = Recorder(find_stack(model, blocks), sites, layers)
+    stack = find_stack(model, blocks)
+    chosen = Sites(stack, sites, layers)
+    if chosen.attention_layers:
+        raise HookscopeError("The site 'attention' needs hookscope to run the attention. Use hookscope.extract.")
     with ExitStack() as held:
         writer = None if out is None else held.enter_context(RunWriter(out, overwrite=overwrite))
         if writer:
             writer.check({})
         collector = Collector(rows, writer)
-        watcher = _Watcher(recorder, choice, spans, collector)
-        stream = held.enter_context(Stream.of(recorder.stack))
-        held.enter_context(recorder.attached())
+        watcher = _Watcher(stack, chosen, choice, spans, collector)
+        harness = held.enter_context(Harness.on(stack))
+        harness.taps.prepare_sites(chosen)
         held.callback(collector.close)  # after an exception too: finished rows reach the disk
-        stream.listeners.append(watcher)
-        held.callback(stream.listeners.remove, watcher)
+        harness.follower.listeners.append(watcher)
+        held.callback(harness.follower.listeners.remove, watcher)
         yield Capture(collector)
         collector.finish()
 
@@ -85,12 +92,13 @@ class Capture:
 
 
 class _Watcher:
-    """Turns the passes that `Stream` reports into rows."""
+    """Turns the passes that the follower reports into rows."""
 
     def __init__(
-        self, recorder: Recorder, tokens: Tokens, spans: Sequence[tuple[int, int]] | None, collector: Collector
+        self, stack: Stack, sites: Sites, tokens: Tokens, spans: Sequence[Range] | None, collector: Collector
     ) -> None:
-        self.recorder = recorder
+        self._stack, self._keys = stack, dict.fromkeys(sites.keys)
+        self._autocast: str | None = None
         self._tokens, self._spans, self._collector = tokens, spans, collector
         self._buffers, self._offsets = Buffers(0), np.zeros(1, np.int64)
         self._lengths: list[int] = []
@@ -98,31 +106,36 @@ class _Watcher:
         self._steps: list[dict[Key, Tensor]] = []
         self._warned: set[str] = set()
 
-    def pass_began(self, found: Pass) -> None:
+    def pass_began(self, found: Pass) -> Read | None:
         generated = self._tokens.name == "generated"
         if found.step and not generated:
-            return
+            return None
         self._refuse_ambiguous(found, generated)
-        stride = 1 if generated else found.repeats
-        paths = found.paths[::stride]
-        if not found.step:
-            paths = [path[: (anchor or 0) + 1] for path, anchor in zip(paths, found.anchors[::stride])]
-            self._lengths, self._steps = [len(path) for path in paths], []
-            ids = b"" if found.ids is None else found.ids.ravel()[np.concatenate(paths)].astype("<i8").tobytes()
-            self._digest = hashlib.sha256(ids).digest()
-            if "padding" not in self._warned and (effect := padding_effect(self.recorder.stack, found)):
-                remedy = "Pad on the right, or use hookscope.extract."
-                self._warn("padding", f"These states differ from those of each prompt alone: {effect}. {remedy}")
+        placements = found.placements[:: 1 if generated else found.repeats]
+        if found.step:
+            paths = [placement.path[:] for placement in placements]
+        else:
+            paths = [placement.between(0, placement.row.prompt_length)[1] for placement in placements]
+            self._note_prompts(found, paths)
         ranges = [self._range(len(path), len(self._collector) + n) for n, path in enumerate(paths)]
         self._offsets = slot_offsets(ranges, self._tokens.pooled)
         self._buffers = Buffers(int(self._offsets[-1]))
         wanted = [path[start:stop] for path, (start, stop) in zip(paths, ranges)]
-        self.recorder.take = Take(found.shape, Pick.of(wanted, self._offsets[:-1], self._tokens.pooled), self._buffers)
+        return Read(self._keys, Pick.of(wanted, self._offsets[:-1], self._tokens.pooled), self._buffers)
 
-    def pass_ended(self, found: Pass) -> None:
-        if self.recorder.take is None:
-            return
-        self.recorder.require_filled(self.recorder.take.filled)
+    def _note_prompts(self, found: Pass, paths: list[np.ndarray]) -> None:
+        self._lengths, self._steps = [len(path) for path in paths], []
+        self._autocast = identity.autocast_dtype(input_device(self._stack))
+        ids = b"" if found.ids is None else found.ids.ravel()[np.concatenate(paths)].astype("<i8").tobytes()
+        self._digest = hashlib.sha256(ids).digest()
+        if "padding" not in self._warned and (effect := pitfalls.padding_effect(self._stack, found)):
+            remedy = "Pad on the right, or use hookscope.extract."
+            self._warn("padding", f"These states differ from those of each prompt alone: {effect}. {remedy}")
+        training = self._stack.blocks[0].training and not found.gradients
+        if training and "dropout" not in self._warned and pitfalls.drops_out(self._stack):
+            self._warn("dropout", "The model is in training mode, so dropout makes these states random. Call eval().")
+
+    def pass_ended(self) -> None:
         if self._tokens.name == "generated":
             self._steps.append(self._buffers.drain())
         else:
@@ -152,25 +165,28 @@ class _Watcher:
                 "This call continues the cache of an earlier one, so it may be the rest of a prompt or a "
                 "generated token. Use model.generate, or enter capture around the one call that you want."
             )
-        elif found.past and self._tokens.name != "last":
+        elif found.cached and self._tokens.name != "last":
             raise HookscopeError("Part of this prompt is in the cache already. Use tokens='last', or no cache.")
 
-    def _range(self, length: int, row: int) -> tuple[int, int]:
-        if self._spans is not None and row >= len(self._spans):
+    def _range(self, length: int, row: int) -> Range:
+        if self._spans is None:
+            return self._tokens.range_in_prompt(length)
+        if row >= len(self._spans):
             raise HookscopeError(f"Row {row} has no span: spans= holds {len(self._spans)}. Give one for each row.")
-        return self._tokens.range(length, None if self._spans is None else self._spans[row], f"Row {row}")
+        return self._tokens.range_in_prompt(length, checked_span(self._spans[row], length, f"Row {row}"))
 
     def _add(self, tensors: dict[Key, Tensor], offsets: np.ndarray) -> None:
         first = len(self._collector)
         if not first:
             dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors.values()))
             self._collector.manifest = new_manifest(
-                self.recorder.stack.about,
+                identity.describe(self._stack),
                 dtype_name(dtype),
-                {key: tensors[key].shape[1] for key in self.recorder.keys},
+                {key: tensors[key].shape[1] for key in self._keys},
                 self._tokens.name,
                 self._tokens.ragged,
                 plan={"name": "capture", "reason": "the caller ran the model"},
+                autocast=self._autocast,
             )
         records = [{f"{PREFIX}row": first + n, f"{PREFIX}tokens": length} for n, length in enumerate(self._lengths)]
         self._collector.add(tensors, offsets, records, self._digest)

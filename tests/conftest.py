@@ -49,6 +49,7 @@ def cli(capsys):
 def study(tmp_path_factory, saved):
     """A whole study on the tiny model, with an added condition and edits. Tests must not change it."""
     out, conditions = tmp_path_factory.mktemp("study"), {"steps": "{context} {prompt} Think {slowly}."}
-    return hookscope.run_study(
-        saved, TASKS, out=out, conditions=conditions, max_new_tokens=6, causal=True, device="cpu"
-    )
+    with pytest.warns(hookscope.HookscopeWarning, match="{slowly} is no column"):
+        return hookscope.run_study(
+            saved, TASKS, out=out, conditions=conditions, max_new_tokens=6, causal=True, device="cpu"
+        )

@@ -1,6 +1,9 @@
 """Tiny models with random weights, and the plain computation that results are compared with."""
 
 import csv
+import json
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -34,6 +37,10 @@ FAMILIES = {
     "falcon": HEADS,
     "mamba": {"state_size": 4},
     "lfm2": MODERN | {"layer_types": ["conv", "full_attention", "conv"]},
+    "qwen3_5_text": MODERN
+    | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    | {f"linear_{name}_head_dim": 8 for name in ("key", "value")}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
 }
 CHAT_TEMPLATE = (
     "<s>{% for turn in messages %}[{{ turn.role[0] }}]{{ turn.content }}</s>{% endfor %}"
@@ -133,6 +140,20 @@ def padded(prompts, side="right", pad=0):
     }
 
 
+@contextmanager
+def tokens_through(*modules):
+    """The number of tokens in each call of these modules. Their class is patched, so a proof of the model stands."""
+    seen, real = [], type(modules[0]).forward
+
+    def forward(module, state):
+        if module in modules:
+            seen.append(state.shape[:-1].numel())
+        return real(module, state)
+
+    with mock.patch.object(type(modules[0]), "forward", forward):
+        yield seen
+
+
 def footprint(model):
     """All that hookscope may change on a model for a while."""
     return [
@@ -149,3 +170,56 @@ def chat_ids(tokenizer, text):
 def read_csv(path):
     with path.open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
+
+
+def logprobs_of(model, prompt, answer, **arguments):
+    """Of each of the answer's tokens, by the plain forward."""
+    with torch.no_grad():
+        logits = model(torch.tensor([prompt + answer]), use_cache=False, **arguments).logits[0]
+    return logits[len(prompt) - 1 : -1].log_softmax(-1)[range(len(answer)), answer].numpy()
+
+
+def greedy_by_hand(model, prompt, count, ends=(2,)):
+    """Without a cache, and without transformers' generate."""
+    ids = list(prompt)
+    with torch.no_grad():
+        while len(ids) < len(prompt) + count:
+            token = int(model(torch.tensor([ids]), use_cache=False).logits[0, -1].argmax())
+            if token in ends:
+                break
+            ids.append(token)
+    return ids[len(prompt) :]
+
+
+@contextmanager
+def changed(module, start, stop, change):
+    """A plain hook that changes a module's output at some tokens of one unpadded prompt."""
+
+    def hook(_module, _args, output):
+        state = (output[0] if isinstance(output, tuple) else output).clone()
+        state[0, start:stop] = change(state[0, start:stop])
+        return (state, *output[1:]) if isinstance(output, tuple) else state
+
+    with module.register_forward_hook(hook):
+        yield
+
+
+@contextmanager
+def blinded(model, span, since, blocks=None):
+    """Plain hooks that close entries of the 4-D mask of one unpadded prompt. The model must use eager attention."""
+
+    def hook(_block, args, kwargs):
+        mask = kwargs["attention_mask"].clone()
+        mask[..., since:, span[0] : span[1]] = torch.finfo(mask.dtype).min
+        return args, kwargs | {"attention_mask": mask}
+
+    with ExitStack() as hooks:
+        for n, block in enumerate(blocks_of(model)):
+            if blocks is None or n in blocks:
+                hooks.enter_context(block.register_forward_pre_hook(hook, with_kwargs=True))
+        yield
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path

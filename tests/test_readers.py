@@ -6,7 +6,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from hookscope import HookscopeError, readers
+from hookscope import HookscopeError
+from hookscope.inputs import readers
 from hookscope.study.tasks import read_tasks
 
 CLEAN = [{"prompt": "Café, 1", "id": "007"}, {"prompt": "NA", "id": "null"}]

@@ -1,13 +1,42 @@
-"""PCA and UMAP of one layer after another, each turned to fit the one before."""
+"""PCA and UMAP: of one layer, or of one after another with each turned to fit the one before."""
 
 import warnings
 
 import numpy as np
+from scipy.linalg import orthogonal_procrustes
+from scipy.spatial.distance import pdist, squareform
 from sklearn.decomposition import PCA
 from threadpoolctl import threadpool_limits
 
+from hookscope.errors import HookscopeError
+from hookscope.options import check_count
+from hookscope.runs.activations import Activations
+
 MIN_UMAP_ROWS = 10
 _COMPONENTS = 50  # that UMAP starts from
+_EXACT_ROWS = 4096  # up to here all distances are computed, which spares compiling UMAP's own search
+
+
+def project(
+    acts: Activations, layer: int, method: str = "pca", dims: int = 2, *, site: str | None = None, seed: int = 0
+) -> np.ndarray:
+    """One layer's vectors in a few dimensions, [rows, dims]. `method` is "pca" or "umap", which takes ten rows."""
+    check_count("dims", dims)
+    if method.lower() not in ("pca", "umap"):
+        raise HookscopeError(f"method is 'pca' or 'umap', not {method!r}.")
+    states = acts.layer(layer, site or acts.main_site).numpy()
+    fewest = max(dims + 2, MIN_UMAP_ROWS) if method.lower() == "umap" else dims
+    if len(states) < fewest or dims > states.shape[1] or not np.isfinite(states).all():
+        raise HookscopeError(
+            f"{method.upper()} in {dims} dimensions takes {fewest} finite vectors of that width or more, and this "
+            f"layer is {list(states.shape)}."
+        )
+    scores = _components(states, dims if method.lower() == "pca" else max(dims, _COMPONENTS), seed)
+    return (
+        _umap(scores, _normalised(scores[:, :dims]), seed)
+        if method.lower() == "umap" and scores.any()
+        else scores[:, :dims]
+    )
 
 
 class Projector:
@@ -18,33 +47,37 @@ class Projector:
         self._previous: dict[str, np.ndarray] = {}
 
     def __call__(self, states: np.ndarray) -> dict[str, np.ndarray]:
-        scores, found = np.zeros((len(states), _COMPONENTS)), {}
-        if varies := bool(np.ptp(states, axis=0).max() > 1e-6 * np.abs(states).max()):
-            count = min(_COMPONENTS, *states.shape)
-            scores[:, :count] = PCA(count, random_state=self._seed).fit_transform(states.astype(float))
-        for method in ("PCA", "UMAP")[: 1 + (len(states) >= MIN_UMAP_ROWS)]:
+        scores, found = _components(states, _COMPONENTS, self._seed), {}
+        for method in ["PCA", "UMAP"] if len(states) >= MIN_UMAP_ROWS else ["PCA"]:
             for dimensions in (2, 3):
                 name, points = f"{method} {dimensions}D", scores[:, :dimensions]
-                if varies:
+                if scores.any():
                     if method == "UMAP":
-                        points = self._umap(scores, self._previous.get(name, _normalised(points)))
+                        points = _umap(scores, self._previous.get(name, _normalised(points)), self._seed)
                     points = self._previous[name] = _aligned(_normalised(points), self._previous.get(name))
                 found[name] = points
         return found
 
-    def _umap(self, scores: np.ndarray, start: np.ndarray) -> np.ndarray:
-        # UMAP changes the number of OpenMP threads, which torch shares; `threadpool_limits` puts it back.
-        # Its warnings are about TensorFlow, threads and duplicate rows.
-        with threadpool_limits(), warnings.catch_warnings(action="ignore"):
-            from umap import UMAP
 
-            start = start + np.random.default_rng(self._seed).normal(0, 1e-3, start.shape)  # no axis may be flat
-            neighbours = min(15, len(scores) // 2)
-            squares = (scores**2).sum(1)
-            apart = np.sqrt((squares[:, None] + squares - 2 * scores @ scores.T).clip(0))
-            np.fill_diagonal(apart, 0)
-            umap = UMAP(neighbours, start.shape[1], "precomputed", init=start, n_epochs=200, random_state=self._seed)
-            return umap.fit_transform(apart).astype(float)
+def _components(states: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """The first principal components, [rows, count]. All are 0 where the states differ by rounding alone."""
+    scores, available = np.zeros((len(states), count)), min(count, *states.shape)
+    if np.ptp(states, axis=0).max() > 1e-6 * np.abs(states).max():
+        scores[:, :available] = PCA(available, random_state=seed).fit_transform(states.astype(float))
+    return scores
+
+
+def _umap(scores: np.ndarray, start: np.ndarray, seed: int) -> np.ndarray:
+    # UMAP changes the number of OpenMP threads, which torch shares; `threadpool_limits` puts it back.
+    # Its warnings are about TensorFlow, threads and duplicate rows.
+    with threadpool_limits(), warnings.catch_warnings(action="ignore"):
+        from umap import UMAP
+
+        start = start + np.random.default_rng(seed).normal(0, 1e-3, start.shape)  # no axis may be flat
+        neighbours, few = min(15, len(scores) // 2), len(scores) <= _EXACT_ROWS
+        metric, data = ("precomputed", squareform(pdist(scores))) if few else ("euclidean", scores)
+        umap = UMAP(neighbours, start.shape[1], metric, init=start, n_epochs=200, random_state=seed)
+        return umap.fit_transform(data).astype(float)
 
 
 def _normalised(points: np.ndarray) -> np.ndarray:
@@ -53,8 +86,5 @@ def _normalised(points: np.ndarray) -> np.ndarray:
 
 
 def _aligned(points: np.ndarray, target: np.ndarray | None) -> np.ndarray:
-    """The rotation or reflection that brings `points` nearest to `target` (orthogonal Procrustes)."""
-    if target is None:
-        return points
-    left, _, right = np.linalg.svd(points.T @ target)
-    return points @ left @ right
+    """The rotation or reflection that brings `points` nearest to `target`."""
+    return points if target is None else points @ orthogonal_procrustes(points, target)[0]

@@ -1,8 +1,10 @@
 """Intervals and tests that resample whole clusters, and correct for many layers by the maximum statistic."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
+from scipy.stats import rankdata
 
 MIN_CLUSTERS = 10  # with fewer there is no interval and no p-value
 ALPHA = 0.05
@@ -33,13 +35,19 @@ class Evidence:
 
 def estimate(values: np.ndarray, clusters: np.ndarray, seed: int = 0, over: np.ndarray | None = None) -> Estimate:
     """The mean of `values`, [tasks, layers]; with `over`, [tasks], the ratio of their sums."""
-    sums, weights = _by_cluster(values, clusters), _by_cluster(np.ones(len(values)) if over is None else over, clusters)
+    sums, weights = by_cluster(values, clusters), by_cluster(np.ones(len(values)) if over is None else over, clusters)
     with np.errstate(divide="ignore", invalid="ignore"):
         mean = sums.sum(0) / weights.sum()
         if len(sums) < MIN_CLUSTERS:
             return Estimate(mean, np.full_like(mean, np.nan), np.full_like(mean, np.nan))
-        counts = np.random.default_rng(seed).multinomial(len(sums), np.full(len(sums), 1 / len(sums)), _DRAWS)
+        counts = resampled(len(sums), seed)
         return Estimate(mean, *np.quantile(counts @ sums / (counts @ weights)[:, None], [0.025, 0.975], axis=0))
+
+
+@lru_cache(2)  # a study asks for many intervals over the same clusters
+def resampled(clusters: int, seed: int) -> np.ndarray:
+    """How often each cluster is drawn in each bootstrap sample, [draws, clusters]."""
+    return np.random.default_rng(seed).multinomial(clusters, np.full(clusters, 1 / clusters), _DRAWS).astype(np.float32)
 
 
 def odd_one_out(
@@ -51,28 +59,37 @@ def odd_one_out(
     """
     total = to_first + to_second + between
     roles = np.stack([(total - opposite) / 2 - opposite for opposite in (between, to_first, to_second)])
-    sums = np.stack([_by_cluster(role, clusters) for role in roles])
+    sums = np.stack([by_cluster(role, clusters) for role in roles])
     return _permuted(roles[0].mean(0), sums, seed, two_sided=False)
 
 
 def paired(differences: np.ndarray, clusters: np.ndarray, seed: int = 0) -> Evidence:
     """Whether `differences`, [tasks, layers], lean to one side of 0."""
-    sums = _by_cluster(differences, clusters)
+    sums = by_cluster(differences, clusters)
     return _permuted(differences.mean(0), np.stack([sums, -sums]), seed, two_sided=True)
 
 
-def association(values: np.ndarray, outcome: np.ndarray, clusters: np.ndarray, seed: int = 0) -> Evidence:
-    """Spearman's correlation of each layer of `values`, [tasks, layers], with `outcome`, [tasks]."""
-    return paired(np.apply_along_axis(_rank_scores, 0, values) * _rank_scores(outcome)[:, None], clusters, seed)
+def association(
+    values: np.ndarray, outcome: np.ndarray, clusters: np.ndarray, seed: int = 0, kinds: np.ndarray | None = None
+) -> Evidence:
+    """Spearman's correlation of each layer of `values`, [tasks, layers], with `outcome`, [tasks].
+
+    With `kinds`, tasks are ranked within their kind, so that a difference between kinds counts for nothing.
+    """
+    kinds = np.zeros(len(outcome), int) if kinds is None else kinds
+    return paired(_rank_scores(values, kinds) * _rank_scores(outcome[:, None], kinds), clusters, seed)
 
 
-def _rank_scores(values: np.ndarray) -> np.ndarray:
-    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
-    ranks = (counts.cumsum() - counts / 2)[inverse]
-    return (ranks - ranks.mean()) / (ranks.std() or 1)
+def _rank_scores(values: np.ndarray, kinds: np.ndarray) -> np.ndarray:
+    scores = np.zeros(values.shape)
+    for kind in np.unique(kinds):
+        ranks = rankdata(values[kinds == kind], axis=0)
+        scores[kinds == kind] = (ranks - ranks.mean(0)) / len(ranks)
+    spread = scores.std(0)
+    return scores / np.where(spread > 0, spread, 1)
 
 
-def _by_cluster(values: np.ndarray, clusters: np.ndarray) -> np.ndarray:
+def by_cluster(values: np.ndarray, clusters: np.ndarray) -> np.ndarray:
     names, inverse = np.unique(clusters, return_inverse=True)
     sums = np.zeros((len(names), *values.shape[1:]))
     np.add.at(sums, inverse, values)

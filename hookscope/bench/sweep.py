@@ -15,7 +15,7 @@ from rich.text import Text
 
 from hookscope.bench.cases import Case, Measurement, measure, worst_error
 from hookscope.progress import bar
-from hookscope.store.files import write_bytes, write_json
+from hookscope.runs.files import write_bytes, write_json
 
 TOLERANCES = {"float64": 1e-4, "float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}
 _COLORS = {"usual": "#D55E00", "headless": "#E69F00", "hooks": "#CC79A7", "capture": "#56B4E9", "extract": "#0072B2"}
@@ -98,4 +98,5 @@ def _finished(results: list[Measurement], way: str, tokens: int) -> list[Measure
 
 
 def _spread(values: list[float], format: str) -> str:
-    return f"{np.median(values):{format}}" + f" ({min(values):{format}}-{max(values):{format}})" * (len(values) > 1)
+    median = f"{np.median(values):{format}}"
+    return f"{median} ({min(values):{format}}-{max(values):{format}})" if len(values) > 1 else median

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 import hookscope
-from hookscope.engine.kernels import fastest_linear
-from hookscope.hooks.blocks import find_stack, stream_in, stream_out
+from hookscope.engine.linear import fastest_linear
+from hookscope.model.blocks import find_stack, stream_in, stream_out
 
 Prompts = list[list[int]]
 

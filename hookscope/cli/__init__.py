@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import sys
 import warnings
 from collections.abc import Sequence
@@ -11,11 +12,14 @@ from hookscope.errors import HookscopeError, HookscopeWarning
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(_joined(sys.argv[1:] if argv is None else argv))
+    words = sys.argv[1:] if argv is None else argv
+    args = build_parser().parse_args(_joined(words))
+    args.typed = shlex.join(["hookscope", *words])
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)  # it warns of the offloading that we ask for
-    from hookscope.cli import commands
+    from hookscope.cli import commands, questions
+    from hookscope.cli.printing import printable
 
     try:
         with warnings.catch_warnings():
@@ -25,9 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 if category is HookscopeWarning
                 else show(message, category, *where)
             )
-            getattr(commands, args.command)(args)
+            getattr(questions if args.command in ("study", "attribute") else commands, args.command)(args)
     except HookscopeError as error:
-        print(f"error: {commands.printable(error)}", file=sys.stderr)
+        print(f"error: {printable(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Stopped. Finished work is kept, and the same command goes on from there.", file=sys.stderr)

@@ -1,11 +1,10 @@
-"""One function a command."""
+"""One function a command. Those that take a file of questions are in `questions`."""
 
 import itertools
 import json
-import re
+import math
 import time
 from argparse import Namespace
-from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,12 +15,14 @@ from rich.text import Text
 
 import hookscope
 from hookscope.cli.parser import chosen_options
-from hookscope.engine.options import Options
-from hookscope.engine.team import launched_team
+from hookscope.cli.printing import printable, show, show_findings
+from hookscope.cli.questions import show_attributions
 from hookscope.errors import HookscopeError, listing
+from hookscope.inputs.readers import read_prompts
 from hookscope.layers import format_layers
 from hookscope.memory import format_bytes, peak_resident
-from hookscope.readers import read_prompts
+from hookscope.options import Options
+from hookscope.runs.team import launched_team
 
 
 def capture(args: Namespace) -> None:
@@ -29,39 +30,33 @@ def capture(args: Namespace) -> None:
     found = itertools.islice(read_prompts(args.input, args.text_column, args.span_column, args.format), args.limit)
     first = next(found)  # a missing file or column shows before torch is imported
 
-    import torch
+    from hookscope.inputs.prompts import Prompt
+    from hookscope.model.loading import Source
+    from hookscope.runs.extraction import check_token_choice, run_extraction
 
-    from hookscope.engine.extraction import run_extraction
-    from hookscope.engine.loading import Source
-    from hookscope.engine.prompts import Prompt
-    from hookscope.hooks.tokens import Tokens
-
-    Tokens.parse(options.tokens).check_spans(args.span_column is not None)
+    check_token_choice(options, args.span_column is not None)
     with launched_team(options.device) as team:
         if team.size > 1 and args.input == "-":
             raise HookscopeError("Several processes cannot share standard input. Save it to a file first.")
         options.device = team.device
         prompts = itertools.starmap(Prompt, itertools.chain([first], found))
         acts = run_extraction(Source(args.model, args.tokenizer, options), prompts, options, team)
-    if not team.rank:
-        memory = f"{format_bytes(peak_resident())} for the whole process"
-        if torch.cuda.is_initialized():
-            memory += (
-                f", {format_bytes(sum(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count()))))} on CUDA"
-            )
-        cost = [("Time", f"{time.perf_counter() - start:,.1f} s"), ("Peak memory", memory)]
-        _show([*_summary(args.out, acts.manifest), *cost])
+    if team.leads:
+        cost = [("Time", f"{time.perf_counter() - start:,.1f} s"), ("Peak memory", _peak_memory())]
+        show([*_summary(args.out, acts.manifest), *cost])
 
 
 def inspect(args: Namespace) -> None:
-    from hookscope.store.activations import verify
-    from hookscope.store.manifest import read_manifest
+    from hookscope.runs.manifest import read_manifest
+    from hookscope.runs.upkeep import verify
 
     manifest, faults = read_manifest(args.run), verify(args.run) if args.verify else []
     if args.json:
         print(json.dumps(manifest | ({"faults": faults} if args.verify else {}), indent=1))
     elif not faults:
-        _show(_summary(args.run, manifest) + [("Verified", "every shard matches its checksum")] * args.verify)
+        show(_summary(args.run, manifest))
+        if args.verify:
+            show([("Verified", "every shard matches its checksum")])
     if args.verify and not manifest["complete"]:
         faults.append(f"The run in {args.run} is unfinished. Run its command again to go on.")
     if faults:
@@ -69,52 +64,60 @@ def inspect(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
-    from hookscope.store import activations
+    from hookscope.runs import upkeep
 
-    rows = activations.export(hookscope.load(args.run), args.out, args.overwrite)
-    _show([("Tensors", f"{args.out} ({format_bytes(args.out.stat().st_size)})"), ("Rows", rows)])
-
-
-def study(args: Namespace) -> None:
-    conditions = {
-        name.strip(): text.replace("\\n", "\n") for name, _, text in (c.partition("=") for c in args.condition)
-    }
-    if len(conditions) < len(args.condition) or not all(conditions.values()):
-        raise HookscopeError("Give each --condition its own name and a template: 'steps={prompt} Think step by step.'")
-    own = {name: getattr(args, name) for name in ("max_new_tokens", "limit", "causal", "seed", "format")}
-    result = hookscope.run_study(
-        args.model, args.tasks, conditions=conditions, progress=True, **own, **chosen_options(args)
-    )
-    _show_findings(result.findings, result.report)
+    rows = upkeep.export(hookscope.load(args.run), args.out, args.overwrite)
+    show([("Tensors", f"{args.out} ({format_bytes(args.out.stat().st_size)})"), ("Rows", rows)])
 
 
 def report(args: Namespace) -> None:
-    from hookscope.report.build import write_report
+    from hookscope.report import build
+    from hookscope.report.attributions import write_attributions
+    from hookscope.runs.files import names_in
+    from hookscope.runs.names import ATTRIBUTION
+    from hookscope.study.findings import all_findings
+    from hookscope.study.studies import MODELS, Comparison, Study
 
-    _show_findings(write_report(args.run, args.color), args.run / "report.html")
+    names = names_in(args.run)
+    if ATTRIBUTION in names:
+        show_attributions(args.run, write_attributions(args.run))
+        return
+    if MODELS in names:
+        comparison = Comparison(args.run)
+        show_findings(comparison.summary())
+        for study in comparison.studies.values():
+            build.write_tables(study)
+            build.write_study_report(study, args.color)
+        build.write_comparison(comparison)
+    elif "study.json" in names:
+        study = Study(args.run)
+        show_findings(all_findings(study.result).values())
+        build.write_tables(study)
+        build.write_study_report(study, args.color)
+    else:
+        build.write_capture_report(hookscope.load(args.run), args.run, args.color)
+    show([("Report", args.run / "report.html")])
 
 
 def probe(args: Namespace) -> None:
-    from hookscope.report.probing import write_probe
+    from hookscope.report.probing import write_probes
 
-    rows = write_probe(args.run, args.label, args.group, args.seed)
-    table = Table(
-        "Site", "Best layer", "Balanced accuracy", "Shuffled labels", "Rows", title=Text(printable(args.label))
-    )
-    for site, group in itertools.groupby(rows, lambda row: row["site"]):
-        best = max(group, key=lambda row: row["score"])
-        table.add_row(
-            Text(printable(site)), *(f"{best[name]:.3g}" for name in ("layer", "score", "shuffled")), str(best["n"])
-        )
+    measure = "R²" if args.numeric else "Balanced accuracy"
+    table = Table("Site", "Best layer", measure, "Shuffled labels", "Rows", title=Text(printable(args.label)))
+    for found in write_probes(args.run, args.label, args.group, args.seed, args.numeric):
+        best = found.scores.set_index("layer").loc[found.layer]
+        interval = "" if math.isnan(best.low) else f" ({best.low:.2f} to {best.high:.2f})"
+        cells = str(found.layer), f"{best.score:.3g}{interval}", f"{best.shuffled:.3g}", f"{best.n:.0f}"
+        table.add_row(Text(printable(found.site)), *cells)
     Console().print(table)
-    _show([("Every layer", args.run / "probe.csv"), ("Plot", args.run / "probe.png")])
+    show([("Every layer", args.run / "probe.csv"), ("Plot", args.run / "probe.png")])
 
 
 def bench(args: Namespace) -> None:
     import torch
 
     from hookscope.bench import cases, sweep
-    from hookscope.store.files import make_folder
+    from hookscope.runs.files import make_folder
 
     ways = list(dict.fromkeys(way.strip() for way in args.ways.split(",")))
     if unknown := [way for way in ways if way not in cases.WAYS]:
@@ -130,21 +133,16 @@ def bench(args: Namespace) -> None:
     results = sweep.sweep(case, ways, args.lengths, args.repeats, partial(cases.measure, limit=limit))
     Console().print(sweep.table(case, results))
     sweep.save(case, results, args.out)
-    _show(
+    show(
         [*((way, cases.WAYS[way]) for way in ways), ("Written", f"{args.out / 'bench.json'}, {args.out / 'bench.png'}")]
     )
     if wrong := [run.way for run in results if not (run.error or 0) <= sweep.TOLERANCES[case.dtype]]:
         raise HookscopeError(f"The ways did not give the same vectors: see the errors of {listing(set(wrong))}.")
 
 
-def printable(value: object) -> str:
-    """Text from a file must not drive the terminal, nor fail in its encoding."""
-    encoding = Console().encoding
-    text = str(value).encode(encoding, "backslashreplace").decode(encoding)
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+def _summary(folder: Path, manifest: Any) -> list[tuple[str, Any]]:
+    from hookscope.runs.activations import precision
 
-
-def _summary(folder: Path, manifest: dict[str, Any]) -> list[tuple[str, Any]]:
     acts, model, plan = hookscope.load(folder, partial=True), manifest["model"], manifest["plan"]
     sizes = [path.lstat().st_size for path in folder.glob("shard-*.safetensors")]
     vectors = f"{int(acts.offsets[-1]) if manifest['ragged'] else len(acts)}"
@@ -153,24 +151,23 @@ def _summary(folder: Path, manifest: dict[str, Any]) -> list[tuple[str, Any]]:
         for site, held in manifest["sites"].items()
     ]
     return [
-        ("Run", f"{folder}" + " (unfinished: run its command again to go on)" * (not manifest["complete"])),
+        ("Run", folder if manifest["complete"] else f"{folder} (unfinished: run its command again to go on)"),
         ("Model", model["name"] + (f" at {model['revision']!s:.10}" if model.get("revision") else "")),
         ("Rows", f"{len(acts):,}"),
         ("Shape", "\n".join(shapes)),
-        ("Vectors", f"{manifest['dtype']}, tokens: {manifest['tokens']}"),
-        ("Size", f"{format_bytes(sum(sizes))} in {len(sizes):,} shard{'s' * (len(sizes) != 1)}"),
+        ("Vectors", f"{precision(manifest)}, tokens: {manifest['tokens']}"),
+        ("Size", f"{format_bytes(sum(sizes))} in {len(sizes):,} {'shard' if len(sizes) == 1 else 'shards'}"),
         ("Plan", f"{plan.get('name')}: {plan.get('reason')}"),
     ]
 
 
-def _show(lines: Iterable[tuple[str, Any]]) -> None:
-    console = Console(soft_wrap=True)
-    for name, value in lines:
-        console.print(Text.assemble((f"{name:<12} ", "bold"), printable(value).replace("\n", "\n" + " " * 13)))
+def _peak_memory() -> str:
+    import torch
 
-
-def _show_findings(findings: dict[str, str], page: Path) -> None:
-    console = Console()
-    for question, answer in findings.items():
-        console.print(Text(question, "bold"), Text(printable(answer)), "", sep="\n")
-    _show([("Report", page)])
+    memory = f"{format_bytes(peak_resident())} for the whole process"
+    if torch.cuda.is_initialized():
+        on_cuda = sum(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count())))
+        return f"{memory}, {format_bytes(on_cuda)} on CUDA"
+    if torch.backends.mps.is_available():  # which keeps no peak, but holds on to what it has had
+        return f"{memory}, and {format_bytes(torch.mps.driver_allocated_memory())} held on the GPU"
+    return memory

@@ -1,15 +1,17 @@
 """The command line's arguments."""
 
 import argparse
+import json
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import hookscope
-from hookscope.engine.options import DTYPES, Options
-from hookscope.readers import FORMATS
-from hookscope.study import DEFAULT_MODEL, MAX_NEW_TOKENS, STUDY_OPTIONS
+from hookscope.inputs.readers import FORMATS
+from hookscope.options import ATTRIBUTING, DTYPES, MAX_NEW_TOKENS, METHODS, Options
+from hookscope.study import DEFAULT_MODEL, STUDY_OPTIONS
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -43,34 +45,15 @@ def build_parser() -> argparse.ArgumentParser:
     add("--out", required=True, metavar="FILE.safetensors", type=_path)
     add("--overwrite", action="store_true", help="replace the file if it exists")
 
-    study = command("study", "measure how context changes a model's states, and write a report")
-    add = study.add_argument
-    add("tasks", metavar="TASKS", nargs="?", help="columns: task, prompt; context, answer, grader (default: built in)")
-    add("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face hub, or a folder (default: %(default)s)")
-    add("--out", required=True, metavar="RUN", type=_path, help="a new folder, or an unfinished study to go on with")
-    add(
-        "--max-new-tokens", type=int, default=MAX_NEW_TOKENS, metavar="N", help="0 skips answers (default: %(default)s)"
-    )
-    add("--limit", type=_count, metavar="N", help="N tasks, sampled across passages")
-    add(
-        "--condition",
-        action="append",
-        default=[],
-        metavar="NAME=TEMPLATE",
-        help="a template with {prompt} and {context}",
-    )
-    add("--causal", action="store_true", help="also test how much of the effect an edit at each layer restores")
-    add("--seed", type=int, default=0, help="for sampling tasks, controls and statistics")
-    add("--format", choices=FORMATS[1:], help="default: by the file's suffix")
-    add("--sites", default="resid,final", help="as for capture (default: %(default)s)")
-    add("--tokens", default="last", choices=("last", "mean"), help="default: %(default)s")
-    _add_options(study, STUDY_OPTIONS)
+    _add_study(command("study", "measure how context changes a model's states, and write a report"))
+    _add_attribute(command("attribute", "say which sentences of a context an answer rests on"))
 
     add = command("report", "write RUN/report.html, without the model", run=True).add_argument
     add("--color", metavar="COLUMN", help="colour the projections by a column of the rows")
 
     add = command("probe", "fit a linear probe at each layer", run=True).add_argument
     add("--label", required=True, metavar="COLUMN", help="the column to predict")
+    add("--numeric", action="store_true", help="the label is a quantity, not a class")
     add("--group", metavar="COLUMN", help="rows with the same value stay in the same fold")
     add("--seed", type=int, default=0)
 
@@ -89,6 +72,64 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_study(study: argparse.ArgumentParser) -> None:
+    add = study.add_argument
+    add("tasks", metavar="TASKS", nargs="?", help="a file of questions, contexts and answers (default: built in)")
+    add(
+        "--model",
+        action="append",
+        help=f"NAME, NAME@REVISION or a folder; repeat to compare (default: {DEFAULT_MODEL})",
+    )
+    add("--out", required=True, metavar="RUN", type=_path, help="a new folder, or an unfinished study to go on with")
+    _add_question_flags(study, "0 skips answers")
+    add(
+        "--condition",
+        action="append",
+        default=[],
+        metavar="NAME=TEMPLATE",
+        help="a text, or a JSON list of messages, with {prompt}, {context} or any {column}",
+    )
+    add("--distractors", type=int, default=0, metavar="N", help="put the context first, in the middle and last among N")
+    add("--causal", action="store_true", help="also test how much of the effect an edit at each layer restores")
+    add("--no-report", dest="report", action="store_false", help="findings and tables only, without probe and page")
+    add("--sites", default="resid,final", help="as for capture (default: %(default)s)")
+    add("--tokens", default="last", choices=("last", "mean"), help="default: %(default)s")
+    _add_options(study, STUDY_OPTIONS)
+
+
+def _add_attribute(attribute: argparse.ArgumentParser) -> None:
+    add = attribute.add_argument
+    add("tasks", metavar="TASKS", nargs="?", help="a file of questions, contexts and perhaps answers")
+    add("--model", required=True, help="a name on the Hugging Face hub, or a folder")
+    add("--out", metavar="RUN", type=_path, help="a new folder, or an unfinished run to go on with")
+    add("--question", help="one question, in place of TASKS")
+    add("--context", metavar="FILE", help="its context, as text; - for stdin")
+    add("--answer", help="its answer, to explain in place of the model's reply")
+    add(
+        "--explain",
+        choices=("reply", "answer"),
+        default="reply",
+        help="the model's reply (default) or the file's answer",
+    )
+    add("--method", choices=METHODS, default="auto", help="default: screen by knock-out, then delete the best few")
+    add("--by-layer", action="store_true", help="also find the blocks in which the best sources are read")
+    _add_question_flags(attribute, "in a reply")
+    _add_options(attribute, (*ATTRIBUTING, "overwrite"))
+
+
+def _add_question_flags(parser: argparse.ArgumentParser, about_tokens: str) -> None:
+    add = parser.add_argument
+    for role in ("prompt", "context", "answer"):
+        add(f"--{role}-column", metavar="C", help="default: found by its name")
+    add("--format", choices=FORMATS[1:], help="default: by the file's suffix")
+    add("--limit", type=_count, metavar="N", help="N tasks, sampled across passages")
+    add("--seed", type=int, default=0, help="for all that is drawn at random")
+    add("--system", metavar="TEXT", help="a system message for every prompt")
+    add(
+        "--max-new-tokens", type=int, default=MAX_NEW_TOKENS, metavar="N", help=f"{about_tokens} (default: %(default)s)"
+    )
+
+
 def chosen_options(args: argparse.Namespace) -> dict[str, Any]:
     return {option.name: getattr(args, option.name) for option in fields(Options) if option.name in args}
 
@@ -96,10 +137,26 @@ def chosen_options(args: argparse.Namespace) -> dict[str, Any]:
 def _add_options(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
     for option in fields(Options):
         if option.metadata and (names is None or option.name in names):
-            flag: dict[str, Any] = dict(option.metadata, default=option.default)
-            flag |= {"action": argparse.BooleanOptionalAction} if flag.get("action") == "both" else {}
-            flag |= {"metavar": "N"} if flag.get("type") is int else {}
-            parser.add_argument(f"--{option.name.replace('_', '-')}", **flag)
+            settings: dict[str, Any] = dict(option.metadata, default=option.default, dest=option.name)
+            if settings.get("action") == "both":
+                settings["action"] = argparse.BooleanOptionalAction
+            elif settings.get("action") == "pairs":
+                settings |= {"action": _Pairs, "metavar": "KEY=VALUE"}
+            elif settings.get("type") is int:
+                settings["metavar"] = "N"
+            parser.add_argument(settings.pop("flag", f"--{option.name.replace('_', '-')}"), **settings)
+
+
+class _Pairs(argparse.Action):
+    """Collects a dict. A value is JSON where it reads as that, True and False included, and else text."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, text: Any, option_string: Any = None) -> None:
+        key, equals, value = text.partition("=")
+        if not equals or not key.strip():
+            raise argparse.ArgumentError(self, f"{text!r} is not KEY=VALUE")
+        with suppress(ValueError):
+            value = json.loads(value.lower() if value.lower() in ("true", "false") else value)
+        setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | {key.strip(): value})
 
 
 def _path(text: str) -> Path:

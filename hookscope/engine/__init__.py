@@ -1,1 +1,1 @@
-"""Load a model, tokenise, plan a window and run it. Knows transformers."""
+"""Run rows of token ids through a model as cheaply as it can be done. Knows no files."""

@@ -1,173 +1,248 @@
-"""The block-wise plan: one block at a time over all chunks of a prefix tree, updating the residual in place."""
+"""The block-wise plan: one block at a time over all chunks of a prefix tree, updating the residual stream in place."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from hookscope.engine.attention import TreeAttention, Unsupported, handled_by, tree_attention
-from hookscope.engine.job import Job, Stop, run_model
-from hookscope.engine.kernels import fastest_linear
-from hookscope.engine.loading import weights_held
-from hookscope.engine.tree import Tree
-from hookscope.hooks.blocks import stream_in, stream_out, with_stream_in, with_stream_out
-from hookscope.hooks.recorder import Recorder, Take
-from hookscope.hooks.stream import Stream, Touches, replaced
-from hookscope.hooks.tokens import Pick
+from hookscope.engine.bypass import Bypass
+from hookscope.engine.job import HookedModel, Job, Unsupported
+from hookscope.engine.linear import fastest_linear
+from hookscope.engine.mixers.attention import TreeAttention
+from hookscope.engine.mixers.recurrent import RecurrentModule, TreeRecurrence, recurrent_modules
+from hookscope.engine.mixers.routing import AttentionCall, Handler, attention_routed, handled_by, positions_as_cache
+from hookscope.engine.stages import Chunk, Sizes, Stage, even_ranges, growing_trees
+from hookscope.engine.tree import Tree, TreePath
+from hookscope.hooks.positions import Pick
+from hookscope.hooks.sites import ATTENTION
+from hookscope.hooks.step import Read, Step
 from hookscope.memory import release_freed
+from hookscope.model import compat
+from hookscope.model.blocks import stream_out, with_stream_in
+from hookscope.model.calls import Stop
+from hookscope.model.compat import RecurrentState
 
+NOT_ONCE = "its last block does not call transformers' attention interface exactly once"
 _TRIM_EVERY = 16  # chunks between two returns of freed memory to the system, each of which costs page faults
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What the proof saw of the blocks."""
+
+    block_returns: Sequence[Any]  # each block's output with blanks for its values, or None for a bare tensor
+    final_norm: nn.Module | None
+    hand_on: bool  # blocks pass more than the stream to later ones, so a chunk must keep its tokens throughout
+    attend_once: bool  # so the last block can be split at its attention
+
+
 @dataclass
-class Sizes:
-    """In tokens."""
+class Prefill:
+    """What decoding goes on from."""
 
-    chunk: int  # for many short rows, where speed is at stake
-    narrow: int  # the chunk for a few long rows, where memory is
-    tile: int  # of attention among branches
-
-
-@dataclass
-class Chunk:
-    tokens: np.ndarray  # of the tree, ascending
-    calls: list[tuple[tuple, dict[str, Any]]]  # what the model gave each block, but for the stream
-    pick: Pick
-    touches: Touches
+    keys_values: dict[tuple[int, int], tuple[Tensor, Tensor]] = field(default_factory=dict)  # by block and call
+    paths: dict[int, list[TreePath]] = field(default_factory=dict)  # by block: where each row's keys are
+    states: dict[RecurrentModule, list[RecurrentState]] = field(default_factory=dict)  # after each row
 
 
 class Blockwise:
-    """One window's run. `returns` has a sample of each block's output, so that a bypass can give its like."""
+    """One job's run. With `prefill`, every block's keys, values and states are kept there."""
 
-    def __init__(self, stream: Stream, recorder: Recorder, job: Job, returns: list[Any], sizes: Sizes) -> None:
-        self._stream, self._recorder, self._job, self._returns = stream, recorder, job, returns
-        self._stack, self._tree = recorder.stack, Tree.of(job.rows, job.edits)
-        few = 4 * self._tree.positions.max() > len(self._tree)
-        self._size = min(sizes.chunk, sizes.narrow) if few else sizes.chunk
-        self._pick, self._touches = job.pick(self._tree.paths), job.touches(self._tree.paths)
-        caps = getattr(self._stack.config, "_attn_implementation", None) != "sdpa"
-        self._attention = TreeAttention(self._tree, self._size, sizes.tile, caps)
-        self._state = torch.empty(0)  # [tokens, hidden]
-        self._done = 0
+    def __init__(
+        self,
+        model: HookedModel,
+        traits: Traits,
+        job: Job,
+        sizes: Sizes,
+        prefill: Prefill | None = None,
+        doubting: bool = False,
+    ) -> None:
+        self._model, self._traits, self._job, self._sizes = model, traits, job, sizes
+        self._prefill, self._doubting = prefill, doubting
+        self._sites = job.readout.sites
+        self._recurrent = recurrent_modules(model)
+        self._stream = torch.empty(0)  # [tokens, hidden]
         self._tokens = sum(len(row.ids) for row in job.rows)
+        self._chunks_done = 0
 
     def run(self) -> None:
-        deepest, wanted = self._recorder.deepest, np.unique(self._pick.index)
-        with tree_attention(self._stack):
-            with self._bypassed() as collect:
-                chunks = collect(np.arange(len(self._tree)))
-                last = collect(wanted) if deepest and 2 * len(wanted) <= len(self._tree) else None
-            if not deepest:
-                for chunk in chunks:
-                    with self._recording(chunk):
-                        self._stream.arrive(0, self._read(chunk))
-                self._job.advance(self._tokens)
-            for n, block in enumerate(self._stack.blocks[:deepest]):
-                with weights_held(block):
-                    if last and n == deepest - 1:
-                        self._last_block(n, chunks, last, wanted)
-                    else:
-                        self._whole_block(n, chunks)
+        before: Tree | None = None
+        with attention_routed(self._model):
+            for tree, layers in growing_trees(self._job, self._traits.hand_on):
+                if before is not None:
+                    self._stream = self._stream[torch.from_numpy(tree.origins(before))]
+                self._run_stage(Stage(self._job, tree, layers, self._sizes))
+                before = tree
+        if not self._sites.deepest:
+            self._job.advance(self._tokens)
 
-    @contextmanager
-    def _bypassed(self) -> Iterator[Callable[[np.ndarray], list[Chunk]]]:
-        """With the blocks passing their input through, the model's own forward gives embeddings and rotary tables."""
-        blocks, tree = self._stack.blocks[: max(self._recorder.deepest, 1)], self._tree
-        calls: list[tuple[tuple, dict[str, Any]]] = []
-        states: list[Tensor] = []
+    def _run_stage(self, stage: Stage) -> None:
+        chunks, wanted_chunks = self._make_chunks(stage)
+        attention = TreeAttention(stage.tree, stage.ranges, self._sizes.tile, stage.wanted)
+        row_ends = [] if self._prefill is None else [int(path[-1:][0]) for path in stage.tree.paths]
+        recurrence = None
+        if any(self._recurrent):
+            recurrence = TreeRecurrence(self._model, stage.tree, stage.ranges, set(row_ends), self._doubting)
+        for layer in stage.layers:
+            self._arrive(layer, chunks)
+            if layer == self._sites.deepest:
+                break
+            with compat.weights_held(self._model.stack.blocks[layer]):
+                if wanted_chunks and layer == self._sites.deepest - 1:
+                    self._run_last_block(layer, stage, chunks, wanted_chunks, attention)
+                else:
+                    self._run_block(layer, stage, chunks, attention, recurrence)
+            if self._streams_weights(layer):
+                release_freed()
+        if self._prefill is not None and recurrence is not None:
+            self._prefill.states |= {
+                module: [kept[end] for end in row_ends] for module, kept in recurrence.kept.items()
+            }
 
-        def bypass(n: int, *args: Any, **kwargs: Any) -> Any:
-            state = stream_in(args, kwargs)
-            if n != len(calls) or (states and not (state is states[0] or torch.equal(state, states[0]))):
-                raise Unsupported("the model changes the stream between its blocks")
-            states.append(state)
-            calls.append(with_stream_in(args, kwargs, None))
-            if n == len(blocks) - 1:
-                raise Stop
-            return with_stream_out(self._returns[n], state)
+    def _make_chunks(self, stage: Stage) -> tuple[list[Chunk], list[Chunk]]:
+        """Chunks of all tokens, and of the wanted ones alone if the last block can do with those."""
+        tree, deepest, traits = stage.tree, self._sites.deepest, self._traits
+        can_split = deepest - 1 in stage.layers and traits.attend_once and not traits.hand_on
+        split_last = can_split and not self._recurrent[deepest - 1] and 2 * len(stage.wanted) <= len(tree)
+        chunks, wanted_chunks = [], []
+        bypass = Bypass(self._model.stack, traits.block_returns, max(1, min(stage.layers.stop, deepest)))
+        with bypass.installed():
+            for start, stop in stage.ranges:
+                embedded, arguments = bypass.run(tree.ids[start:stop], tree.positions[start:stop])
+                chunks.append(stage.chunk(np.arange(start, stop), arguments))
+                if stage.layers.start == 0:
+                    if start == 0:
+                        self._stream = embedded.new_empty(len(tree), embedded.shape[1])
+                    self._stream[start:stop] = embedded
+            for start, stop in even_ranges(len(stage.wanted), stage.chunk_tokens) if split_last else []:
+                tokens = stage.wanted[start:stop]
+                wanted_chunks.append(stage.chunk(tokens, bypass.run(tree.ids[tokens], tree.positions[tokens])[1]))
+        return chunks, wanted_chunks
 
-        def collect(tokens: np.ndarray) -> list[Chunk]:
-            chunks = []
-            for part in np.split(tokens, range(self._size, len(tokens), self._size)):
-                run_model(self._stack, tree.ids[None, part], np.ones((1, len(part))), tree.positions[None, part])
-                if len(calls) < len(blocks):
-                    raise Unsupported("the model skips a block")
-                if not len(self._state):
-                    self._state = states[0].new_empty(len(tree), states[0].shape[2])
-                self._state[part] = states[0][0]
-                touches = [(edit, pick.within(part)) for edit, pick in self._touches]
-                chunks.append(Chunk(part, calls.copy(), self._pick.within(part), touches))
-                calls.clear()
-                states.clear()
-            return chunks
-
-        with ExitStack() as undo:
-            for n, block in enumerate(blocks):
-                undo.enter_context(replaced(block, "forward", partial(bypass, n)))
-            undo.enter_context(weights_held(self._stack.model.get_input_embeddings()))  # type: ignore[operator]
-            yield collect
-
-    def _whole_block(self, n: int, chunks: list[Chunk]) -> None:
+    def _arrive(self, layer: int, chunks: list[Chunk]) -> None:
+        """The stream has reached `layer`: edit it and read it."""
+        key, final = ("resid", layer), ("final", layer)
         for chunk in chunks:
-            with self._recording(chunk):
-                state = self._call(n, chunk, partial(self._attention.attend, int(chunk.tokens[0]), None))
-                self._finish(n, state)
-            if (state.device, state.dtype) != (self._state.device, self._state.dtype):
-                self._state = self._state.to(state)
-            self._state[chunk.tokens[0] : chunk.tokens[-1] + 1] = state[0]
-            self._advance(chunk)
+            if len(chunk.pick) or chunk.edits:
+                step = Step((1, len(chunk)), [Read(self._sites.keys, chunk.pick, self._job.readout.sink)], chunk.edits)
+                state = self._stream[None, chunk.start : chunk.start + len(chunk)]
+                if (edited := step.visit(key, state)) is not state:
+                    state.copy_(edited)
+                if final in self._sites.keys and self._traits.final_norm is not None and len(chunk.pick):
+                    step.record(final, self._traits.final_norm(state.clone()))
 
-    def _last_block(self, n: int, chunks: list[Chunk], last: list[Chunk], wanted: np.ndarray) -> None:
+    def _run_block(
+        self, n: int, stage: Stage, chunks: list[Chunk], attention: TreeAttention, recurrence: TreeRecurrence | None
+    ) -> None:
+        for chunk in chunks:
+            calls = 0
+
+            def attend(call: AttentionCall, chunk: Chunk = chunk) -> Tensor:
+                nonlocal calls
+                calls += 1
+                return self._attend(n, calls - 1, stage, chunk, attention, call, only_wanted=False)
+
+            with ExitStack() as mixers:
+                if recurrence is not None:
+                    mixers.enter_context(recurrence.serving(self._recurrent[n], chunk.start))
+                self._write(chunk, self._call(n, stage, chunk, attend))
+            if not calls and not self._model.spec.recurrent:
+                raise Unsupported(f"block {n + 1} does not call transformers' attention interface")
+            self._advance(stage, chunk)
+
+    def _run_last_block(
+        self, n: int, stage: Stage, chunks: list[Chunk], wanted_chunks: list[Chunk], attention: TreeAttention
+    ) -> None:
         """All tokens give their keys and values; the rest of the block runs on the wanted tokens alone."""
         attended: list[Tensor] = []
-
-        def attend_and_stop(start: int, *args: Any, **kwargs: Any) -> Tensor:
-            attended.append(self._attention.attend(start, wanted, *args, **kwargs))
-            raise Stop
-
         for chunk in chunks:
-            with replaced(self._stream, "touches", chunk.touches), suppress(Stop):
-                self._call(n, chunk, partial(attend_and_stop, int(chunk.tokens[0])))
-            self._advance(chunk)
-        for chunk, output in zip(last, torch.cat(attended, 1).split([len(chunk.tokens) for chunk in last], 1)):
-            with self._recording(chunk):
-                self._finish(n, self._call(n, chunk, lambda *_, given=output, **__: given))
 
-    def _call(self, n: int, chunk: Chunk, attend: Callable[..., Tensor]) -> Tensor:
-        calls = []
+            def attend_and_stop(call: AttentionCall, chunk: Chunk = chunk) -> Tensor:
+                attended.append(self._attend(n, 0, stage, chunk, attention, call, only_wanted=True))
+                raise Stop
 
-        def counted(*args: Any, **kwargs: Any) -> Tensor:
-            calls.append(n)
-            return attend(*args, **kwargs)
+            with suppress(Stop):
+                self._call(n, stage, chunk, attend_and_stop, reading=False)
+                raise Unsupported(NOT_ONCE)
+            self._advance(stage, chunk)
+        for chunk, output in zip(wanted_chunks, torch.cat(attended).split(list(map(len, wanted_chunks)))):
+            self._write(chunk, self._call(n, stage, chunk, _Replay(output)))
 
-        args, kwargs = with_stream_in(*chunk.calls[n], self._read(chunk))
-        with handled_by(counted), fastest_linear(self._state.device):
-            output = self._stack.blocks[n](*args, **kwargs)
-        if len(calls) != 1:
-            raise Unsupported(f"block {n + 1} calls transformers' attention interface {len(calls)} times, not once")
-        return stream_out(output)
+    def _call(self, n: int, stage: Stage, chunk: Chunk, attend: Handler, reading: bool = True) -> Tensor:
+        """Block n on one chunk. The stream itself is edited and read in `_arrive`; the hooks serve the other sites."""
+        model, block = self._model, self._model.stack.blocks[n]
+        keys = [key for key in self._sites.hooked if key[1] == n + 1 and key[0] not in ("resid", "final")]
+        reads = [Read(keys, chunk.pick, self._job.readout.sink)] if keys and reading else []
+        step = Step((1, len(chunk)), reads, [placed for placed in chunk.edits if placed.edit.site != "resid"])
+        state = self._stream.index_select(0, chunk.tokens.on(self._stream.device))  # a copy: a block may write into it
+        args, kwargs = with_stream_in(*chunk.arguments[n], state[None])
+        with (
+            model.taps.during(step),
+            handled_by(model, attend),
+            positions_as_cache(model, [block], stage.tree.positions[chunk.tokens.values]),
+            fastest_linear(state.device),
+        ):
+            return stream_out(block(*args, **kwargs))[0]
 
-    def _read(self, chunk: Chunk) -> Tensor:
-        """A copy, since a block may write into its input."""
-        return self._state[chunk.tokens][None]
+    def _attend(
+        self,
+        n: int,
+        number: int,
+        stage: Stage,
+        chunk: Chunk,
+        attention: TreeAttention,
+        call: AttentionCall,
+        only_wanted: bool,
+    ) -> Tensor:
+        """Block n's attention, for its call `number`."""
+        key = ATTENTION, n + 1
+        output, shares = attention.attend(
+            call,
+            chunk.start,
+            number=number,
+            knock_outs=[knock_out for knock_out in stage.knock_outs if n + 1 in knock_out.layers],
+            only_wanted=only_wanted,
+            span_reads=stage.span_reads if key in self._sites.keys and len(chunk.pick) else None,
+        )
+        if shares is not None:
+            if number:
+                raise Unsupported("its blocks attend more than once")
+            self._job.readout.sink.put(key, Pick(np.arange(len(shares)), chunk.pick.slots), shares)
+        if self._prefill is not None:
+            if chunk.start == 0:
+                keys, values = (
+                    new.new_empty(len(new), len(stage.tree), new.shape[2]) for new in (call.key, call.value)
+                )
+                self._prefill.keys_values[n, number], self._prefill.paths[n] = (keys, values), stage.tree.paths
+            for kept, new in zip(self._prefill.keys_values[n, number], (call.key, call.value)):
+                kept[:, chunk.start : chunk.start + len(chunk)] = new
+        return output
 
-    def _finish(self, n: int, state: Tensor) -> None:
-        if n == self._stack.depth - 1 and self._recorder.final_norm is not None:
-            self._recorder.final_norm(state)
+    def _write(self, chunk: Chunk, state: Tensor) -> None:
+        self._stream = self._stream.to(state)  # blocks may differ in device or dtype
+        self._stream.index_copy_(0, chunk.tokens.on(state.device), state)
 
-    def _advance(self, chunk: Chunk) -> None:
-        self._done += 1
-        if self._done % _TRIM_EVERY == 0:
+    def _streams_weights(self, n: int) -> bool:
+        return next(self._model.stack.blocks[n].parameters(), torch.empty(0)).is_meta
+
+    def _advance(self, stage: Stage, chunk: Chunk) -> None:
+        self._chunks_done += 1
+        if self._chunks_done % _TRIM_EVERY == 0 and self._stream.is_cpu:
             release_freed()
-        self._job.advance(self._tokens * len(chunk.tokens) / len(self._tree) / self._recorder.deepest)
+        self._job.advance(self._tokens * len(chunk) / len(stage.tree) / self._sites.deepest)
 
-    @contextmanager
-    def _recording(self, chunk: Chunk) -> Iterator[None]:
-        take = Take((1, len(chunk.tokens)), chunk.pick, self._job.sink)
-        with replaced(self._recorder, "take", take), replaced(self._stream, "touches", chunk.touches):
-            yield
+
+class _Replay:
+    """Answers one call of attention with an output that is known already."""
+
+    def __init__(self, output: Tensor) -> None:
+        self._outputs = [output]
+
+    def __call__(self, _call: AttentionCall) -> Tensor:
+        if not self._outputs:
+            raise Unsupported(NOT_ONCE)
+        return self._outputs.pop()

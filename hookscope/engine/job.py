@@ -1,67 +1,101 @@
-"""What both plans need: the work on some rows, and a way to call any model on token ids."""
+"""The work that the engine is given: rows, what to read from them, and what to change."""
 
-import inspect
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 
-from hookscope.engine.prompts import Row
-from hookscope.hooks.blocks import Stack
-from hookscope.hooks.edits import Edit
-from hookscope.hooks.recorder import Sink
-from hookscope.hooks.stream import Touches
-from hookscope.hooks.tokens import Pick
+from hookscope.hooks.interventions import Fork, Intervention
+from hookscope.hooks.positions import Path, Pick, Placement, Range, RowInfo, slot_offsets
+from hookscope.hooks.sites import Sites
+from hookscope.hooks.step import Sink
+from hookscope.hooks.taps import Taps
+from hookscope.model.blocks import Stack
+from hookscope.model.spec import ModelSpec
 
-
-class Stop(Exception):
-    """Ends a forward pass as soon as it has given all that is wanted."""
+Advance = Callable[[float], None]  # takes the tokens done since the last call
 
 
-def stop() -> None:
-    raise Stop
+def no_progress(_done: float) -> None:
+    pass
+
+
+class Unsupported(Exception):
+    """The model does something that a plan cannot follow. The message is the reason."""
+
+
+@dataclass
+class HookedModel:
+    stack: Stack
+    spec: ModelSpec
+    taps: Taps
+
+
+@dataclass(kw_only=True)
+class Row(RowInfo):
+    ids: np.ndarray
+    wanted: Range  # the tokens to read
+    span: Range | None = None  # that the site `attention` looks at
+    answer: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # to score; `ids` has all but its last
+    record: dict[str, Any] = field(default_factory=dict)  # the user's columns
+    added_columns: dict[str, int] = field(default_factory=dict)  # ours
+
+    @classmethod
+    def of(cls, number: int, prompt: Sequence[int] | np.ndarray, answer: Sequence[int] | np.ndarray = ()) -> "Row":
+        """Wanted are the tokens that predict the answer's, or without one the prompt's last."""
+        ids = np.concatenate([prompt, answer[:-1]]).astype(np.int32)
+        wanted = len(prompt) - 1, len(ids)
+        return cls(number=number, prompt_length=len(prompt), ids=ids, wanted=wanted, answer=np.array(answer, np.int32))
+
+    def variant(self, number: int) -> "Row":
+        """The same tokens as another row, for an intervention to tell apart."""
+        return replace(self, number=number)
+
+
+@dataclass
+class Readout:
+    """Each row's wanted tokens go to the sink for every site and layer: one slot a token, or one for their mean."""
+
+    sites: Sites
+    sink: Sink
+    pooled: bool = False
 
 
 @dataclass
 class Job:
     rows: list[Row]
     slots: np.ndarray  # where each row's first vector goes
-    pooled: bool
-    sink: Sink
-    edits: list[Edit] = field(default_factory=list)
-    advance: Callable[[float], None] = lambda _: None  # by tokens of the rows
+    readout: Readout
+    interventions: Sequence[Intervention] = ()
+    advance: Advance = no_progress
 
-    def only(self, chosen: list[int]) -> "Job":
-        return Job([self.rows[n] for n in chosen], self.slots[chosen], self.pooled, self.sink, self.edits, self.advance)
+    @classmethod
+    def of(
+        cls,
+        rows: list[Row],
+        readout: Readout,
+        interventions: Sequence[Intervention] = (),
+        advance: Advance = no_progress,
+    ) -> "Job":
+        slots = slot_offsets([row.wanted for row in rows], readout.pooled)[:-1]
+        return cls(rows, slots, readout, interventions, advance)
 
-    def pick(self, paths: list[np.ndarray]) -> Pick:
-        return Pick.of([path[slice(*row.wanted)] for path, row in zip(paths, self.rows)], self.slots, self.pooled)
+    def only(self, chosen: Sequence[int]) -> "Job":
+        return replace(self, rows=[self.rows[n] for n in chosen], slots=self.slots[list(chosen)])
 
-    def touches(self, paths: list[np.ndarray]) -> Touches:
-        anchors, numbers = [row.anchor for row in self.rows], [row.number for row in self.rows]
-        return [(edit, edit.locate(paths, anchors, numbers)) for edit in self.edits]
+    def pick(self, paths: Sequence[Path]) -> Pick:
+        wanted = [path[slice(*row.wanted)] for path, row in zip(paths, self.rows)]
+        return Pick.of(wanted, self.slots, self.readout.pooled)
+
+    def placements(self, paths: Sequence[Path]) -> list[Placement]:
+        return [Placement(row, path) for row, path in zip(self.rows, paths)]
+
+    def forks(self) -> list[list[Fork]]:
+        return forks_of(self.rows, self.interventions)
 
 
-def input_device(stack: Stack) -> torch.device:
-    """Where the first weights are. accelerate moves the input on where they are offloaded."""
-    device = next(stack.model.parameters(), torch.empty(0)).device
-    return torch.device("cpu") if device.type == "meta" else device
-
-
-def run_model(stack: Stack, ids: np.ndarray, mask: np.ndarray, positions: np.ndarray | None = None) -> None:
-    """One forward pass on [batch, tokens], with those arguments that the model takes, until `Stop`."""
-    device = input_device(stack)
-    arrays = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
-    given: dict[str, Any] = {
-        k: torch.tensor(v, dtype=torch.long, device=device) for k, v in arrays.items() if v is not None
-    }
-    given["use_cache"] = False
-    taken = inspect.signature(stack.model.forward).parameters
-    first = [] if "input_ids" in taken or not taken or stack.config else [given.pop("input_ids")]
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()):
-        given = {name: value for name, value in given.items() if name in taken}
-    with suppress(Stop):
-        stack.model(*first, **given)
+def forks_of(rows: Sequence[Row], interventions: Sequence[Intervention]) -> list[list[Fork]]:
+    """Each row's forks, as far as they lie within its tokens."""
+    forks = [[one.fork(row) for one in interventions if one.serves(row.number)] for row in rows]
+    return [[fork for fork in own if fork and fork.token < len(row.ids)] for row, own in zip(rows, forks)]

@@ -1,30 +1,33 @@
 """The padded plan: batches sorted by length and padded on the right, through the model's own forward."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 import numpy as np
+from torch import Tensor
 
-from hookscope.engine.job import Job, run_model, stop
-from hookscope.hooks.recorder import Recorder, Take
-from hookscope.hooks.stream import Stream
+from hookscope.engine.job import HookedModel, Job, Unsupported
+from hookscope.engine.mixers.attention import TreeAttention
+from hookscope.engine.mixers.routing import AttentionCall, attention_routed, handled_by
+from hookscope.engine.stages import span_reads
+from hookscope.engine.tree import Tree
+from hookscope.hooks.interventions import place_all
+from hookscope.hooks.positions import Pick
+from hookscope.hooks.sites import ATTENTION
+from hookscope.hooks.step import Read, Step
+from hookscope.model.calls import Stop, run_model
 
 
-def run_padded(stream: Stream, recorder: Recorder, job: Job, budget: int) -> None:
+def run_padded(model: HookedModel, job: Job, budget: int) -> None:
     """A batch has at most `budget` tokens with its padding, or a single row."""
-    for chosen in _batches([len(row.ids) for row in job.rows], budget):
+    routed = bool(job.readout.sites.attention_layers)
+    for chosen in _batches([len(row.ids) for row in job.rows], 1 if routed else budget):
         batch = job.only(chosen)
-        lengths = np.array([len(row.ids) for row in batch.rows])
-        mask = np.arange(lengths.max()) < lengths[:, None]
-        ids = np.stack([np.pad(row.ids, (0, mask.shape[1] - len(row.ids)), "edge") for row in batch.rows])
-        paths = [n * mask.shape[1] + np.arange(length) for n, length in enumerate(lengths)]
-        stream.touches = batch.touches(paths)
-        take = recorder.take = Take((len(mask), mask.shape[1]), batch.pick(paths), job.sink, when_full=stop)
-        try:
-            run_model(recorder.stack, ids, mask)
-            recorder.require_filled(take.filled)
-        finally:
-            recorder.take, stream.touches = None, []
-        job.advance(int(lengths.sum()))
+        if routed:
+            _run_with_own_attention(model, batch)
+        else:
+            _run_batch(model, batch)
+        job.advance(sum(len(row.ids) for row in batch.rows))
 
 
 def _batches(lengths: list[int], budget: int) -> Iterator[list[int]]:
@@ -34,3 +37,51 @@ def _batches(lengths: list[int], budget: int) -> Iterator[list[int]]:
         count = max(1, budget // lengths[order[0]])
         yield order[:count]
         order = order[count:]
+
+
+def _run_batch(model: HookedModel, batch: Job) -> None:
+    lengths = np.array([len(row.ids) for row in batch.rows])
+    width = int(lengths.max())
+    real = np.arange(width) < lengths[:, None]
+    ids = np.stack([np.pad(row.ids, (0, width - len(row.ids)), "edge") for row in batch.rows])
+    paths = [n * width + np.arange(length) for n, length in enumerate(lengths)]
+    read = Read(batch.readout.sites.keys, batch.pick(paths), batch.readout.sink, then_stop=True)
+    step = Step.over_batch(real, 0, batch.placements(paths), batch.interventions, [read])
+    with model.taps.during(step):
+        run_model(model.stack, ids, real)
+    step.require_filled()
+
+
+def _run_with_own_attention(model: HookedModel, job: Job) -> None:
+    """One row. The site `attention` needs our attention, since the model's own would hold tokens × tokens."""
+    tree, sites, sink = Tree.of(job.rows), job.readout.sites, job.readout.sink
+    pick = job.pick(tree.paths)
+    edits, knock_outs = place_all(job.interventions, job.placements(tree.paths), len(tree))
+    attention = TreeAttention(tree, [(0, len(tree))], len(tree), pick.index)
+    entered: list[int] = []  # the layers whose blocks have started
+    attended: list[int] = []
+
+    def attend(call: AttentionCall) -> Tensor:
+        layer = entered[-1]
+        if layer in attended:
+            raise Unsupported("its blocks attend more than once")
+        attended.append(layer)
+        active = [knock_out for knock_out in knock_outs if layer in knock_out.layers]
+        reads = span_reads(job, pick) if layer in sites.attention_layers else None
+        output, shares = attention.attend(call, 0, knock_outs=active, span_reads=reads)
+        if shares is not None:
+            sink.put((ATTENTION, layer), Pick(np.zeros(1), pick.slots), shares)
+        return output
+
+    def on_block(*_: object) -> None:
+        if len(entered) == sites.deepest:
+            raise Stop
+        entered.append(len(entered) + 1)
+
+    step = Step((1, len(tree)), [Read(sites.hooked, pick, sink)], edits)
+    with ExitStack() as undo:
+        for block in model.stack.blocks:
+            undo.enter_context(block.register_forward_pre_hook(on_block))
+        with attention_routed(model), handled_by(model, attend), model.taps.during(step):
+            run_model(model.stack, tree.ids[None], logits_to_keep=1)
+    step.require_filled()

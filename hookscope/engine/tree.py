@@ -1,91 +1,142 @@
-"""A window's prompts as a prefix tree, laid out depth first, and the bounds of a window."""
+"""Rows as a prefix tree, laid out depth first.
 
-import bisect
+The rows "a b c", "a b d e" and "a f" give:
+
+    index      0  1  2  3  4  5         a - b - c
+    ids        a  b  c  d  e  f         |   |
+    positions  0  1  2  2  3  1         |   d - e
+    end        6  5  3  5  5  6         f
+
+Token i attends to token j exactly when `j <= i < end[j]`. A fork makes a row branch off although its ids are the same.
+"""
+
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from hookscope.engine.prompts import Row
-from hookscope.hooks.edits import Edit
-from hookscope.store.shards import SHARD_BYTES, SHARD_ROWS
+from hookscope.engine.job import Row
+from hookscope.hooks.interventions import Fork
 
-WINDOW_TOKENS, WINDOW_PATH_TOKENS = 16384, 1 << 20  # distinct ones; with repeats
+# A row's ids as bytes, cut at its forks. Each piece comes with the number of the fork that it starts with.
+SortKey = tuple[tuple[int, bytes], ...]
+_ID = np.dtype(">i4")  # big-endian, so that bytes sort as the ids do
+
+
+@dataclass(frozen=True)
+class TreePath:
+    """A row's tokens in the tree. They lie in a few stretches, so a thousand variants of a long prompt stay small."""
+
+    stretches: tuple[tuple[int, int, int], ...] = ()  # the first position, the position after the last, the first index
+
+    def __len__(self) -> int:
+        return self.stretches[-1][1] if self.stretches else 0
+
+    def __getitem__(self, positions: slice) -> np.ndarray:
+        start, stop, _ = positions.indices(len(self))
+        parts = [
+            np.arange(max(start, first), min(stop, after), dtype=np.int64) + (index - first)
+            for first, after, index in self.stretches
+            if first < stop and after > start
+        ]
+        return np.concatenate(parts) if parts else np.empty(0, np.int64)
+
+    def branch(self, shared: int, length: int, index: int) -> "TreePath":
+        """The path that follows this one for `shared` tokens, and then goes on from `index` up to `length` tokens."""
+        kept = tuple((first, min(after, shared), at) for first, after, at in self.stretches if first < shared)
+        return TreePath((*kept, (shared, length, index)) if length > shared else kept)
 
 
 @dataclass
 class Tree:
-    """Token i attends to token j exactly when `j <= i < end[j]`."""
-
     ids: np.ndarray
     positions: np.ndarray
     end: np.ndarray  # the index after each token's last descendant
-    paths: list[np.ndarray]  # each row's tokens
+    paths: list[TreePath]  # of each row
+    first_own: list[int]  # for each row, the position from which it added tokens to the tree
 
     @classmethod
-    def of(cls, rows: Sequence[Row], edits: Sequence[Edit] = ()) -> Self:
-        keys = [_key(row, edits) for row in rows]
-        paths, ids, positions, ends = [np.empty(0, np.int64)] * len(rows), [], [], []
-        previous, path, size = b"", np.empty(0, np.int64), 0
+    def of(cls, rows: Sequence[Row], forks: Sequence[Sequence[Fork]] | None = None) -> Self:
+        keys = sort_keys(rows, forks)
+        paths, first_own = [TreePath()] * len(rows), [0] * len(rows)
+        ids, positions, finished = [], [], []
+        previous: SortKey = ()
+        path, size = TreePath(), 0
         for n in sorted(range(len(rows)), key=keys.__getitem__):
-            shared, length = _shared(previous, keys[n]), len(rows[n].ids)
-            ends.append((path[shared:], size))
-            path = paths[n] = np.concatenate([path[:shared], np.arange(size, size + length - shared)])
-            ids.append(rows[n].ids[shared:])
-            positions.append(np.arange(shared, length))
-            previous, size = keys[n], size + length - shared
-        end = np.full(size, size)
-        for finished, stop in ends:
-            end[finished] = stop
-        return cls(np.concatenate(ids), np.concatenate(positions), end, paths)
+            shared, length = shared_tokens(previous, keys[n]), len(rows[n].ids)
+            if shared < len(path):
+                finished.append((path[shared:], size))
+            path = paths[n] = path.branch(shared, length, size)
+            if shared < length:
+                ids.append(rows[n].ids[shared:])
+                positions.append(np.arange(shared, length, dtype=np.int64))
+            first_own[n], previous, size = shared, keys[n], size + length - shared
+        end = np.full(size, size, np.int64)
+        for tokens, stop in finished:
+            end[tokens] = stop
+        return cls(np.concatenate(ids), np.concatenate(positions), end, paths, first_own)
 
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def branch_starts(self) -> np.ndarray:
+        """The tokens that do not follow the one before them."""
+        return np.flatnonzero(np.diff(self.positions) != 1) + 1
 
-def windows(rows: Iterable[Row], shard_rows: int | None, vector_bytes: int, pooled: bool) -> Iterator[list[list[Row]]]:
-    """Each shard's rows, in parts that are computed at once. This depends on the input and the options alone."""
-    if shard_rows is None:
-        yield from ([part] for part in _bounded(rows, vector_bytes, pooled))
-        return
-    rows = iter(rows)
-    while window := list(itertools.islice(rows, shard_rows)):
-        yield list(_bounded(window, vector_bytes, pooled))
-
-
-def _bounded(rows: Iterable[Row], vector_bytes: int, pooled: bool) -> Iterator[list[Row]]:
-    part: list[Row] = []
-    keys: list[bytes] = []
-    distinct = total = size = 0
-    for row in rows:
-        key, length = _key(row, ()), len(row.ids)
-        at = bisect.bisect(keys, key)
-        new = length - max((_shared(key, other) for other in keys[max(at - 1, 0) : at + 1]), default=0)
-        output = vector_bytes * (1 if pooled else row.wanted[1] - row.wanted[0])
-        # Questions on one long document stay together, since each adds little to it.
-        full = distinct + new > max(WINDOW_TOKENS, length + WINDOW_TOKENS // 4) or total + length > WINDOW_PATH_TOKENS
-        if part and (full or len(part) == SHARD_ROWS or size + output > SHARD_BYTES):
-            yield part
-            part, keys, at, new, distinct, total, size = [], [], 0, length, 0, 0, 0
-        part.append(row)
-        keys.insert(at, key)
-        distinct, total, size = distinct + new, total + length, size + output
-    if part:
-        yield part
+    def origins(self, coarser: "Tree") -> np.ndarray:
+        """For each token, its index in a tree of the same rows with fewer forks."""
+        origins = np.empty(len(self), np.int64)
+        for path, before, first in zip(self.paths, coarser.paths, self.first_own):
+            if first < len(path):
+                origins[path[first:]] = before[first:]
+        return origins
 
 
-def _key(row: Row, edits: Sequence[Edit]) -> bytes:
-    """Bytes that sort as the ids do. From a row's first token with an edit of its own, it shares nothing."""
-    key = row.ids.astype(">i8")
-    own = [edit for edit in edits if edit.scale and edit.covers(row.number) and (edit.per_row or not edit.everywhere)]
-    if own:
-        key[min(0 if edit.everywhere else row.anchor for edit in own)] += (row.number + 1) << 32
-    return key.tobytes()
+def sort_keys(rows: Sequence[Row], forks: Sequence[Sequence[Fork]] | None = None) -> list[SortKey]:
+    """Keys by which rows sort depth first."""
+    numbers: dict[frozenset[Hashable], int] = {frozenset(): 0}
+    pieces: dict[bytes, bytes] = {}  # equal pieces are kept once
+
+    def key(row: Row, own: Sequence[Fork]) -> SortKey:
+        found = []
+        for start, stop in itertools.pairwise([*sorted({0, *(fork.token for fork in own)}), len(row.ids)]):
+            causes = frozenset(fork.cause for fork in own if fork.token == start)
+            piece = row.ids[start:stop].astype(_ID).tobytes()
+            found.append((numbers.setdefault(causes, len(numbers)), pieces.setdefault(piece, piece)))
+        return tuple(found)
+
+    return [key(row, own) for row, own in zip(rows, forks or itertools.repeat(()))]
 
 
-def _shared(first: bytes, second: bytes) -> int:
-    length = min(len(first), len(second)) // 8
-    differs = np.frombuffer(first, ">i8", length) != np.frombuffer(second, ">i8", length)
-    return int(differs.argmax()) if differs.any() else length
+def shared_tokens(first: SortKey, second: SortKey) -> int:
+    shared = 0
+    for (fork, ids), (other_fork, other_ids) in zip(first, second):
+        if fork != other_fork:
+            break
+        length = min(len(ids), len(other_ids)) // _ID.itemsize
+        if ids != other_ids:
+            differs = np.frombuffer(ids, _ID, length) != np.frombuffer(other_ids, _ID, length)
+            return shared + (int(differs.argmax()) if differs.any() else length)
+        shared += length
+    return shared
+
+
+def split_by_size(
+    rows: Sequence[Row], forks: Sequence[Sequence[Fork]], tokens: int, most_rows: int | None = None
+) -> list[list[int]]:
+    """The rows' places in groups whose trees are at most `tokens` larger than the longest row. Kin stay together."""
+    keys, longest = sort_keys(rows, forks), max(len(row.ids) for row in rows)
+    limit = longest + max(tokens, longest)
+    groups: list[list[int]] = []
+    size = 0
+    for n in sorted(range(len(rows)), key=keys.__getitem__):
+        added = len(rows[n].ids) - (shared_tokens(keys[groups[-1][-1]], keys[n]) if groups else 0)
+        if not groups or size + added > limit or len(groups[-1]) == most_rows:
+            groups.append([])
+            size, added = 0, len(rows[n].ids)
+        groups[-1].append(n)
+        size += added
+    return groups

@@ -1,1 +1,1 @@
-"""Find the blocks, pick the tokens, fill the buffers, edit the stream. Knows torch only."""
+"""Read and change a model's states while it runs. Knows torch only."""

@@ -1,7 +1,6 @@
 """Work out, from the arguments of a caller's forward pass, which tokens are real."""
 
-import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,19 @@ import torch
 from torch import Tensor
 
 from hookscope.errors import HookscopeError
-from hookscope.hooks.blocks import Stack
+from hookscope.hooks.positions import Placement, RowInfo
+
+
+@dataclass
+class History:
+    """The tokens that a batch has seen so far."""
+
+    real: np.ndarray  # [batch, tokens], true at real tokens
+    prompt_lengths: list[int]  # in real tokens
+
+    def continued_to(self, width: int) -> np.ndarray:
+        """`real` for a cache of this length: cut where it was cropped, and with generated tokens being real."""
+        return np.pad(self.real, ((0, 0), (0, max(0, width - self.real.shape[1]))), constant_values=True)[:, :width]
 
 
 @dataclass
@@ -19,7 +30,7 @@ class Generation:
     arguments: dict[str, Any]
     defaults: Any  # the model's generation config
     steps: int = 0
-    anchors: list[int] = field(default_factory=list)  # each row's last prompt token, among its real ones
+    prompts: History | None = None  # from the first pass on
 
     def option(self, name: str) -> Any:
         given = self.arguments.get(name, getattr(self.arguments.get("generation_config"), name, None))
@@ -55,64 +66,99 @@ class Generation:
 class Pass:
     """One trip through the blocks."""
 
-    real: np.ndarray  # [batch, tokens], true at real tokens
+    history: History  # the cached tokens, and then this pass's
+    cached: int
     positions: np.ndarray | None  # [batch, tokens], where the model was given or made them
     ids: np.ndarray | None  # [batch, tokens], where the model was given them
-    past: int  # tokens already in the cache
     continued: bool  # it extends a cache that an earlier watched pass filled
     generation: Generation | None
     step: int = 0  # within the generation
     repeats: int = 1  # batch rows for each prompt: beams, or several return sequences
+    gradients: bool = False
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.real.shape[0], self.real.shape[1]
+    def real(self) -> np.ndarray:
+        """[batch, tokens], true at this pass's real tokens."""
+        return self.history.real[:, self.cached :]
 
     @property
-    def paths(self) -> list[np.ndarray]:
-        """Each batch row's real tokens, as indices into the flattened batch."""
-        return [row * self.shape[1] + np.flatnonzero(real) for row, real in enumerate(self.real)]
-
-    @property
-    def anchors(self) -> list[int | None]:
-        """Where in each path the prompt's last token is, if this pass has it."""
-        if self.generation is not None and (not self.step or (self.shape[1] > 1 and not self.past)):
-            return list(self.generation.anchors)
-        if self.step or self.continued:
-            return [None] * len(self.real)
-        return [int(count) - 1 for count in self.real.sum(1)]
+    def placements(self) -> list[Placement]:
+        """Of each row of the batch."""
+        real, earlier = self.real, self.history.real[:, : self.cached].sum(1)
+        return [
+            Placement(
+                RowInfo(number=n // self.repeats, prompt_length=length),
+                n * real.shape[1] + np.flatnonzero(real[n]),
+                int(earlier[n]),
+            )
+            for n, length in enumerate(self.history.prompt_lengths)
+        ]
 
 
 def read_pass(
-    frames: list[dict[str, Any]], shape: tuple[int, int], past: int, continued: bool, generation: Generation | None
+    frames: list[dict[str, Any]],
+    shape: tuple[int, int],
+    cached: int,
+    history: History | None,
+    generation: Generation | None,
 ) -> Pass:
-    """`frames` has the named arguments of the calls under way, outermost first and the first block's last."""
-    step = generation.steps if generation else 0
+    """`frames` has the named arguments of the calls under way, outermost first and the first block's last.
+
+    `history` is that of the earlier watched passes on the same cache, if there were any.
+    """
     if generation and generation.option("prefill_chunk_size"):
         raise HookscopeError("Chunked prefill splits a prompt over several passes. Leave out prefill_chunk_size.")
-    real = np.ones(shape, bool) if step and (past or shape[1] == 1) else _real_tokens(frames[:-1], shape, past)
-    for row in np.flatnonzero(~real.any(1)):
-        raise HookscopeError(f"Row {row} of the batch has no real token: its attention mask is all 0.")
-    positions, ids = (_per_token(frames, name, shape) for name in ("position_ids", "input_ids"))
-    found = Pass(real, positions, ids, past, continued, generation, step)
-    if not step:
+    positions, ids = _per_token(frames, "position_ids", shape), _per_token(frames, "input_ids", shape)
+    if generation and generation.prompts:
+        if not cached and shape[1] == 1:  # a model that keeps its state in something other than a cache
+            cached = generation.prompts.real.shape[1] + generation.steps - 1
+        seen = History(generation.prompts.continued_to(cached + shape[1]), generation.prompts.prompt_lengths)
+        if len(seen.real) != shape[0]:  # an extra pass, as for guidance
+            seen = History(np.ones((shape[0], cached + shape[1]), bool), seen.prompt_lengths[:1] * shape[0])
+        found = Pass(seen, cached, positions, ids, history is not None, generation, generation.steps)
+    else:
+        seen = _first_history(frames[:-1], shape, cached, history, generation)
+        found = Pass(seen, cached, positions, ids, history is not None, generation)
         _refuse_packing(frames, found)
     if generation:
         generation.steps += 1
-        prompt = generation.prompt
-        found.repeats = max(1, shape[0] // len(prompt)) if prompt is not None else 1
-        if not step:
-            end = prompt.shape[1] - past if generation.drafts and prompt is not None else None
-            generation.anchors = (real[:, :end].sum(1) - 1).tolist()
+        generation.prompts = generation.prompts or seen
+        if generation.prompt is not None:
+            found.repeats = max(1, shape[0] // len(generation.prompt))
     return found
 
 
-def _real_tokens(frames: list[dict[str, Any]], shape: tuple[int, int], past: int) -> np.ndarray:
+def _first_history(
+    frames: list[dict[str, Any]],
+    shape: tuple[int, int],
+    cached: int,
+    history: History | None,
+    generation: Generation | None,
+) -> History:
+    """For a plain call, or the first pass of a generation."""
+    real = _real_tokens(frames, shape, cached)
+    empty = np.flatnonzero(~real[:, -shape[1] :].any(1))
+    if len(empty):
+        raise HookscopeError(f"Row {empty[0]} of the batch has no real token: its attention mask is all 0.")
+    if history is not None and len(history.real) != shape[0]:
+        history = None
+    if real.shape[1] < cached + shape[1]:
+        earlier = history.continued_to(cached) if history else np.ones((shape[0], cached), bool)
+        real = np.concatenate([earlier, real], 1)
+    if history is not None and generation is None:
+        return History(real, history.prompt_lengths)
+    drafted = generation and generation.drafts and generation.prompt is not None
+    prompt_width = generation.prompt.shape[1] if drafted else None  # type: ignore[union-attr]
+    return History(real, real[:, :prompt_width].sum(1).tolist())
+
+
+def _real_tokens(frames: list[dict[str, Any]], shape: tuple[int, int], cached: int) -> np.ndarray:
+    """[batch, tokens]; with the cached tokens before them, where the mask has those."""
     masks = [frame["attention_mask"] for frame in reversed(frames) if frame.get("attention_mask") is not None]
     flat = [mask for mask in masks if isinstance(mask, Tensor) and mask.ndim == 2]
     for mask in flat:
-        if mask.shape[0] == shape[0] and mask.shape[1] in (shape[1], past + shape[1]):
-            values = mask[:, -shape[1] :].detach().float().cpu().numpy()
+        if mask.shape[0] == shape[0] and mask.shape[1] in (shape[1], cached + shape[1]):
+            values = mask.detach().float().cpu().numpy()
             if not np.isin(values, (0, 1)).all():
                 raise HookscopeError(
                     "The attention mask has values other than 0 and 1, as packed sequences do. "
@@ -125,7 +171,7 @@ def _real_tokens(frames: list[dict[str, Any]], shape: tuple[int, int], past: int
             "so the real tokens cannot be found. Run the prompts without padding."
         )
     if masks and not flat:
-        return _from_square_mask(masks[-1], shape, past)
+        return _from_square_mask(masks[-1], shape, cached)
     for name, value in (item for frame in frames for item in frame.items()):
         if not masks and name.endswith("mask") and isinstance(value, Tensor) and value.shape == shape:
             raise HookscopeError(
@@ -135,13 +181,13 @@ def _real_tokens(frames: list[dict[str, Any]], shape: tuple[int, int], past: int
     return np.ones(shape, bool)
 
 
-def _from_square_mask(mask: Any, shape: tuple[int, int], past: int) -> np.ndarray:
+def _from_square_mask(mask: Any, shape: tuple[int, int], cached: int) -> np.ndarray:
     """A [batch, heads, queries, keys] mask is understood when it is causal with some keys left out."""
     mask = mask.get("full_attention", next(iter(mask.values()))) if isinstance(mask, dict) else mask
     if mask is None:
         return np.ones(shape, bool)
-    if isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[2] == shape[1] and mask.shape[3] >= past + shape[1]:
-        square = mask[:, 0, :, past : past + shape[1]]
+    if isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[2] == shape[1] and mask.shape[3] >= cached + shape[1]:
+        square = mask[:, 0, :, cached : cached + shape[1]]
         allowed = (square == 0 if square.is_floating_point() else square.bool()).expand(shape[0], -1, -1)
         real = allowed[:, -1]
         if bool(((allowed == (real[:, None, :] & torch.ones_like(allowed[0]).tril())) | ~real[:, :, None]).all()):
@@ -169,48 +215,3 @@ def _refuse_packing(frames: list[dict[str, Any]], found: Pass) -> None:
         raise HookscopeError(
             "This batch packs several prompts into one row (its positions start again). Put one prompt in each row."
         )
-
-
-def rope_threshold(config: Any) -> int | None:
-    """The length past which `dynamic` or `longrope` rotary tables depend on the longest prompt in a call."""
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    limits = []
-    for kind in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-        name = kind.get("rope_type") or kind.get("type") or ""
-        if "dynamic" in name:
-            limits.append(config.max_position_embeddings)
-        elif name == "longrope" or "long_mscale" in kind:
-            original = getattr(config, "original_max_position_embeddings", config.max_position_embeddings)
-            limits.append(kind.get("original_max_position_embeddings", original))
-    return min(limits, default=None)
-
-
-def has_recurrence(stack: Stack) -> bool:
-    """Whether tokens also mix outside attention, through a convolution or a state."""
-    inner = (module for block in stack.blocks for module in block.modules())
-    return any(getattr(outer, "_is_stateful", False) for outer in stack.ancestors) or any(
-        isinstance(module, torch.nn.Conv1d | torch.nn.RNNBase) for module in inner
-    )
-
-
-def padding_effect(stack: Stack, found: Pass) -> str | None:
-    """Why this batch's padding makes the model's states differ from those of each prompt alone, if it does."""
-    threshold = rope_threshold(stack.config)
-    if found.real.all():
-        return None
-    if threshold and found.past + found.shape[1] > threshold:
-        return f"this model's rotary tables depend on the longest prompt once a batch passes {threshold} tokens"
-    if (np.diff(found.real.astype(int)) <= 0).all():  # padded on the right
-        return None
-    if has_recurrence(stack):
-        return "left padding can leak into this model's recurrent or convolutional state"
-    if found.positions is not None and all(
-        (positions[real] == np.arange(real.sum())).all() for positions, real in zip(found.positions, found.real)
-    ):
-        return None
-    settings = [name for name, value in vars(stack.config or object).items() if value]
-    parts = [type(module).__name__ for module in stack.model.modules()] + settings
-    parts += [name for outer in stack.ancestors for name in vars(type(outer))]
-    if any(re.search("rotary|rope|alibi|relative", part, re.IGNORECASE) for part in parts):
-        return None  # only the distance between tokens counts
-    return "left padding shifts this model's positions, and no position_ids make up for it"

@@ -1,93 +1,54 @@
-"""`hookscope probe`: a linear probe at each layer of a run, as a table and a plot."""
+"""`hookscope probe`: each site's probe of a run, added to probe.csv and probe.png."""
 
-import csv
-import json
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from matplotlib.figure import Figure
+import pandas as pd
 
-from hookscope.analysis.probes import Probe
-from hookscope.errors import HookscopeError, listing
-from hookscope.progress import bar
-from hookscope.report.sheets import cell, write_csv
-from hookscope.store.activations import Activations, load, read_vectors
-from hookscope.store.files import atomic, read_json, reading
-from hookscope.store.shards import Record, widths
+from hookscope.analysis.plots import literal, new_axes
+from hookscope.analysis.probing import Probe, probe
+from hookscope.report.sheets import cell, write_table
+from hookscope.runs.activations import check_whole, load
+from hookscope.runs.files import atomic, reading
+from hookscope.study.result import with_answers
 
-_COLUMNS = ("label", "site", "layer", "score", "shuffled", "n")
-_SHUFFLES = 3
+_COLUMNS = ["label", "site", "layer", "score", "shuffled", "n", "group", "low", "high", "measure"]
 
 
-def write_probe(run: Path, label: str, group: str | None, seed: int) -> list[dict[str, Any]]:
-    """Returns this label's rows of probe.csv. Rows of the run without the label are left out."""
+def write_probes(run: Path, label: str, group: str | None, seed: int, numeric: bool) -> list[Probe]:
+    """Results for another label, or another grouping, stay in the table."""
     acts = load(run)
-    if acts.manifest["ragged"]:
-        raise HookscopeError(
-            f"A probe needs one vector a row, and {run} has several. Capture with tokens last or mean."
-        )
-    records = with_answers(acts, run)
-    labels = column(records, label)
-    kept = np.flatnonzero([value is not None for value in labels])
-    groups = column(records, group) if group else [str(n) for n in range(len(records))]
-    for row in (row for row in kept if groups[row] is None):
-        raise HookscopeError(f"Row {row} has a label but no {group!r}. Give every labelled row a group.")
-    try:
-        probe = Probe(np.array([labels[n] for n in kept]), np.array([groups[n] for n in kept]), _SHUFFLES, seed)
-    except HookscopeError as reason:
-        raise HookscopeError(f"Cannot probe {label!r}: {reason}. Choose a column of classes, or add rows.") from None
-    earlier, rows, keys = _earlier_rows(run / "probe.csv", label), [], list(widths(acts.manifest))
-    with bar(True, "Probing", len(keys), "layers") as advance:
-        for key in keys:
-            scores = probe.scores(read_vectors(acts, key, kept))
-            rows.append(dict(zip(_COLUMNS, (label, *key, float(scores[0]), float(scores[1:].mean()), len(kept)))))
-            advance(1)
-    write_csv(run / "probe.csv", _COLUMNS, earlier + rows)
-    _plot(earlier + rows, run / "probe.png")
-    return rows
+    check_whole(acts)
+    acts.rows = with_answers(acts, run)
+    probes = [probe(acts, label, group, numeric=numeric, site=site, seed=seed, progress=True) for site in acts.sites]
+    ours = {"label": cell(label), "group": cell(group or ""), "measure": "r2" if numeric else "balanced accuracy"}
+    table = pd.concat([one.scores.assign(site=one.site, **ours) for one in probes])[_COLUMNS]
+    if (run / "probe.csv").exists():
+        earlier = _read_table(run / "probe.csv")
+        table = pd.concat([earlier[(earlier[list(ours)] != list(ours.values())).any(axis=1)], table])
+    write_table(run / "probe.csv", table)
+    _plot(table, run / "probe.png")
+    return probes
 
 
-def with_answers(acts: Activations, run: Path) -> list[Record]:
-    """The run's rows; for a study, with the columns of answers.csv."""
-    if not (run / "answers.json").exists():
-        return acts.rows
-    with reading(run / "answers.json") as path:
-        answers = {(entry["task"], entry["condition"]): entry for entry in read_json(path)["rows"]}
-        return [row | answers.get((row["task"], row["condition"]), {}) for row in acts.rows]
+def _read_table(path: Path) -> pd.DataFrame:
+    """The first release's has fewer columns."""
+    with reading(path):
+        table = pd.read_csv(path, dtype=str, keep_default_na=False, encoding="utf-8-sig")
+        table = table.assign(**{name: "" for name in _COLUMNS[6:] if name not in table})[_COLUMNS]
+        for name in ("layer", "score", "shuffled", "n", "low", "high"):
+            table[name] = pd.to_numeric(table[name])
+    return table.assign(measure=table.measure.replace("", "balanced accuracy"))
 
 
-def column(records: Sequence[Record], name: str) -> list[str | None]:
-    """A column as text, with None where it is empty."""
-    names = list(dict.fromkeys(name for record in records for name in record))
-    alike = [name] if name in names else [other for other in names if other.casefold() == name.casefold()]
-    if len(alike) != 1:
-        raise HookscopeError(f"The run has no column {name!r}. Choose from {listing(names)}.")
-    values = [record.get(alike[0]) for record in records]
-    texts = (value.strip() if isinstance(value, str) else json.dumps(value) for value in values)
-    return [None if value is None or value != value else text or None for value, text in zip(values, texts)]
-
-
-def _earlier_rows(path: Path, label: str) -> list[dict[str, Any]]:
-    if not path.exists():
-        return []
-    with reading(path), path.open(encoding="utf-8-sig", newline="") as file:
-        kinds = dict(zip(_COLUMNS, (str, str, int, float, float, int)))
-        rows = [{name: kind(row[name]) for name, kind in kinds.items()} for row in csv.DictReader(file)]
-    return [row for row in rows if row["label"] != cell(label)]
-
-
-def _plot(rows: list[dict[str, Any]], path: Path) -> None:
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    for label, site in dict.fromkeys((row["label"], row["site"]) for row in rows):
-        own = [row for row in rows if (row["label"], row["site"]) == (label, site)]
-        layers, scores, shuffled = ([row[name] for row in own] for name in ("layer", "score", "shuffled"))
-        (line,) = axes.plot(layers, scores, "o-", markersize=3, label=f" {label} ({site})".replace("$", r"\$"))
-        axes.plot(layers, shuffled, ".:", markersize=3, color=line.get_color())
-    axes.set(xlabel="Layer", ylabel="Balanced accuracy (dotted: shuffled labels)", ylim=(0, 1.03))
-    axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+def _plot(table: pd.DataFrame, path: Path) -> None:
+    axes = new_axes(7, 4)
+    for (label, site, group, _), rows in table.groupby(["label", "site", "group", "measure"], sort=False):
+        name = f"{label} ({site}, grouped by {group})" if group else f"{label} ({site})"
+        (line,) = axes.plot(rows.layer, rows.score, "o-", markersize=3, label=literal(name))
+        axes.plot(rows.layer, rows.shuffled, ".:", markersize=3, color=line.get_color())
+    measures = " or ".join("R²" if name == "r2" else "Balanced accuracy" for name in table.measure.unique())
+    axes.set(xlabel="Layer", ylabel=f"{measures} (dotted: shuffled labels)", ylim=(0, 1.03))
+    axes.xaxis.get_major_locator().set_params(integer=True)
     axes.legend(frameon=False)
     with atomic(path) as file:
-        figure.savefig(file, format="png", dpi=150)
+        axes.figure.savefig(file, format="png", dpi=150)

@@ -1,16 +1,7 @@
-"""Tasks, conditions, graders and the context experiment."""
+"""The context study: a design of texts, its measurement on a model, and the numbers that come of it."""
+
+from hookscope.options import LOADING
 
 DEFAULT_MODEL = "Qwen/Qwen2.5-1.5B-Instruct"
-MAX_NEW_TOKENS = 96
 # Those options of `extract` that a study passes on.
-STUDY_OPTIONS = (
-    "layers",
-    "dtype",
-    "device",
-    "revision",
-    "trust_remote_code",
-    "plan",
-    "chunk_tokens",
-    "shard_rows",
-    "overwrite",
-)
+STUDY_OPTIONS = ("layers", "template_args", *LOADING, "shard_rows", "overwrite")

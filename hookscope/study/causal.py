@@ -1,51 +1,93 @@
 """Edit the bare prompt at each layer, and measure how much of the context's effect comes back."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hookscope.hooks.edits import Edit
-from hookscope.study.scoring import Query, Scorer
+from hookscope.engine.engine import Engine
+from hookscope.engine.job import Row
+from hookscope.engine.logprobs import distributions
+from hookscope.hooks.interventions import Intervention, StateEdit
+from hookscope.hooks.positions import Tokens
+from hookscope.hooks.sites import Sites
+from hookscope.study.stored import Effects
 
 EDITS = ("own", "context mean", "control mean", "random")
 
 
-def causal_effects(
-    scorer: Scorer,
-    queries: dict[str, list[Query]],
-    clusters: Sequence[int],
-    layers: Sequence[int],
-    todo: Sequence[int],
-    seed: int,
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    """For each task in `todo`: the KL from the with-context next token, and the gold answer's log-probability.
+class CausalTest:
+    """`rows` has every task, with its answer, under the conditions bare, context and control."""
 
-    Both come for the bare prompt, and as [layers, edits]. `queries` has every task under each condition.
-    """
-    bare, context, control = (scorer.last_states(queries[name]) for name in ("bare", "context", "control"))
-    shifts = context - bare, control - bare
-    for n in todo:
-        others = torch.tensor([cluster != clusters[n] for cluster in clusters])  # never this task's own passage
-        toward, unrelated = (shift[others].mean(0) for shift in shifts)
-        noise = torch.from_numpy(np.random.default_rng([seed, n]).standard_normal(tuple(toward.shape))).float()
+    def __init__(
+        self,
+        engine: Engine,
+        rows: dict[str, list[Row]],
+        clusters: Sequence[int],
+        layers: Sequence[int],
+        seed: int,
+        interventions: Sequence[Intervention],
+    ) -> None:
+        self._engine, self._rows, self._layers, self._seed = engine, rows["bare"], layers, seed
+        self._interventions = interventions
+        self._bare, self._context, control = (self._last_states(rows[name]) for name in ("bare", "context", "control"))
+        self._clusters = torch.from_numpy(np.unique(clusters, return_inverse=True)[1]).long()
+        self._sizes = self._clusters.bincount()
+        self._shifts = [self._sums(states - self._bare) for states in (self._context, control)]
+
+    def effects(self, n: int, scored: bool) -> Effects:
+        """For task n: the KL from the with-context next token and, if `scored`, the gold answer's log-probability."""
+        edited, edits = self._edited_states(n), list(self._interventions)
+        for place, layer in enumerate(self._layers):  # row 0 stays bare
+            served = range(1 + place * len(EDITS), 1 + (place + 1) * len(EDITS))
+            edits.append(
+                StateEdit(
+                    layer=layer,
+                    operation="replace",
+                    values=edited[layer],
+                    tokens=Tokens("last"),
+                    per_row=True,
+                    rows=served,
+                )
+            )
+        row = self._rows[n]
+        variants = [row.variant(number) for number in range(1 + len(self._layers) * len(EDITS))]
+        states = self._engine.last_states(variants, edits)
+        target = next(distributions(self._engine, self._context[n, -1:].to(states.dtype)))[0].cpu().double()
+
+        kl, logprob = np.zeros(len(variants)), np.zeros(len(variants))
+        found = (one for part in distributions(self._engine, states) for one in part.cpu())
+        for (variant, step), distribution in zip(np.ndindex(len(variants), len(row.answer)), found):
+            if step == 0:
+                kl[variant] = max(0.0, float((target.exp() * (target - distribution)).nan_to_num(0).sum()))
+            logprob[variant] += float(distribution[row.answer[step]])
+        shape = len(self._layers), len(EDITS)
+        return Effects(
+            float(kl[0]), kl[1:].reshape(shape).tolist(), logprob[1:].reshape(shape).tolist() if scored else None
+        )
+
+    def _edited_states(self, n: int) -> Tensor:
+        """[layers, edits, hidden]. The means never take in the task's own passage."""
+        cluster = self._clusters[n]
+        others = len(self._clusters) - self._sizes[cluster]
+        toward, unrelated = ((total - by_cluster[cluster]).float() / others for total, by_cluster in self._shifts)
+        noise = torch.from_numpy(np.random.default_rng([self._seed, n]).standard_normal(tuple(toward.shape))).float()
         noise *= toward.norm(dim=1, keepdim=True) / noise.norm(dim=1, keepdim=True)
-        states = torch.stack([context[n], bare[n] + toward, bare[n] + unrelated, bare[n] + noise], 1)
-        yield n, _measure(scorer, queries["bare"][n], context[n, -1], states, layers)
+        bare = self._bare[n]
+        return torch.stack([self._context[n], bare + toward, bare + unrelated, bare + noise], 1)
 
+    def _sums(self, shifts: Tensor) -> tuple[Tensor, Tensor]:
+        by_cluster = shifts.new_zeros(len(self._sizes), *shifts.shape[1:]).index_add_(0, self._clusters, shifts)
+        return by_cluster.sum(0, dtype=torch.float64), by_cluster
 
-def _measure(scorer: Scorer, query: Query, target: Tensor, states: Tensor, layers: Sequence[int]) -> dict[str, Any]:
-    """Row 0 is the bare prompt, row 1 gets the target's next token, and then each layer has a row for each edit."""
-    edits = [Edit(scorer.stack.depth, target[None], True, False, first_row=1)]
-    edits += [Edit(layer, states[layer], True, False, first_row=2 + n * len(EDITS)) for n, layer in enumerate(layers)]
-    found: list[Tensor] = []
-    logprob = scorer.score([query] * (2 + len(layers) * len(EDITS)), edits, lambda _, row: found.append(row))
-    wanted = found[1].double()
-    kl = np.array([float((wanted.exp() * (wanted - row)).nan_to_num(0).sum()) for row in found]).clip(0)
-    return {
-        "bare_kl": kl[0],
-        "kl": kl[2:].reshape(len(layers), -1).tolist(),
-        "logprob": logprob[2:].reshape(len(layers), -1).tolist() if query.gold else None,
-    }
+    def _last_states(self, rows: list[Row]) -> Tensor:
+        """Of the token before each answer, [tasks, layers, hidden]."""
+        prompts = [
+            replace(row, ids=row.ids[: row.prompt_length], wanted=(row.prompt_length - 1, row.prompt_length))
+            for row in rows
+        ]
+        sites = Sites(self._engine.model.stack)
+        states = self._engine.states(prompts, sites, self._interventions)
+        return torch.stack([states[key] for key in sites.keys], 1).float()

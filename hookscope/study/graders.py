@@ -5,6 +5,9 @@ import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
+
+from hookscope.inputs.thoughts import split_thought
 
 _UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _WORDS = {word: n for n, word in enumerate([*_UNITS.split(), "seventeen", "eighteen", "nineteen"])}
@@ -22,6 +25,11 @@ _NUMBER = re.compile(
 )
 _MARKER = re.compile(r"####|\b(?:answer|result)(?: to [^.:=\n]{0,60}?)?(?: is| would be| should be)\b:?|\banswer ?[:=]")
 _DENIED = re.compile(r"(?:\bnot|n't|rather than|instead of)(?: be| equal(?: to)?)? ?$")
+_LABELLED_QUESTION = re.compile(
+    r"(?:\n|(?<=[.!?]) )[\s*#\[]*(?:Q|Question|Problem|User|Human)(?: ?\d+)?[*\]]*:", re.IGNORECASE
+)
+_QUESTION_LINE = re.compile(r"\n[^\n]*\?(?=\s)")
+_ACCENT = re.compile("(?<=[a-z\u03b1-\u03c9])[\u0300-\u036f]+")  # in other scripts a mark makes another letter
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n+")
 
 
@@ -100,9 +108,12 @@ def _close(reply: str, expected: str, tolerance: float) -> bool:
     return any(math.isclose(a, b, rel_tol=tolerance, abs_tol=1e-12) for a in readings for b in wanted.readings)
 
 
+@lru_cache(4096)
 def _words(text: str) -> str:
     """Words and whole numbers, each between spaces. Scripts without spaces are taken a character at a time."""
     text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", _plain(text))
+    text = unicodedata.normalize("NFC", _ACCENT.sub("", unicodedata.normalize("NFD", text)))
+    text = text.translate(str.maketrans("øłđı", "oldi"))
     words = re.findall(r"\d+(?:\.\d+)+|[\u0e00-\u0e7f\u3040-\u9fff]|[^\W_\u0e00-\u0e7f\u3040-\u9fff]+", text)
     return f" {' '.join(str(_WORDS.get(word, word)) for word in words)} "
 
@@ -134,18 +145,42 @@ def _choice(reply: str, expected: str) -> bool:
     return {"".join(groups).lower() for groups in named} == {_letter(expected)}
 
 
+def first_answer(reply: str) -> str:
+    """A reply without its thought, and without the questions that it goes on to ask itself."""
+    if split := split_thought(reply):
+        reply = split.answer
+    reply = reply.lstrip()
+    if labelled := _LABELLED_QUESTION.search(reply):
+        reply = reply[: labelled.start()]
+    # A question without a label may be a step of the reasoning, unless an answer was declared before it.
+    for question in _QUESTION_LINE.finditer(reply):
+        if any(_declared(_plain(reply[: question.start()]))):
+            return reply[: question.start()]
+    return reply
+
+
+def final_answer(expected: str) -> str:
+    """A worked solution that ends in "#### 18" means 18."""
+    marked = re.search(r"####[ \t]*(\S[^\n]*)\s*\Z", expected)
+    return marked[1].strip() if marked else expected
+
+
+def _on_final_answers(compare: Callable[[str, str], bool]) -> Callable[[str, str], bool]:
+    return lambda reply, expected: compare(first_answer(reply), final_answer(expected))
+
+
 GRADERS: dict[str, Callable[[str, str], bool]] = {
-    "number": lambda reply, expected: _close(reply, expected, 1e-12),
-    "approx": lambda reply, expected: _close(reply, expected, 0.01),
-    "contains": contains,
-    "exact": _exact,
-    "choice": _choice,
-    "regex": lambda reply, expected: bool(re.search(expected, reply)),
+    "number": _on_final_answers(lambda reply, expected: _close(reply, expected, 1e-12)),
+    "approx": _on_final_answers(lambda reply, expected: _close(reply, expected, 0.01)),
+    "contains": _on_final_answers(contains),
+    "exact": _on_final_answers(_exact),
+    "choice": _on_final_answers(_choice),
+    "regex": lambda reply, expected: bool(re.search(expected, first_answer(reply))),
 }
 
 
 def default_grader(expected: str) -> str:
-    return "number" if _expected_number(expected) else "contains"
+    return "number" if _expected_number(final_answer(expected)) else "contains"
 
 
 def objection(grader: str, expected: str) -> str | None:

@@ -4,7 +4,7 @@ import torch
 from scipy.spatial.distance import cosine, pdist
 from scipy.stats import ortho_group, zscore
 
-from hookscope.analysis import drift
+from hookscope.analysis import distances
 from hookscope.analysis.projections import Projector
 
 STATES = np.random.default_rng(0).normal(size=(20, 6)) * [9, 5, 3, 1, 1, 1] + 4
@@ -12,14 +12,14 @@ STATES = np.random.default_rng(0).normal(size=(20, 6)) * [9, 5, 3, 1, 1, 1] + 4
 
 def test_standardised_distance():
     scaled = zscore(STATES)
-    found = drift.distances(STATES[:10], STATES[10:], STATES)["standardised"]
+    found = distances.distances(STATES[:10], STATES[10:], STATES)["standardised"]
     assert found == pytest.approx([cosine(a, b) for a, b in zip(scaled[:10], scaled[10:])])
 
 
 def test_shared_direction_counts_pairs_across_clusters_only():
     clusters = np.arange(20) // 3
     pairs = [1 - cosine(STATES[a], STATES[b]) for a in range(20) for b in range(20) if clusters[a] != clusters[b]]
-    assert drift.shared_direction(STATES, clusters) == pytest.approx(np.mean(pairs))
+    assert distances.shared_direction(STATES, clusters) == pytest.approx(np.mean(pairs))
 
 
 def test_projections_are_seeded_and_do_not_move_when_the_space_only_turns():

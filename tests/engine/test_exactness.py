@@ -1,5 +1,7 @@
 """Both plans against each prompt run alone, and proof that these comparisons can fail."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -7,14 +9,14 @@ import transformers
 from support import EXACT, FAMILIES, alone, branching, random_ids, states_of, tiny, worst
 
 import hookscope
-from hookscope.engine import attention, kernels
+from hookscope.engine import bypass, linear, proof
 from hookscope.engine.job import Job
-from hookscope.engine.runner import Runner
+from hookscope.engine.mixers import attention, kernels
 from hookscope.engine.tree import Tree
 
-PADDED = {"bloom", "mamba", "lfm2"}
+PADDED = {"bloom", "mamba"}
 if transformers.__version__.startswith("4."):
-    PADDED |= {"falcon", "opt", "qwen2_moe"}
+    PADDED |= {"falcon", "opt", "qwen2_moe", "lfm2"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -23,8 +25,12 @@ def test_every_family_is_exact(family, options):
     model = tiny(family)
     acts = hookscope.extract(model, branching(), **options)
     assert worst(acts.tensor(), alone(model, branching())) < EXACT
-    if family in PADDED or "plan" in options:
-        assert acts.manifest["plan"]["reason"]
+    if "plan" in options:
+        assert acts.manifest["plan"]["name"] == "padded"
+        assert acts.manifest["plan"]["reason"].startswith("it was asked for")
+    elif family in PADDED:
+        assert acts.manifest["plan"]["name"] == "padded"
+        assert re.search("attention interface|state", acts.manifest["plan"]["reason"])
     else:
         assert acts.manifest["plan"]["name"] == "block-wise", acts.manifest["plan"]
 
@@ -33,12 +39,12 @@ def test_every_family_is_exact(family, options):
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_moe"])
 @pytest.mark.parametrize("suits", [True, False], ids=["oneDNN", "default"])
 def test_both_linear_kernels_are_exact(family, suits, monkeypatch):
-    model, calls, linear = tiny(family), [], kernels._linear
+    model, calls, real = tiny(family), [], linear._linear
     for name, weight in model.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(weight)
-    monkeypatch.setattr(kernels, "_suits_cpu", lambda: suits)
-    monkeypatch.setattr(kernels, "_linear", lambda *args: calls.append(1) or linear(*args))
+    monkeypatch.setattr(linear, "_suits_cpu", lambda: suits)
+    monkeypatch.setattr(linear, "_linear", lambda *args: calls.append(1) or real(*args))
     acts = hookscope.extract(model, branching(), plan="block-wise", chunk_tokens=32)
     assert worst(acts.tensor(), alone(model, branching())) < EXACT
     assert bool(calls) == suits
@@ -56,7 +62,7 @@ def test_layers_are_those_of_hidden_states(model):
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("seed", range(3))
 def test_random_trees_with_long_stems(family, seed, fused, monkeypatch):
-    monkeypatch.setattr(attention, "_has_flash", lambda _: fused)
+    monkeypatch.setattr(kernels, "on_cpu", lambda _: fused)
     monkeypatch.setattr(attention, "_KEYS_AT_ONCE", 100)
     rng, prompts = np.random.default_rng(seed), [random_ids(420, seed)]
     for n in range(10):
@@ -75,12 +81,8 @@ def wrong_mask(monkeypatch):
 
 
 def wrong_positions(monkeypatch):
-    from hookscope.engine import blockwise
-
-    real = blockwise.run_model
-    monkeypatch.setattr(
-        blockwise, "run_model", lambda stack, ids, mask, _: real(stack, ids, mask, np.arange(ids.shape[1])[None])
-    )
+    real = bypass.run_model
+    monkeypatch.setattr(bypass, "run_model", lambda stack, ids, positions: real(stack, ids))
 
 
 def wrong_token(monkeypatch):
@@ -88,7 +90,7 @@ def wrong_token(monkeypatch):
 
     def shifted(*args):
         tree = real(*args)
-        tree.paths = [np.roll(path, 1) for path in tree.paths]
+        tree.paths = [np.roll(path[:], 1) for path in tree.paths]
         return tree
 
     monkeypatch.setattr(Tree, "of", shifted)
@@ -98,11 +100,11 @@ def wrong_token(monkeypatch):
 class TestFaults:
     def test_turn_the_comparison_red(self, model, fault, monkeypatch):
         fault(monkeypatch)
-        monkeypatch.setattr(Runner, "_mismatch", lambda *_: None)
+        monkeypatch.setattr(proof, "mismatch", lambda *_: None)
         assert worst(hookscope.extract(model, branching()).tensor(), alone(model, branching())) > 100 * EXACT
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-    def test_are_caught_by_the_probe(self, model, fault, dtype, monkeypatch):
+    def test_are_caught_by_the_proof(self, model, fault, dtype, monkeypatch):
         fault(monkeypatch)
         acts = hookscope.extract(model.to(dtype), branching())
         assert acts.manifest["plan"]["name"] == "padded"

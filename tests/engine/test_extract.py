@@ -3,13 +3,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import EXACT, alone, blocks_of, branching, footprint, random_ids, tiny, worst
+from support import EXACT, alone, blocks_of, branching, footprint, random_ids, tiny, tokens_through, worst
 from transformers import AutoModelForCausalLM
 
 import hookscope
 from hookscope import HookscopeError
 from hookscope.engine.blockwise import Blockwise
-from hookscope.engine.loading import Source
+from hookscope.model.loading import Source
 
 
 def test_text_is_tokenised_as_given(model, tokenizer, saved):
@@ -60,10 +60,11 @@ def test_no_head_and_no_block_past_the_deepest_layer_runs(model, plan, layers):
 
 
 def test_shared_text_is_computed_once(model):
-    prompts, seen, mlp = [random_ids(100) + [n] for n in range(10)], [], blocks_of(model)[0].mlp
-    hookscope.extract(model, [[5]])
-    mlp.forward = lambda state, real=mlp.forward: (seen.append(state.shape[1]), real(state))[1]
-    hookscope.extract(model, prompts)
+    prompts, mlp = [random_ids(100) + [n] for n in range(10)], blocks_of(model)[0].mlp
+    with tokens_through(mlp) as seen:
+        hookscope.extract(model, [[5]])
+        seen.clear()
+        hookscope.extract(model, prompts)
     assert sum(seen) == 110
 
 
@@ -97,10 +98,10 @@ def test_threads_take_turns(model):
 def test_running_out_of_device_memory_shrinks_the_chunk(model, monkeypatch):
     real, prompts = Blockwise._call, [random_ids(200), random_ids(90)]
 
-    def limited(self, n, chunk, attend):
-        if len(chunk.tokens) > 40 and n == 1:
+    def limited(self, n, stage, chunk, *more, **named):
+        if len(chunk) > 40 and n == 1:
             raise torch.OutOfMemoryError
-        return real(self, n, chunk, attend)
+        return real(self, n, stage, chunk, *more, **named)
 
     monkeypatch.setattr(Blockwise, "_call", limited)
     expected = hookscope.extract(model, prompts, tokens="mean", plan="padded").tensor()

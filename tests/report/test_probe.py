@@ -8,24 +8,27 @@ from sklearn.preprocessing import StandardScaler
 from support import random_ids, read_csv
 
 import hookscope
-from hookscope.analysis.probes import Probe
+from hookscope.analysis.validation import CrossValidation
 
 
-def test_scores_match_a_plain_pipeline():
+@pytest.mark.parametrize("classes", [2, 3])
+def test_scores_match_a_plain_pipeline(classes):
     rng, groups = np.random.default_rng(0), np.arange(60) // 2
-    labels = rng.integers(3, size=60)
+    labels = rng.integers(classes, size=60)
     states = (rng.normal(size=(60, 80)) + 0.3 * labels[:, None]) * rng.lognormal(size=80)
-    pipeline = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced"))
+    pipeline = make_pipeline(
+        StandardScaler(), LogisticRegression(class_weight="balanced", tol=1e-10 if classes == 2 else 1e-4)
+    )
     folds = StratifiedGroupKFold(5, shuffle=True, random_state=0)
     expected = balanced_accuracy_score(labels, cross_val_predict(pipeline, states, labels, groups=groups, cv=folds))
-    assert Probe(labels, groups, 0).scores(states)[0] == pytest.approx(expected)
+    assert CrossValidation(labels, groups, 0).scores(states)[0] == pytest.approx(expected)
 
 
 def test_groups_keep_near_copies_from_leaking():
     rng, groups = np.random.default_rng(0), np.arange(300) // 5
     labels, states = rng.integers(2, size=60)[groups], rng.normal(size=(60, 100))[groups]
-    assert Probe(labels, np.arange(300), 0).scores(states)[0] > 0.95
-    assert Probe(labels, groups, 10).scores(states).mean() == pytest.approx(0.5, abs=0.06)
+    assert CrossValidation(labels, np.arange(300), 0).scores(states)[0] > 0.95
+    assert CrossValidation(labels, groups, 10).scores(states).mean() == pytest.approx(0.5, abs=0.06)
 
 
 def test_the_command(cli, model, tmp_path):

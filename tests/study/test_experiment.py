@@ -8,7 +8,7 @@ from support import HOSTILE, TASKS, alone, blocks_of, byte_tokenizer, chat_ids, 
 
 import hookscope
 from hookscope import HookscopeError
-from hookscope.study import answers
+from hookscope.study import measure
 
 
 def messages(condition):
@@ -78,19 +78,20 @@ def test_text_stays_text_in_a_spreadsheet(study):
 
 
 def test_states_survive_a_failure_and_the_study_resumes(saved, tmp_path, monkeypatch):
-    real, calls = answers.generate, []
+    real, calls = measure.reply_to, []
 
-    def failing(*args):
-        calls.append(args[2])
+    def failing(*args, **kwargs):
+        calls.append([row.ids.tolist() for row in args[2]])
         if len(calls) == 2:
             raise RuntimeError("no more")
-        return real(*args)
+        return real(*args, **kwargs)
 
     def run(out):
         return hookscope.run_study(saved, TASKS[-3:], out=tmp_path / out, max_new_tokens=3, layers=[1], sites="resid")
 
+    monkeypatch.setattr(measure, "_ANSWERS_AT_ONCE", 4)
     run("whole")
-    monkeypatch.setattr(answers, "generate", failing)
+    monkeypatch.setattr(measure, "reply_to", failing)
     with pytest.raises(HookscopeError, match="states are safe"):
         run("broken")
     assert len(hookscope.load(tmp_path / "broken")) == 12

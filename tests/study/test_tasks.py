@@ -1,8 +1,8 @@
 import pytest
 from support import TASKS
 
-from hookscope.engine.loading import Source
-from hookscope.study.conditions import choose_controls
+from hookscope.model.loading import Source
+from hookscope.study.controls import choose_controls
 from hookscope.study.tasks import read_tasks, sample
 
 PASSAGES = [

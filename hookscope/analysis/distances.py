@@ -1,0 +1,47 @@
+"""Distances between states. Arguments are [tasks, width], and all is computed in float64."""
+
+import numpy as np
+
+from hookscope.analysis.stats import by_cluster
+
+METRICS = ("cosine", "standardised", "relative_l2")
+
+
+def cosine_distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """1 - cosine, in a form that is exactly 0 for equal vectors and keeps its digits near there."""
+    return ((_unit(first) - _unit(second)) ** 2).sum(-1) / 2
+
+
+def distances(bare: np.ndarray, other: np.ndarray, population: np.ndarray) -> dict[str, np.ndarray]:
+    """Each of METRICS. `population` has the states whose mean and spread standardise the dimensions."""
+    bare, other = bare.astype(float), other.astype(float)
+    size = np.linalg.norm(bare, axis=-1)
+    return {
+        "cosine": cosine_distance(bare, other),
+        "standardised": cosine_distance(*standardise(np.stack([bare, other]), population)),
+        "relative_l2": np.linalg.norm(other - bare, axis=-1) / np.where(size > 0, size, 1),
+    }
+
+
+def standardise(states: np.ndarray, population: np.ndarray) -> np.ndarray:
+    mean, spread = scale_of(population)
+    return (states - mean) / spread
+
+
+def scale_of(population: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each dimension's mean and spread. One that varies by no more than rounding gets an infinite spread."""
+    mean, spread = population.mean(0, dtype=float), population.std(0, dtype=float)
+    return mean, np.where(spread > 1e-6 * np.abs(mean), spread, np.inf)
+
+
+def shared_direction(shifts: np.ndarray, clusters: np.ndarray) -> float:
+    """The mean cosine between shifts of different clusters: 1 for one direction, 0 for unrelated ones."""
+    units = _unit(shifts)
+    sums, sizes = by_cluster(units, clusters), by_cluster(np.ones(len(units)), clusters)
+    pairs, within = len(units) ** 2 - (sizes**2).sum(), (sums**2).sum()
+    return float((units.sum(0) ** 2).sum() - within) / pairs if pairs else np.nan
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    size = np.linalg.norm(vectors.astype(float), axis=-1, keepdims=True)
+    return vectors / np.where(size > 0, size, 1)

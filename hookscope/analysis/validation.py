@@ -1,0 +1,165 @@
+"""Linear models on states, cross-validated by group, beside the same on shuffled labels."""
+
+import warnings
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import expit
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.decomposition import PCA
+from sklearn.dummy import DummyClassifier
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from threadpoolctl import threadpool_limits
+
+from hookscope.analysis.distances import scale_of
+from hookscope.errors import HookscopeError, listing
+
+_FOLDS = 5
+_SMALL = 128  # dimensions, up to which Newton's method is the quickest
+
+
+class CannotProbe(HookscopeError):
+    """The message is the reason, to follow "Cannot probe this:"."""
+
+
+def linear_model(numeric: bool) -> Any:
+    if numeric:
+        return RidgeCV(np.logspace(-2, 5, 8), alpha_per_target=True)
+    return LogisticRegression(class_weight="balanced", max_iter=300)
+
+
+class CrossValidation:
+    """Holds the folds and the shuffles, so that every layer meets the same ones.
+
+    With `kinds`, only what tells labels apart within a kind counts: each kind's mean state is taken out, and labels
+    are shuffled within it.
+    """
+
+    def __init__(
+        self,
+        labels: np.ndarray,
+        groups: np.ndarray,
+        shuffles: int,
+        seed: int = 0,
+        kinds: np.ndarray | None = None,
+        numeric: bool = False,
+    ) -> None:
+        self.classes, codes = np.unique(labels, return_inverse=True)
+        if len(self.classes) < 2:
+            raise CannotProbe(f"it has only one class ({listing(self.classes.tolist())}), and a probe needs two")
+        self.groups, self._numeric = np.unique(groups, return_inverse=True)[1], numeric
+        self._kinds = np.zeros(len(codes), int) if kinds is None else kinds
+        self._folds = self._numeric_folds(seed) if numeric else self._class_folds(codes, seed)
+        rng, targets = np.random.default_rng(seed), labels.astype(float) if numeric else codes
+        self.targets = np.stack([targets, *(self._shuffled(targets, rng) for _ in range(shuffles))], 1)
+
+    def predictions(self, states: np.ndarray) -> np.ndarray:
+        """Each row's, by a model that did not see its group: [rows, 1 + shuffles]."""
+        if not np.isfinite(scale_of(states)[1]).any():  # nothing varies, so the score is that of chance
+            return np.broadcast_to(self.targets.mean(0) if self._numeric else 0, self.targets.shape)
+        states = states.astype(float)
+        if len(kinds := np.unique(self._kinds)) > 1:
+            for kind in kinds:
+                states[self._kinds == kind] -= states[self._kinds == kind].mean(0)
+        # With fewer rows than dimensions, the same model is found faster in the space that the rows span.
+        span = [PCA(svd_solver="full")] if len(states) < states.shape[1] else []
+        pipeline = make_pipeline(_Standardiser(), *span, linear_model(True) if self._numeric else _Classifiers())
+        small = 1 if states.size < 1 << 21 else None  # there threads cost more than they give
+        with threadpool_limits(small), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            return cross_val_predict(pipeline, states, self.targets, cv=self._folds).reshape(self.targets.shape)
+
+    def scores(self, states: np.ndarray) -> np.ndarray:
+        """For the true labels, then for each shuffle."""
+        predicted, everyone = self.predictions(states), np.ones((1, len(states)))
+        return np.array([self.score(truth, guess, everyone)[0] for truth, guess in zip(self.targets.T, predicted.T)])
+
+    def score(self, truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Balanced accuracy, or R² for numbers, under each of several weightings of the rows, [draws, rows]."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            if self._numeric:
+                truth, predicted = truth - truth.mean(), predicted - truth.mean()
+                spread = weights @ truth**2 - (weights @ truth) ** 2 / weights.sum(1)
+                return 1 - weights @ (truth - predicted) ** 2 / spread
+            members = truth[:, None] == np.arange(len(self.classes))
+            return np.nanmean(weights @ (members & (truth == predicted)[:, None]) / (weights @ members), 1)
+
+    def _class_folds(self, codes: np.ndarray, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        groups_with_class = np.bincount(np.unique(np.stack([codes, self.groups]), axis=1)[0])
+        if groups_with_class.min() < 2:
+            raise CannotProbe(
+                f"its class {self.classes.tolist()[groups_with_class.argmin()]!r:.60} occurs in one row or group only, "
+                "and a probe needs one to learn from and one to test on"
+            )
+        folds = StratifiedGroupKFold(min(_FOLDS, groups_with_class.min()), shuffle=True, random_state=seed)
+        return [(train, test) for train, test in folds.split(codes, codes, self.groups) if len(test)]
+
+    def _numeric_folds(self, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        count = self.groups.max() + 1
+        if count < 3:
+            raise CannotProbe("it has fewer than three rows or groups")
+        shuffled = np.random.default_rng(seed).permutation(count)[self.groups]
+        return list(GroupKFold(min(_FOLDS, count)).split(shuffled, groups=shuffled))
+
+    def _shuffled(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Whole groups' labels change places, so that labels stay as alike within a group as they were."""
+
+        def random_order() -> np.ndarray:
+            within_group, group_order = rng.random(len(labels)), rng.permutation(self.groups.max() + 1)
+            return np.lexsort((within_group, group_order[self.groups], self._kinds))
+
+        source, target, shuffled = random_order(), random_order(), np.empty_like(labels)
+        shuffled[target] = labels[source]
+        return shuffled
+
+
+class _Standardiser(TransformerMixin, BaseEstimator):
+    """Unlike StandardScaler, it does not blow up a dimension that varies by rounding alone."""
+
+    def fit(self, states: np.ndarray, _labels: Any = None) -> Self:
+        self.mean_, self.spread_ = scale_of(states)
+        return self
+
+    def transform(self, states: np.ndarray) -> np.ndarray:
+        return (states - self.mean_) / self.spread_
+
+
+class _Classifiers(BaseEstimator):
+    """A classifier for each column of labels."""
+
+    def fit(self, states: np.ndarray, labels: np.ndarray) -> Self:
+        mixed = labels.min(0) < labels.max(0)
+        self.weights_ = None
+        if labels.max() == 1 and mixed.all() and states.shape[1] <= _SMALL and len(states) <= 4 * _SMALL:
+            self.weights_ = _logistic_weights(states, labels)
+        else:
+            models = [linear_model(False) if varies else DummyClassifier() for varies in mixed]
+            self.models_ = [model.fit(states, column) for model, column in zip(models, labels.T)]
+        return self
+
+    def predict(self, states: np.ndarray) -> np.ndarray:
+        if self.weights_ is not None:
+            return (states @ self.weights_[:, :-1].T + self.weights_[:, -1] > 0).astype(int)
+        return np.stack([model.predict(states) for model in self.models_], 1)
+
+
+def _logistic_weights(states: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The optimum of `linear_model` for each column of binary labels, [columns, width + 1], all at once.
+
+    A study fits thousands of these on a few dozen rows, where scikit-learn's time goes into checking its input.
+    """
+    inputs, labels = np.column_stack([states, np.ones(len(states))]), labels.T
+    share = labels.mean(1, keepdims=True)
+    balance = np.where(labels, 0.5 / share, 0.5 / (1 - share))
+    penalty = np.diag([*np.ones(states.shape[1]), 1e-10])  # none on the intercept
+    weights = np.zeros((len(labels), inputs.shape[1]))
+    for _ in range(50):
+        chances = expit(weights @ inputs.T)
+        gradient = (balance * (chances - labels)) @ inputs + weights @ penalty
+        hessian = (inputs.T * (balance * chances * (1 - chances))[:, None]) @ inputs + penalty
+        weights -= (step := np.linalg.solve(hessian, gradient[..., None])[..., 0])
+        if np.abs(step).max() < 1e-6:
+            break
+    return weights

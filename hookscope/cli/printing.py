@@ -1,0 +1,31 @@
+"""What the commands print."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+
+def printable(value: object) -> str:
+    """Text from a file must not drive the terminal, nor fail in its encoding."""
+    encoding = Console().encoding
+    text = str(value).encode(encoding, "backslashreplace").decode(encoding)
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def show(lines: Iterable[tuple[str, Any]]) -> None:
+    """Each value after its name."""
+    console = Console(soft_wrap=True)
+    for name, value in lines:
+        console.print(Text.assemble((f"{name:<12} ", "bold"), printable(value).replace("\n", "\n" + " " * 13)))
+
+
+def show_findings(findings: Iterable[Any]) -> None:
+    console = Console()
+    for finding in findings:
+        console.print(Text(finding.question, "bold"), Text(printable(finding.plain)), sep="\n")
+        if finding.detail:
+            console.print(Text(printable(finding.detail), "dim"))
+        console.print()

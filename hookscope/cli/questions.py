@@ -1,0 +1,117 @@
+"""The commands that put a file of questions to a model: `study` and `attribute`."""
+
+import re
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import hookscope
+from hookscope.cli.parser import chosen_options
+from hookscope.cli.printing import printable, show, show_findings
+from hookscope.errors import HookscopeError
+from hookscope.inputs.questions import Columns
+from hookscope.inputs.readers import parse_json, read_text
+from hookscope.options import Options
+from hookscope.runs.team import launched_team
+from hookscope.study import DEFAULT_MODEL
+
+_STUDY_FLAGS = ("max_new_tokens", "limit", "causal", "seed", "format", "system", "distractors", "report")
+_COLUMN_FLAGS = ("prompt_column", "context_column", "answer_column")
+
+
+def study(args: Namespace) -> None:
+    conditions, options = _conditions(args.condition), chosen_options(args)
+    options |= {name: getattr(args, name) for name in (*_STUDY_FLAGS, *_COLUMN_FLAGS)}
+    models = args.model or [DEFAULT_MODEL]
+    from hookscope.study.experiment import Observer
+
+    class Printer(Observer):
+        def columns_found(self, columns: Columns) -> None:
+            if self.team.leads:
+                show([("Columns", _columns_line(columns))])
+                print()
+
+        def model_begun(self, name: str) -> None:
+            if self.team.leads:
+                show([("Model", name)])
+
+        def found(self, findings: Sequence[Any]) -> None:
+            show_findings(findings)
+
+    printer = Printer()
+    with launched_team(args.device) as team:
+        if team.size > 1 and args.tasks == "-":
+            raise HookscopeError("Several processes cannot share standard input. Save it to a file first.")
+        printer.command, printer.team, options["device"] = args.typed, team, team.device
+        model = models if len(models) > 1 else models[0]
+        result = hookscope.run_study(
+            model, args.tasks, conditions=conditions, progress=True, observer=printer, **options
+        )
+    if team.leads:
+        show([("Report", result.report)] if args.report else [("Tables", result.folder)])
+
+
+def attribute(args: Namespace) -> None:
+    for_file = [args.tasks, args.out]
+    for_one = [args.question, args.context]
+    if None not in for_one and for_file == [None, None]:
+        _attribute_one(args)
+    elif None not in for_file and for_one == [None, None] and args.answer is None:
+        _attribute_file(args)
+    else:
+        raise HookscopeError("Give either TASKS and --out, or --question and --context FILE, perhaps with --answer.")
+
+
+def _attribute_one(args: Namespace) -> None:
+    if args.explain == "answer" and args.answer is None:
+        raise HookscopeError("--explain answer needs --answer for one question.")
+    context, options = read_text(args.context).strip(), chosen_options(args)
+    del options["out"], options["overwrite"]
+    options |= {"system": args.system, "max_new_tokens": args.max_new_tokens}
+    print(
+        printable(
+            hookscope.attribute(args.model, args.question, context, args.answer, args.method, args.by_layer, **options)
+        )
+    )
+
+
+def _attribute_file(args: Namespace) -> None:
+    from hookscope.study.tasks import read_tasks, sample
+
+    tasks = read_tasks(args.tasks, args.format, Columns(*(getattr(args, name) for name in _COLUMN_FLAGS)))
+    show([("Columns", tasks[0].found_in)])
+    from hookscope.explain.batch import Settings, attribute_tasks
+    from hookscope.model.loading import Source
+    from hookscope.report.attributions import write_attributions
+    from hookscope.runs.writer import RunWriter
+
+    options = Options(**chosen_options(args), progress=True)
+    settings = Settings(**{name: getattr(args, name) for name in Settings.__struct_fields__})
+    with RunWriter(args.out) as writer:
+        source = Source(args.model, None, options)
+        attribute_tasks(source, sample(tasks, args.limit, args.seed), settings, options, writer, args.typed)
+        show_attributions(writer.folder, write_attributions(writer.folder))
+
+
+def show_attributions(folder: Path, summary: Sequence[str]) -> None:
+    show([("Found", "\n".join(summary)), ("Table", folder / "attribution.csv"), ("Report", folder / "report.html")])
+
+
+def _columns_line(columns: Columns) -> str:
+    if columns.context is not None:
+        return str(columns)
+    return f"{columns}\nWithout a context column (--context-column), each task's context is a general instruction."
+
+
+def _conditions(flags: Sequence[str]) -> dict[str, Any]:
+    """NAME=TEMPLATE, where the template is a text or a JSON list of messages."""
+    conditions: dict[str, Any] = {}
+    for name, _, text in (flag.partition("=") for flag in flags):
+        if not text or name.strip() in conditions:
+            raise HookscopeError(
+                "Give each --condition its own name and a template: 'steps={prompt} Think step by step.'"
+            )
+        is_chat = re.match(r"""\s*\[\s*\{\s*["']?(role|content)["']?\s*:""", text)
+        conditions[name.strip()] = parse_json(text, f"The condition {name!r}") if is_chat else text.replace("\\n", "\n")
+    return conditions

@@ -1,0 +1,217 @@
+"""The engine: rows and interventions in, states or logits out, by the cheapest plan that is proven on the model."""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor, nn
+
+from hookscope.engine.blockwise import Blockwise, Prefill
+from hookscope.engine.job import Advance, HookedModel, Job, Readout, Row, Unsupported, no_progress
+from hookscope.engine.padded import run_padded
+from hookscope.engine.proof import BLOCK_WISE, Proof, mismatch, prove, sample_rows
+from hookscope.engine.stages import Sizes
+from hookscope.engine.tree import split_by_size
+from hookscope.errors import HookscopeError
+from hookscope.hooks import readiness
+from hookscope.hooks.harness import Harness
+from hookscope.hooks.interventions import Intervention
+from hookscope.hooks.positions import slot_offsets
+from hookscope.hooks.sites import Sites
+from hookscope.hooks.step import Buffers
+from hookscope.layers import Key
+from hookscope.model import compat, identity
+from hookscope.model.blocks import Stack
+from hookscope.model.calls import input_device, logits_in, run_model
+from hookscope.model.head import Head, no_head
+from hookscope.model.spec import ModelSpec
+
+T = TypeVar("T")
+_TREE_TOKENS = 16384  # in one tree, beyond its longest row
+# What was proven of each model, by the state that it was in.
+_proven: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, dict[Hashable, Any]]] = weakref.WeakKeyDictionary()
+
+
+class Engine:
+    """Holds a model for as many runs as are wanted.
+
+    with Engine.on(stack) as engine:
+        engine.run(rows, Readout(sites, sink), interventions)
+    """
+
+    def __init__(self, harness: Harness, stack: Stack, plan: str, sizes: Sizes) -> None:
+        self.model = HookedModel(stack, ModelSpec.of(stack), harness.taps)
+        self.last_layer = Sites(stack, "resid", [-1])
+        self._harness, self._plan, self._sizes = harness, plan, sizes
+        self._facts = _facts_about(stack)
+
+    @classmethod
+    @contextmanager
+    def on(
+        cls, stack: Stack, plan: str = "auto", chunk_tokens: int | None = None, frugal: bool = True
+    ) -> Iterator["Engine"]:
+        """`frugal` gives a few long rows small chunks, which save memory and cost some time."""
+        with Harness.on(stack) as harness, harness.driving(stack):
+            yield cls(harness, stack, plan, _default_sizes(stack, chunk_tokens, frugal))
+
+    def remembered(self, question: Hashable, find_out: Callable[[], T]) -> T:
+        """Found out once, for as long as the model stays as it is."""
+        key = self._plan == "padded", question
+        if key not in self._facts:
+            self.reset_rope()
+            self._facts[key] = find_out()
+        return self._facts[key]
+
+    def proof(self, sites: Sites) -> Proof:
+        self.model.taps.prepare_sites(sites)
+        proof = self.remembered(tuple(sites.keys), lambda: prove(self.model, sites, self._plan == "padded"))
+        if self._plan == BLOCK_WISE and proof.plan != BLOCK_WISE:
+            raise HookscopeError(f"This model cannot take the block-wise plan: {proof.reason}. Use plan auto.")
+        return proof
+
+    def prepare(self, interventions: Sequence[Intervention]) -> None:
+        """Raises where the model cannot honour one."""
+        readiness.prepare(self._harness, self.model.stack, interventions)
+
+    def run(
+        self,
+        rows: list[Row],
+        readout: Readout,
+        interventions: Sequence[Intervention] = (),
+        advance: Advance = no_progress,
+    ) -> None:
+        proof, job = self.proof(readout.sites), Job.of(rows, readout, interventions, advance)
+        self.prepare(interventions)
+        self._within_memory(job, lambda: self._run(job, proof))
+
+    def states(
+        self,
+        rows: list[Row],
+        sites: Sites,
+        interventions: Sequence[Intervention] = (),
+        advance: Advance = no_progress,
+        pooled: bool = False,
+    ) -> dict[Key, Tensor]:
+        """The wanted tokens of one row after another, [vectors, width] for each site and layer, on the CPU."""
+        buffers = Buffers(int(slot_offsets([row.wanted for row in rows], pooled)[-1]))
+        self.run(rows, Readout(sites, buffers, pooled), interventions, advance)
+        return buffers.drain()
+
+    def last_states(
+        self, rows: list[Row], interventions: Sequence[Intervention] = (), advance: Advance = no_progress
+    ) -> Tensor:
+        """The same for the last layer alone, as `head` takes them."""
+        return self.states(rows, self.last_layer, interventions, advance)[self.last_layer.keys[0]]
+
+    def prefill(self, rows: list[Row], interventions: Sequence[Intervention]) -> tuple[Tensor, Prefill]:
+        """`last_states` on the block-wise plan as one tree, and all that decoding needs of it."""
+        buffers, kept, traits = Buffers(len(rows)), Prefill(), self.proof(self.last_layer).traits
+        job = Job.of(rows, Readout(self.last_layer, buffers), interventions)
+        self.reset_rope()
+        self._within_memory(job, lambda: Blockwise(self.model, traits, job, self._sizes, kept).run())
+        return buffers.drain()[self.last_layer.keys[0]], kept
+
+    @cached_property
+    def head(self) -> Head:
+        stack, returns = self.model.stack, self.proof(self.last_layer).traits.block_returns
+        heads = [Head(stack, self.model.spec.vocabulary, skipped) for skipped in (returns, ())]
+        return heads[self.remembered("head", lambda: self._first_right_head(heads))]
+
+    def signature(self, layer: int) -> list[float]:
+        """A few numbers that change when the model's behaviour up to `layer` does, whatever the cause."""
+        sites, buffers = Sites(self.model.stack, "resid", [layer]), Buffers(1)
+        self.reset_rope()
+        run_padded(self.model, Job.of(sample_rows(self.model)[:1], Readout(sites, buffers)), 1)
+        state = buffers.drain()[sites.keys[0]][0].double().nan_to_num(0, 0, 0).numpy()
+        return [float(f"{value:.6g}") for value in np.random.default_rng(0).standard_normal((16, len(state))) @ state]
+
+    def reset_rope(self) -> None:
+        """Rotary tables that grew for a long row stay so, until a short one comes."""
+        if self.model.spec.rope_threshold:
+            readout = Readout(Sites(self.model.stack, "resid", [1]), Buffers(1))
+            run_padded(self.model, Job.of([Row.of(0, [0])], readout), 1)
+
+    def _run(self, job: Job, proof: Proof) -> None:
+        """Past the threshold, rotary tables depend on the call's length. Such rows run alone."""
+        too_long = [self.model.spec.past_rope_threshold(len(row.ids)) for row in job.rows]
+        for n in np.flatnonzero(too_long).tolist():
+            self.reset_rope()
+            run_padded(self.model, job.only([n]), 1)
+        self.reset_rope()
+        job = job.only(np.flatnonzero(np.logical_not(too_long)).tolist())
+        if not job.rows:
+            return
+        if proof.plan != BLOCK_WISE:
+            run_padded(self.model, job, self._sizes.chunk if proof.batches else 1)
+            return
+        for group in split_by_size(job.rows, job.forks(), _TREE_TOKENS):
+            Blockwise(self.model, proof.traits, job.only(group), self._sizes).run()
+
+    def _within_memory(self, job: Job, run: Callable[[], None]) -> None:
+        """Where device memory runs out, halve the chunk and start the job again."""
+        while True:
+            try:
+                return run()
+            except Unsupported as reason:
+                raise HookscopeError(f"On this input {reason}. Use --plan padded (plan='padded').") from None
+            except RuntimeError as error:
+                if not compat.is_out_of_memory(error):
+                    raise
+                if self._sizes.chunk <= 16:
+                    raise HookscopeError(
+                        "The device ran out of memory even with small chunks. Use --stream-weights, "
+                        "fewer --shard-rows or shorter prompts."
+                    ) from error
+            self._sizes.chunk //= 2
+            job.readout.sink.clear()
+
+    def _first_right_head(self, heads: list[Head]) -> int:
+        """The number of the first head that gives the logits of the plain forward."""
+        row, key = sample_rows(self.model)[0], ("logits", self.model.stack.depth)
+        last_block_outputs: list[Any] = []
+        with self.model.stack.blocks[-1].register_forward_hook(lambda *call: last_block_outputs.append(call[-1])):
+            expected = logits_in(run_model(self.model.stack, row.ids[None]))
+        if expected is None or expected.shape[2] < (self.model.spec.vocabulary or 0) // 2:
+            raise no_head(self.model.stack)
+        output = last_block_outputs[-1]
+        states = (output[0] if isinstance(output, tuple | list) else output)[0]
+        for number, head in enumerate(heads):
+            try:
+                if not mismatch(self.model, {key: head.logits(states)}, {key: expected[0]}):
+                    return number
+            except (TypeError, AttributeError, IndexError, RuntimeError):  # it needs more of its blocks than the stream
+                if head is heads[-1]:
+                    raise
+        raise HookscopeError(
+            f"The logits of {type(self.model.stack.model).__name__} do not follow from its last layer's states alone, "
+            "so hookscope cannot score with it."
+        )
+
+
+def _facts_about(stack: Stack) -> dict[Hashable, Any]:
+    """Where proofs are kept for the model as it is now. Somebody else's code may change unseen, so none outlast it."""
+    model = stack.model
+    if compat.foreign_hooks(model) or compat.patched_forwards(model):
+        return {}
+    device = input_device(stack)
+    state = (
+        tuple((id(module), type(module).forward) for module in model.modules()),
+        tuple(stack.names),
+        frozenset((weight.dtype, weight.device) for weight in model.parameters()),
+        compat.attention_implementation(stack.config),
+        identity.settings_digest(stack),
+        identity.autocast_dtype(device),
+        compat.rounds_float32_products(device),
+    )
+    return _proven.setdefault(model, {}).setdefault(state, {})
+
+
+def _default_sizes(stack: Stack, chunk: int | None, frugal: bool) -> Sizes:
+    if any(weight.device.type not in ("cpu", "meta") for weight in stack.model.parameters()):
+        return Sizes(chunk or 8192, chunk or 4096, 1024)
+    # Wider weights do not stay in a CPU's cache, and need more tokens at once to be worth reading.
+    narrow = int(np.clip(getattr(stack.config, "hidden_size", 0) // 256 * 64, 128, 512)) if frugal else 512
+    return Sizes(chunk or 1024, chunk or narrow, 128)

@@ -1,0 +1,172 @@
+"""Generate tokens: choose a decoder that is proven on the model, form batches, and let finished rows leave them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hookscope.engine.decoders import CacheDecoder, Decoder, RerunDecoder, TreeDecoder, shared_length
+from hookscope.engine.engine import Engine
+from hookscope.engine.job import Advance, Row, forks_of, no_progress
+from hookscope.engine.logprobs import not_finite
+from hookscope.engine.proof import BLOCK_WISE, attempt, mismatch, sample_rows
+from hookscope.engine.tree import split_by_size
+from hookscope.hooks.interventions import Intervention
+from hookscope.model import compat
+from hookscope.model.calls import logits_in, run_model
+from hookscope.model.head import no_head
+
+# Generating holds every block's keys and values: for this many tokens in a prefill, and in a batch.
+_PREFILL_TOKENS, _BATCH_TOKENS = 8192, 16384
+_BATCH_ROWS, _RECURRENT_ROWS = 128, 32  # a recurrent state is large, and there is one for each row
+
+Choose = Callable[[Tensor, list[Row]], np.ndarray]  # each row's next token, from its logits
+Batch = tuple[list[int], Decoder]  # the rows' places
+
+
+class Way(Enum):
+    TREE = "from a block-wise prefill"
+    CACHE = "with the model's cache"
+    CACHE_ALONE = "with the model's cache, one row at a time"
+    RERUN = "without a cache"
+
+
+@dataclass
+class Generated:
+    ids: list[int] = field(default_factory=list)  # without the end token
+    cut_off: bool = False
+
+
+def greedy(logits: Tensor, _rows: list[Row]) -> np.ndarray:
+    return logits.argmax(1).cpu().numpy()
+
+
+def generate_rows(
+    engine: Engine,
+    rows: list[Row],
+    new_tokens: int,
+    end_tokens: Sequence[int],
+    interventions: Sequence[Intervention] = (),
+    choose: Choose = greedy,
+    is_complete: Callable[[Row, list[int]], bool] = lambda _row, _ids: False,
+    advance: Advance = no_progress,
+) -> list[Generated]:
+    """`is_complete` may end a row on what it has so far. `advance` counts finished rows."""
+    context = engine.model.spec.context_length
+    limits = [max(1, min(new_tokens, context - len(row.ids))) if context else new_tokens for row in rows]
+    results = [Generated() for _ in rows]
+
+    def goes_on(place: int, token: int) -> bool:
+        result = results[place]
+        if token in end_tokens:
+            return False
+        result.ids.append(token)
+        if is_complete(rows[place], result.ids):
+            return False
+        result.cut_off = len(result.ids) == limits[place]
+        return not result.cut_off
+
+    engine.prepare(interventions)
+    for live, decoder in _batches(engine, rows, limits, interventions):
+        logits = decoder.start()
+        while True:
+            if (broken := logits.amax(1).isnan()).any():
+                raise not_finite(rows[live[int(broken.nonzero()[0])]])
+            tokens = choose(logits, [rows[place] for place in live])
+            kept = _compacted([goes_on(place, token) for place, token in zip(live, tokens.tolist())])
+            advance(len(live) - len(kept))
+            if not kept:
+                break
+            live, logits = [live[n] for n in kept], decoder.advance(kept, tokens[kept])
+        del decoder  # before the next one takes its memory
+    return results
+
+
+def _compacted(going_on: list[bool]) -> list[int]:
+    """The rows that go on. Those at the end fill the places of finished ones, so that few have to move."""
+    count = sum(going_on)
+    from_the_end = (n for n in range(count, len(going_on)) if going_on[n])
+    return [n if going_on[n] else next(from_the_end) for n in range(count)]
+
+
+def _batches(
+    engine: Engine, rows: list[Row], limits: list[int], interventions: Sequence[Intervention]
+) -> Iterator[Batch]:
+    """Rows that will pass the length at which rotary tables change run alone, as they would in transformers."""
+    outgrow = [engine.model.spec.past_rope_threshold(len(row.ids) + limit - 1) for row, limit in zip(rows, limits)]
+    for alone in (False, True):
+        places = [n for n in range(len(rows)) if outgrow[n] == alone]
+        if places:
+            ways = [Way.CACHE_ALONE] if alone else [Way.TREE, Way.CACHE, Way.CACHE_ALONE]
+            way = next((way for way in ways if engine.remembered(way, partial(_works, engine, way))), Way.RERUN)
+            room = max(limits[n] for n in places)
+            for batch, decoder in _batches_of(way, engine, [rows[n] for n in places], room, interventions):
+                yield [places[n] for n in batch], decoder
+                del decoder
+
+
+def _batches_of(
+    way: Way, engine: Engine, rows: list[Row], room: int, interventions: Sequence[Intervention]
+) -> Iterator[Batch]:
+    if way is not Way.TREE:
+        decoder = RerunDecoder if way is Way.RERUN else CacheDecoder
+        for batch in _by_length([len(row.ids) + room for row in rows], 1 if way is Way.CACHE_ALONE else _BATCH_ROWS):
+            yield batch, decoder(engine, [rows[n] for n in batch], interventions)
+        return
+    most_rows = _RECURRENT_ROWS if engine.model.spec.recurrent else None
+    for group in split_by_size(rows, forks_of(rows, interventions), _PREFILL_TOKENS, most_rows):
+        own = [rows[n] for n in group]
+        states, prefill = engine.prefill(own, interventions)
+        shared = shared_length(prefill, range(len(own)))
+        for batch in _by_length([len(row.ids) - shared + room for row in own], _BATCH_ROWS):
+            chosen = [own[n] for n in batch]
+            yield (
+                [group[n] for n in batch],
+                TreeDecoder(engine, chosen, interventions, prefill, batch, states[batch], room),
+            )
+        del prefill
+
+
+def _by_length(lengths: list[int], most_rows: int) -> Iterator[list[int]]:
+    order = sorted(range(len(lengths)), key=lambda n: -lengths[n])
+    while order:
+        count = min(most_rows, max(1, _BATCH_TOKENS // lengths[order[0]]))
+        yield order[:count]
+        order = order[count:]
+
+
+def _works(engine: Engine, way: Way) -> bool:
+    """Whether two steps of decoding, with a row leaving between them, give the logits of the plain forward."""
+    model, proof = engine.model, engine.proof(engine.last_layer)
+    if proof.hooks_itself or (way is Way.TREE and proof.plan != BLOCK_WISE):
+        return False
+    if way is Way.CACHE and (model.spec.recurrent or not proof.batches):  # padding would leak into a state
+        return False
+    rows, key = sample_rows(model, spare=2), ("logits", model.stack.depth)
+    added = rows[0].ids[:2]
+    plain = [logits_in(run_model(model.stack, np.append(row.ids, added)[None])) for row in rows]
+    if plain[0] is None:
+        raise no_head(model.stack)
+
+    def compare() -> str | None:
+        found, expected = [], []
+        for live, decoder in _batches_of(way, engine, rows, len(added), ()):
+            found.append(decoder.start())
+            expected += [plain[n][0, -3] for n in live]  # type: ignore[index]
+            for step, kept in enumerate([list(range(len(live))), [len(live) - 1]]):
+                found.append(decoder.advance(kept, np.repeat(added[step], len(kept))))
+                expected += [plain[live[n]][0, step - 2] for n in kept]  # type: ignore[index]
+        return mismatch(model, {key: torch.cat(found)}, {key: torch.stack(expected)})
+
+    if way is Way.TREE:
+        return attempt(compare) is None
+    try:
+        return compare() is None
+    except Exception as error:  # the model's own code and cache, which follow no one convention
+        if compat.is_out_of_memory(error):
+            raise
+        return False

@@ -1,0 +1,1 @@
+"""What carries information between tokens, done over a prefix tree: attention, and recurrent state."""

@@ -1,0 +1,211 @@
+"""Attention over a prefix tree, for one block at a time.
+
+Tokens come in the tree's order, a tile at a time. A buffer holds, by position, the keys and values of the tile's
+ancestors, and the tile's own go after them:
+
+    0               common        past             past + tokens
+    | seen by all   | seen by some | the tile's own |
+      no mask         masked         masked, or plainly causal
+
+Afterwards only the ancestors of the tile's last token stay. So the buffer is as long as the longest row, not the tree.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hookscope.engine.mixers import kernels
+from hookscope.engine.mixers.routing import AttentionCall, MaskRule
+from hookscope.engine.tree import Tree
+from hookscope.hooks.interventions import PlacedKnockOut
+from hookscope.hooks.positions import Indices, Pick, Range
+
+_KEYS_AT_ONCE = 1024  # for the explicit kernel
+
+
+@dataclass
+class Tile:
+    """Consecutive tokens of the tree. All that a block needs to know of them is worked out once, on the host."""
+
+    low: int
+    high: int
+    past: int  # the position of its first token
+    common: int  # its lowest position: every token sees all before that
+    deepest: int  # its highest position
+    survivors: Pick | None  # where it branches: the buffer's places that move, each with its new place
+    wanted: Indices  # among its own tokens
+
+    @property
+    def tokens(self) -> int:
+        return self.high - self.low
+
+
+@dataclass
+class SpanReads:
+    """The site `attention`: tokens of the tree, each paired with a slot and with the span that it is asked about."""
+
+    pick: Pick
+    spans: Indices  # [pairs, 2], in the pick's order
+
+
+class TreeAttention:
+    def __init__(self, tree: Tree, chunks: Sequence[Range], tile_tokens: int, wanted: np.ndarray) -> None:
+        self._tree, self._tile_tokens, self._wanted = tree, tile_tokens, wanted
+        self._branch_starts = tree.branch_starts
+        self._tiles = {start: list(self._cut(start, stop)) for start, stop in chunks}
+        tiles = [tile for chunk in self._tiles.values() for tile in chunk]
+        self._room = max(tile.past + tile.tokens for tile in tiles)
+        self._positions, self._end = Indices(tree.positions), Indices(tree.end)
+        # A token sees those of the buffer's earlier keys that lie before the lowest position in its tile so far.
+        self._reach = Indices(np.concatenate([np.minimum.accumulate(tree.positions[t.low : t.high]) for t in tiles]))
+        self._buffers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def attend(
+        self,
+        call: AttentionCall,
+        start: int,
+        *,
+        number: int = 0,
+        knock_outs: Sequence[PlacedKnockOut] = (),
+        only_wanted: bool = False,
+        span_reads: SpanReads | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """For the chunk at `start`: the output, [tokens, heads, width], and its span reads' shares, [pairs, heads].
+
+        Chunks must come in order. `number` counts the calls of a block that attends more than once.
+        """
+        keys, values = self._buffer(number, call)
+        outputs, shares = [call.value.new_empty(0, len(call.query), call.value.shape[2])], []
+        for tile in self._tiles[start]:
+            own, stop = slice(tile.low - start, tile.high - start), tile.past + tile.tokens
+            keys[:, 0, tile.past : stop], values[:, 0, tile.past : stop] = call.key[:, own], call.value[:, own]
+            query = call.query[:, own].unflatten(0, (len(keys), -1))
+            hiding = [one for one in knock_outs if one.stops.values[tile.low : tile.high].any()]
+            asking = tile.wanted.on(query.device) if only_wanted else None
+            if asking is None or len(asking):
+                output = self._attend_tile(call, tile, query, keys[:, :, :stop], values[:, :, :stop], asking, hiding)
+                outputs.append(output.flatten(0, 1).transpose(0, 1))
+            if span_reads is not None:
+                shares += self._span_shares(call, tile, query, keys[:, :, :stop], hiding, span_reads)
+            if tile.survivors is not None:
+                old, new = tile.survivors.on(keys.device)
+                keys[:, :, new], values[:, :, new] = keys[:, :, old], values[:, :, old]
+        return torch.cat(outputs), torch.cat(shares).to(call.query.dtype) if shares else None
+
+    def _cut(self, start: int, stop: int) -> Iterator[Tile]:
+        """A long stretch without a branch is one tile, and needs no mask. Elsewhere small tiles waste less."""
+        tree, low = self._tree, start
+        while low < stop:
+            later = self._branch_starts[np.searchsorted(self._branch_starts, low, side="right") :]
+            high = min(stop, max(int(later[0]) if len(later) else stop, low + self._tile_tokens))
+            positions, survivors = tree.positions[low:high], None
+            if len(later) and later[0] < high:
+                kept = np.flatnonzero(tree.end[low:high] >= high)
+                survivors = Pick(positions[0] + kept, positions[kept])
+            wanted = self._wanted[slice(*np.searchsorted(self._wanted, [low, high]))] - low
+            yield Tile(
+                low, high, int(positions[0]), int(positions.min()), int(positions.max()), survivors, Indices(wanted)
+            )
+            low = high
+
+    def _buffer(self, number: int, call: AttentionCall) -> tuple[Tensor, Tensor]:
+        """Keys and values, each [key heads, 1, room, width]. Blocks of one shape use the same."""
+
+        def reused(old: Tensor | None, new: Tensor) -> Tensor:
+            shape = len(new), 1, self._room, new.shape[2]
+            fits = old is not None and (old.shape, old.device, old.dtype) == (shape, new.device, new.dtype)
+            return old if old is not None and fits else new.new_empty(shape)
+
+        keys, values = self._buffers.pop(number, (None, None))
+        self._buffers[number] = reused(keys, call.key), reused(values, call.value)
+        return self._buffers[number]
+
+    def _attend_tile(
+        self,
+        call: AttentionCall,
+        tile: Tile,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        asking: Tensor | None,
+        hiding: Sequence[PlacedKnockOut],
+    ) -> Tensor:
+        """[key heads, group, queries, width], for all of the tile's tokens or those in `asking`."""
+        query = query if asking is None else query[:, :, asking]
+        first = max(0, call.rule.first_visible(tile.common))
+        restricted = bool(hiding) or call.rule.first_visible(tile.deepest) > 0
+        causal = not restricted and asking is None and tile.survivors is None
+
+        def mask(from_position: int) -> Tensor:
+            return self._mask(tile, asking, from_position, call.rule if restricted else None, hiding, query)
+
+        if not kernels.on_cpu(query) and not call.cap and call.sinks is None:
+            visible = keys[:, :, first:], values[:, :, first:]
+            return kernels.accelerator_flash(call, query, *visible, None if causal else mask(first))
+
+        # The keys that the whole tile sees go apart, without a mask, where there are enough of them to gain.
+        apart = not restricted and (causal or tile.common >= 2 * self._tile_tokens)
+        split = tile.common if apart else first
+        near = keys[:, :, split:], values[:, :, split:]
+        flash = kernels.on_cpu(query) and not call.cap and keys.shape[-1] == values.shape[-1]
+        if flash:
+            found = kernels.cpu_flash(call, query, *near, None if causal else mask(split), causal)
+        else:
+            found = kernels.explicit(call, query, *near, mask(split))
+        if split > first:
+            folded = query.flatten(1, 2)[:, None]  # the heads of a group become more queries of one head
+            kernel, step = (kernels.cpu_flash, split) if flash else (kernels.explicit, _KEYS_AT_ONCE)
+            for low, high in itertools.pairwise([*range(first, split, step), split]):
+                found = found.merged(kernel(call, folded, keys[:, :, low:high], values[:, :, low:high], None))
+        return found.finished(call)
+
+    def _span_shares(
+        self,
+        call: AttentionCall,
+        tile: Tile,
+        query: Tensor,
+        keys: Tensor,
+        hiding: Sequence[PlacedKnockOut],
+        reads: SpanReads,
+    ) -> list[Tensor]:
+        pairs = slice(*np.searchsorted(reads.pick.index, [tile.low, tile.high]))
+        asking, spans = reads.pick.on(query.device)[0][pairs] - tile.low, reads.spans.on(query.device)[pairs]
+        query, positions, shares = query[:, :, asking], self._key_positions(tile, 0, query.device), []
+        for rows in kernels.query_slices(query, keys):
+            scores = kernels.scores(call, query[:, :, rows], keys)
+            scores += self._mask(tile, asking[rows], 0, call.rule, hiding, scores)
+            inside = (positions >= spans[rows, :1]) & (positions < spans[rows, 1:])
+            shares.append((kernels.probabilities(call, scores) * inside).sum(-1).flatten(0, 1).T)
+        return shares
+
+    def _key_positions(self, tile: Tile, first: int, device: torch.device) -> Tensor:
+        return torch.cat(
+            [torch.arange(first, tile.past, device=device), self._positions.on(device)[tile.low : tile.high]]
+        )
+
+    def _mask(
+        self,
+        tile: Tile,
+        asking: Tensor | None,
+        first: int,
+        rule: MaskRule | None,
+        hiding: Sequence[PlacedKnockOut],
+        like: Tensor,
+    ) -> Tensor:
+        """What the asking tokens may see of the buffer from position `first` on. It is built on the device."""
+        device = like.device
+        own = torch.arange(tile.low, tile.high, device=device)
+        queries = (own if asking is None else own[asking])[:, None]
+        earlier = torch.arange(first, tile.past, device=device) < self._reach.on(device)[queries]
+        allowed = torch.cat([earlier, (own <= queries) & (queries < self._end.on(device)[tile.low : tile.high])], 1)
+        if rule is not None:
+            positions = self._key_positions(tile, first, device)
+            if rule.first_visible(tile.deepest) > 0:
+                allowed &= positions >= rule.first_visible(self._positions.on(device)[queries])
+            for knock_out in hiding:
+                allowed &= ~knock_out.hides(queries[:, 0], positions)
+        return like.new_full(allowed.shape, -torch.inf).masked_fill_(allowed, 0)

@@ -1,0 +1,94 @@
+"""Attention of some queries over some keys, in three ways.
+
+Heads that share their keys form a group. A query is [key heads, group, queries, width], keys and values are
+[key heads, 1, keys, width], and a mask is [queries, keys], added to the scores.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from hookscope.engine.mixers.routing import AttentionCall
+from hookscope.model import compat
+
+SCORES_AT_ONCE = 1 << 22  # where they have to be held in memory
+
+
+@dataclass
+class Partial:
+    """Attention over a part of the keys. Parts merge exactly, by the log-sum-exp of their scores."""
+
+    output: Tensor  # [key heads, group, queries, width]
+    weight: Tensor  # [key heads, group, queries]
+
+    def merged(self, other: "Partial") -> "Partial":
+        weight = other.weight.reshape(self.weight.shape)
+        share = torch.sigmoid(weight - self.weight)[..., None]
+        output = torch.lerp(self.output.to(share.dtype), other.output.reshape(self.output.shape).to(share.dtype), share)
+        return Partial(output, torch.logaddexp(self.weight, weight))
+
+    def finished(self, call: AttentionCall) -> Tensor:
+        if call.sinks is None:
+            return self.output
+        return self.output * torch.sigmoid(self.weight - call.sinks.view(len(self.output), -1, 1))[..., None]
+
+
+def on_cpu(tensor: Tensor) -> bool:
+    """Only there does torch have a fused kernel that also gives the log-sum-exp."""
+    return tensor.device.type == "cpu"
+
+
+def cpu_flash(
+    call: AttentionCall, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool = False
+) -> Partial:
+    keys, values = _for_each_head(query, keys), _for_each_head(query, values)
+    return Partial(*compat.cpu_flash_attention(query, keys, values, mask, causal, call.scale))
+
+
+def accelerator_flash(call: AttentionCall, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """Over all keys in one call. Without a mask it is causal, the queries being those of the last keys."""
+    from torch.nn.attention.bias import causal_lower_right
+
+    bias = causal_lower_right(query.shape[2], keys.shape[2]) if mask is None else mask
+    keys, values = _for_each_head(query, keys), _for_each_head(query, values)
+    if query.device.type != "cuda":  # a Mac's kernels misread strides
+        query, keys, values = query.contiguous(), keys.contiguous(), values.contiguous()
+    return scaled_dot_product_attention(query, keys, values, bias, scale=call.scale)
+
+
+def explicit(call: AttentionCall, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Partial:
+    """With the scores in memory, for some queries at a time: for caps, sinks, and values narrower than their keys."""
+    outputs, weights = [], []
+    for rows in query_slices(query, keys):
+        found = scores(call, query[:, :, rows], keys)
+        if mask is not None:
+            found += mask[rows]
+        weights.append(found.logsumexp(-1))
+        outputs.append(found.sub_(weights[-1][..., None]).exp_().to(values.dtype) @ values)
+    return Partial(torch.cat(outputs, 2), torch.cat(weights, 2))
+
+
+def query_slices(query: Tensor, keys: Tensor) -> list[slice]:
+    at_once = SCORES_AT_ONCE if query.device.type == "cpu" else 16 * SCORES_AT_ONCE
+    step = max(1, at_once // (query.shape[0] * query.shape[1] * keys.shape[2]))
+    return [slice(start, start + step) for start in range(0, query.shape[2], step)]
+
+
+def scores(call: AttentionCall, query: Tensor, keys: Tensor) -> Tensor:
+    """[..., queries, keys], in float32 or better."""
+    found = (query @ keys.mT).to(torch.promote_types(query.dtype, torch.float32)).mul_(call.scale)
+    return found.div_(call.cap).tanh_().mul_(call.cap) if call.cap else found
+
+
+def probabilities(call: AttentionCall, masked_scores: Tensor) -> Tensor:
+    """The softmax of [key heads, group, queries, keys]. With sinks it sums to less than 1."""
+    if call.sinks is None:
+        return masked_scores.softmax(-1)
+    total = torch.logaddexp(masked_scores.logsumexp(-1), call.sinks.view(len(masked_scores), -1, 1))
+    return (masked_scores - total[..., None]).exp_()
+
+
+def _for_each_head(query: Tensor, shared: Tensor) -> Tensor:
+    return shared.expand(-1, query.shape[1], -1, -1)

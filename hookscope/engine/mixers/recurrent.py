@@ -1,0 +1,161 @@
+"""Convolutions and recurrent states over a prefix tree.
+
+A chunk cuts across branches, and a state must not leak from one into the next. So the module that holds the state
+runs on one unbranched segment after another, each time with a cache that has just that branch's past. The state is
+copied where the tree forks. The rest of the block sees the whole chunk.
+"""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hookscope.engine.job import HookedModel, Unsupported
+from hookscope.engine.mixers.routing import AttentionCall, handled_by
+from hookscope.engine.tree import Tree
+from hookscope.hooks.positions import Range
+from hookscope.hooks.step import first_output
+from hookscope.model import compat
+from hookscope.model.blocks import with_stream_out
+from hookscope.model.calls import Argument
+from hookscope.model.compat import RecurrentState
+from hookscope.model.spec import holds_recurrence
+from hookscope.overrides import replaced
+
+_NO_CACHE = "its blocks mix tokens through a state or a convolution that transformers' cache does not carry"
+
+
+class RecurrentModule:
+    """The innermost module around a convolution or a recurrence that takes a cache."""
+
+    def __init__(self, module: nn.Module, layer: int) -> None:
+        self.module, self.layer = module, getattr(module, "layer_idx", layer)
+        self._cache = Argument(module.forward, compat.CACHE_NAMES)
+
+    def call(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any], state: RecurrentState) -> Any:
+        args, kwargs = self._cache.put(args, kwargs, state.cache)
+        return forward(*args, **kwargs)
+
+
+def recurrent_modules(model: HookedModel) -> list[list[RecurrentModule]]:
+    """For each block."""
+
+    def within(module: nn.Module) -> list[nn.Module] | None:
+        """None where some recurrence has no module around it that takes a cache."""
+        inner = [within(child) for child in module.children() if holds_recurrence(child)]
+        if inner and None not in inner:
+            return [found for part in inner for found in part or []]
+        return [module] if Argument(module.forward, compat.CACHE_NAMES).exists else None
+
+    if not model.spec.recurrent:
+        return [[] for _ in model.stack.blocks]
+    found = [within(block) if holds_recurrence(block) else [] for block in model.stack.blocks]
+    whole_blocks = any(modules == [block] for modules, block in zip(found, model.stack.blocks))
+    if None in found or whole_blocks or not any(found) or not RecurrentState.supported():
+        raise Unsupported(_NO_CACHE)
+    return [[RecurrentModule(module, n) for module in modules or []] for n, modules in enumerate(found)]
+
+
+def map_token_tensors(value: Any, tokens: int, change: Callable[[Tensor], Tensor]) -> Any:
+    """Apply `change` to each tensor among some arguments that is [1, tokens, ...]."""
+    if isinstance(value, Tensor):
+        return change(value) if value.shape[:2] == (1, tokens) else value
+    if type(value) is tuple:
+        return tuple(map_token_tensors(inner, tokens, change) for inner in value)
+    if type(value) is dict:
+        return {name: map_token_tensors(inner, tokens, change) for name, inner in value.items()}
+    return value
+
+
+@dataclass
+class Segment:
+    low: int
+    high: int
+    position: int  # of its first token
+    starts_branch: bool
+    forks_after: bool  # a later branch starts from its last token too
+
+
+class TreeRecurrence:
+    """`keep` names tokens whose state is wanted afterwards. `doubting` checks that a module uses the state it gets."""
+
+    def __init__(
+        self, model: HookedModel, tree: Tree, chunks: Sequence[Range], keep: Collection[int], doubting: bool
+    ) -> None:
+        self._model, self._keep, self._doubting = model, keep, doubting
+        self.kept: dict[RecurrentModule, dict[int, RecurrentState]] = {}
+        self._current: dict[RecurrentModule, RecurrentState] = {}
+        self._at_forks: dict[RecurrentModule, dict[int, RecurrentState]] = {}  # by the position that follows
+
+        branch_starts = {0, *tree.branch_starts.tolist()}
+        has_siblings = (np.diff(tree.positions) == 1) & (np.diff(tree.end) < 0)
+        forks = set((np.flatnonzero(has_siblings) + 1).tolist())
+        cuts = sorted(branch_starts | forks | {token + 1 for token in keep})
+        self._segments = {
+            start: [
+                Segment(low, high, int(tree.positions[low]), low in branch_starts, high in forks)
+                for low, high in itertools.pairwise([start, *(cut for cut in cuts if start < cut < stop), stop])
+            ]
+            for start, stop in chunks
+        }
+
+    @contextmanager
+    def serving(self, modules: Sequence[RecurrentModule], start: int) -> Iterator[None]:
+        """While a block runs on the chunk at `start`. Chunks must come in order."""
+        if start == 0:
+            self._current, self._at_forks = {}, {module: {} for module in modules}
+        with ExitStack() as undo:
+            for module in modules:
+                by_segment = partial(self._run, module, module.module.forward, self._segments[start])
+                undo.enter_context(replaced(module.module, "forward", by_segment))
+            yield
+
+    def _run(
+        self, module: RecurrentModule, forward: Callable[..., Any], segments: list[Segment], *args: Any, **kwargs: Any
+    ) -> Any:
+        start, tokens, outputs = segments[0].low, segments[-1].high - segments[0].low, []
+        for segment in segments:
+            own = slice(segment.low - start, segment.high - start)
+            own_args, own_kwargs = map_token_tensors((args, kwargs), tokens, lambda tensor, own=own: tensor[:, own])  # type: ignore[misc]
+            call, state = partial(module.call, forward, own_args, own_kwargs), self._state_before(module, segment)
+            with handled_by(self._model, _refuse_attention):
+                outputs.append(_call_doubting(call, state) if self._doubting and segment.position else call(state))
+            if first_output(outputs[-1]).shape[:2] != (1, segment.high - segment.low):
+                raise Unsupported(_NO_CACHE)
+            if segment.forks_after:
+                self._at_forks[module][segment.position + segment.high - segment.low] = state.copy()
+            if segment.high - 1 in self._keep:
+                self.kept.setdefault(module, {})[segment.high - 1] = state.copy()
+        return with_stream_out(outputs[-1], torch.cat([first_output(output) for output in outputs], 1))
+
+    def _state_before(self, module: RecurrentModule, segment: Segment) -> RecurrentState:
+        if segment.starts_branch:
+            saved = {at: state for at, state in self._at_forks[module].items() if at <= segment.position}
+            self._at_forks[module] = saved
+            if segment.position:
+                self._current[module] = saved[segment.position].copy()
+            else:
+                self._current[module] = RecurrentState.empty(self._model.stack.config, module.layer)
+                if not self._current[module].has_room:
+                    raise Unsupported(_NO_CACHE)
+        return self._current[module]
+
+
+def _call_doubting(call: Callable[[RecurrentState], Any], state: RecurrentState) -> Any:
+    """Some modules start from nothing whenever they get several tokens. In half precision, rounding would hide that."""
+    spoiled = state.copy()
+    for tensor in spoiled.recurrent_tensors():
+        tensor.fill_(torch.nan)
+    if spoiled.recurrent_tensors() and first_output(call(spoiled)).isfinite().all():
+        raise Unsupported("its recurrent blocks ignore the state in their cache when they get several tokens")
+    return call(state)
+
+
+def _refuse_attention(_call: AttentionCall) -> Tensor:
+    raise Unsupported("its attention has a convolution inside")

@@ -1,0 +1,161 @@
+"""Take over a model's attention, through transformers' attention interface."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from hookscope.engine.job import HookedModel, Unsupported
+from hookscope.model import compat
+from hookscope.model.calls import Argument
+
+_NAME = "hookscope"
+# Arguments that change nothing in attention, or that say what the mask says too.
+_HARMLESS = {"position_ids", "cache_position", "use_cache", "output_router_logits", "return_dict"}
+_HARMLESS |= {"is_causal", "sliding_window"}
+
+
+class _MaskWasRead(Unsupported, AttributeError):
+    def __init__(self) -> None:
+        super().__init__("its attention reads the mask itself, without transformers' attention interface")
+
+
+@dataclass(frozen=True)
+class MaskRule:
+    """Stands in for a mask. It is causal, and may also keep a token to a sliding window or to its own chunk."""
+
+    window: int | None = None
+    chunk: int | None = None
+
+    def first_visible(self, positions: Any) -> Any:
+        """The earliest position that a token attends to, for a number or a tensor of them. It may be negative."""
+        if self.window:
+            return positions - self.window + 1
+        return positions - positions % self.chunk if self.chunk else positions * 0
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise _MaskWasRead
+
+    __getattr__ = __getitem__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = __invert__ = __lt__ = _refuse
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise _MaskWasRead
+
+
+@dataclass
+class AttentionCall:
+    """What a block asks of attention. The tensors are [heads, tokens, width]; key and value may have fewer heads."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    rule: MaskRule
+    scale: float
+    cap: float | None  # scores become cap * tanh(scores / cap)
+    sinks: Tensor | None  # for each head, the score of a key that has no value
+
+
+Handler = Callable[[AttentionCall], Tensor]  # gives [tokens, heads, width]
+_handler: ContextVar[tuple[Handler, bool]] = ContextVar("attention")
+
+
+@contextmanager
+def attention_routed(model: HookedModel) -> Iterator[None]:
+    """Masks become rules, and the blocks' attention goes to the function that `handled_by` names."""
+    stack = model.stack
+    modules = (*stack.ancestors, *(module for block in stack.blocks for module in block.modules()))
+    configs = {id(config): config for module in modules if hasattr(config := vars(module).get("config"), "to_dict")}
+    with ExitStack() as undo:
+        for config in configs.values():
+            undo.enter_context(compat.attention_replaced(config, _NAME))
+        yield
+
+
+@contextmanager
+def handled_by(model: HookedModel, handler: Handler) -> Iterator[None]:
+    token = _handler.set((handler, model.spec.caps_scores))
+    try:
+        yield
+    finally:
+        _handler.reset(token)
+
+
+@contextmanager
+def positions_as_cache(model: HookedModel, blocks: list[nn.Module], positions: np.ndarray) -> Iterator[None]:
+    """Where attention counts a token's position as the cache's length plus its place in the call, make that right."""
+    with ExitStack() as hooks:
+        for block in blocks if model.spec.counts_cached_tokens else []:
+            cache = _PositionCache(positions - np.arange(len(positions)), Argument(block.forward, compat.CACHE_NAMES))
+            hooks.enter_context(block.register_forward_pre_hook(cache.pass_to_block, with_kwargs=True))
+        yield
+
+
+class _PositionCache:
+    """Holds nothing, and has a length for each token."""
+
+    def __init__(self, lengths: np.ndarray, argument: Argument) -> None:
+        self._lengths, self._argument = torch.from_numpy(lengths), argument
+
+    def pass_to_block(self, block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        self._lengths = self._lengths.to(args[0].device)
+        return self._argument.put(args, kwargs, self)
+
+    def get_seq_length(self, _layer: int = 0) -> Tensor:
+        return self._lengths
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return keys, values
+
+
+def _make_rule(
+    *, mask_function: Callable[..., Tensor], local_size: int | None = None, device: Any = None, **_: Any
+) -> MaskRule | None:
+    """The rule that gives this mask at the positions where rules differ. None matters only if a block uses it."""
+    edges = [n * (local_size or 5000) + step for n in (1, 2) for step in (-1, 0, 1)]
+    samples = torch.tensor(sorted({0, 1, 2, *edges}))
+    queries, keys, zero = samples[:, None], samples[None, :], torch.tensor(0)
+    try:
+        allowed = mask_function(zero, zero, queries, keys)
+    except IndexError:  # it looks tokens up in a table of this call
+        return None
+    except RuntimeError:  # it holds a tensor that is on the model's device
+        allowed = mask_function(zero, zero, queries.to(device), keys.to(device)).cpu()
+    for rule in (MaskRule(window=local_size), MaskRule(chunk=local_size)):
+        if torch.equal(allowed, (keys <= queries) & (keys >= rule.first_visible(queries))):
+            return rule
+    return None
+
+
+def _attend(
+    _module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **more: Any,
+) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, MaskRule) or len(query) != 1 or query.shape[2] != key.shape[2]:
+        raise Unsupported("its attention is not plainly causal, a sliding window or chunked")
+    for name, given in more.items():
+        unset = given is None or (isinstance(given, bool | float | int) and not given)
+        if name not in _HARMLESS and not unset:
+            raise Unsupported(f"its attention takes {name!r}")
+    handler, caps = _handler.get()
+    scale = scaling or query.shape[-1] ** -0.5
+    call = AttentionCall(query[0], key[0], value[0], attention_mask, scale, softcap if caps else None, s_aux)
+    return handler(call)[None].to(query.dtype), None
+
+
+AttentionInterface.register(_NAME, _attend)
+AttentionMaskInterface.register(_NAME, _make_rule)

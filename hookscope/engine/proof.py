@@ -1,0 +1,198 @@
+"""Before a plan is trusted, it runs a small branching input on the loaded model, and must match the plain forward."""
+
+import copy
+import traceback
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hookscope.engine.blockwise import NOT_ONCE, Blockwise, Traits
+from hookscope.engine.job import HookedModel, Job, Readout, Row, Unsupported
+from hookscope.engine.padded import run_padded
+from hookscope.engine.stages import Sizes
+from hookscope.errors import HookscopeError, HookscopeWarning, first_line
+from hookscope.hooks.sites import Sites
+from hookscope.hooks.step import Buffers
+from hookscope.layers import Key
+from hookscope.model import compat, identity
+from hookscope.model.calls import input_device
+
+BLOCK_WISE, PADDED = "block-wise", "padded"
+# In float32 the proof bounds the worst vector's error. In half precision batching alone moves single vectors
+# by some percent, so there it bounds the mean.
+_EXACT = 1e-4
+_LOOSE = {torch.bfloat16: 0.05, torch.float16: 0.01}
+# With `sample_rows`: two chunks, a branch inside a tile, and segments of one token and of several.
+SMALL = Sizes(chunk=11, narrow=11, tile=8)
+
+States = dict[Key, Tensor]
+
+
+@dataclass(frozen=True)
+class Proof:
+    plan: str
+    reason: str
+    traits: Traits
+    widths: dict[Key, int]
+    dtype: torch.dtype
+    batches: bool = True  # whether padded batches equal single rows
+    hooks_itself: bool = False  # whether the model's forward installs hooks, which may depend on the whole prompt
+
+
+def prove(model: HookedModel, sites: Sites, padded_only: bool) -> Proof:
+    """The best plan that gives these sites as each row alone does."""
+    reference_sites = _without_attention(sites)
+    rows = sample_rows(model)
+    if not sites.attention_layers:  # which is a site of the last token alone
+        rows = [replace(row, wanted=(max(0, len(row.ids) - 3), len(row.ids))) for row in rows]
+    alone, traits, hooks_itself = _run_alone(model, rows, reference_sites)
+    dtype = reduce(torch.promote_types, (values.dtype for values in alone.values()))
+    checked_sites = copy.copy(sites)
+    checked_sites.keys = list(dict.fromkeys(sites.keys + reference_sites.keys))
+    found: States = {}
+
+    def objection(run: Callable[[Job], None]) -> str | None:
+        def compare() -> str | None:
+            found.update(_states(rows, checked_sites, run))
+            return mismatch(model, found, alone)
+
+        return attempt(compare)
+
+    def proof(plan: str, reason: str, **more: Any) -> Proof:
+        states = found | alone
+        widths = {key: states[key].shape[1] for key in sites.keys if key in states}  # some blocks have no attention
+        if sites.attention_layers and len(widths) == len(sites.hooked):
+            raise HookscopeError("No block at the chosen layers has attention, so the site 'attention' has no value.")
+        return Proof(plan, reason, traits, widths, dtype, hooks_itself=hooks_itself, **more)
+
+    reason = "it was asked for" if padded_only else _obstacle(model, sites, hooks_itself)
+    if reason is None:
+        reason = objection(lambda job: Blockwise(model, traits, job, SMALL, doubting=True).run())
+        if reason == NOT_ONCE:
+            traits = replace(traits, attend_once=False)
+            reason = objection(lambda job: Blockwise(model, traits, job, SMALL, doubting=True).run())
+    if reason is None:
+        return proof(BLOCK_WISE, "it matched the plain forward on a test input")
+    against_batches = objection(lambda job: run_padded(model, job, 1000))
+    if against_batches and sites.attention_layers:
+        raise HookscopeError(f"This model has no site 'attention': {against_batches}.")
+    if against_batches or hooks_itself:
+        return proof(PADDED, f"{reason}; one row at a time, since batching changes it", batches=False)
+    return proof(PADDED, reason)
+
+
+def attempt(compare: Callable[[], str | None]) -> str | None:
+    """Why a way of running the model cannot be used, or None if it can. A failure that nobody foresaw warns."""
+    try:
+        return compare()
+    except Unsupported as reason:
+        return str(reason)
+    except HookscopeError:
+        raise
+    except Exception as error:
+        if compat.is_out_of_memory(error):
+            raise
+        warnings.warn(
+            "hookscope's fast way failed on this model, so it takes a slower one. The results are right. "
+            f"Please report this:\n{traceback.format_exc()}",
+            HookscopeWarning,
+            stacklevel=2,
+        )
+        return f"a test run failed ({first_line(error)})"
+
+
+def tolerance(model: HookedModel) -> float:
+    """The relative error that rounding explains."""
+    device = input_device(model.stack)
+    dtypes = {weight.dtype for weight in model.stack.blocks[0].parameters()}
+    if autocast := identity.autocast_dtype(device):
+        dtypes.add(getattr(torch, autocast))
+    if compat.rounds_float32_products(device):
+        dtypes.add(torch.float16)  # which has as many digits as TF32
+    return max([_EXACT, *(_LOOSE.get(dtype, 0) for dtype in dtypes)])
+
+
+def mismatch(model: HookedModel, found: Mapping[Key, Tensor], expected: Mapping[Key, Tensor]) -> str | None:
+    allowed = tolerance(model)
+    for key, wanted in expected.items():
+        given, wanted = found[key].cpu().double(), wanted.cpu().double()
+        errors = ((given - wanted).norm(dim=1) / wanted.norm(dim=1)).nan_to_num(torch.inf)
+        errors = errors.where(wanted.isfinite().all(1) & (given != wanted).any(1), 0)
+        error = float(errors.max() if allowed == _EXACT else errors.mean())
+        if error > allowed:
+            return f"a test input differed from the plain forward by {error:.1e} at {key[0]}.{key[1]}"
+    return None
+
+
+def sample_rows(model: HookedModel, spare: int = 0) -> list[Row]:
+    """Two rows that share their start. Each costs a pass over all weights, so there are no more."""
+    vocabulary = model.spec.vocabulary or 2
+    ids = np.random.default_rng(0).integers(vocabulary // 8, max(vocabulary // 2, 2), 32).astype(np.int32)
+    longest = min(filter(None, (model.spec.context_length, model.spec.rope_threshold, 99))) - spare
+    ids[[4, 12]] = np.sort(ids[[4, 12]])  # so that the shorter row comes first in the tree
+    prompts = ids[:12], np.concatenate([ids[:4], ids[12:21]])
+    return [replace(Row.of(n, prompt[:longest]), span=(0, 1)) for n, prompt in enumerate(prompts)]
+
+
+def _states(rows: list[Row], sites: Sites, run: Callable[[Job], None]) -> States:
+    buffers = Buffers(sum(stop - start for start, stop in (row.wanted for row in rows)))
+    run(Job.of(rows, Readout(sites, buffers)))
+    return buffers.drain()
+
+
+def _without_attention(sites: Sites) -> Sites:
+    """The plain forward does not give attention's shares. The stream after the deepest block vouches for them."""
+    plain = copy.copy(sites)
+    if sites.attention_layers:
+        plain.keys = list(dict.fromkeys([*sites.hooked, ("resid", sites.deepest)]))
+    return plain
+
+
+def _run_alone(model: HookedModel, rows: list[Row], sites: Sites) -> tuple[States, Traits, bool]:
+    """The states of each sample row by itself, what that shows of the blocks, and whether the model hooks itself."""
+    stack, returns = model.stack, {}
+    hooks_before, hook_counts, containers = len(compat.foreign_hooks(stack.model)), [], []
+
+    def note_arguments(block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        containers.extend(value for value in (*args, *kwargs.values()) if isinstance(value, Mapping | list))
+        if block is stack.blocks[0]:
+            hook_counts.append(len(compat.foreign_hooks(stack.model)))
+
+    def note_return(block: nn.Module, _args: tuple, output: Any) -> None:
+        if isinstance(output, tuple | list):
+            returns[block] = compat.like_sequence(output, [None] * len(output))
+
+    with ExitStack() as hooks:
+        for block in stack.blocks:
+            hooks.enter_context(block.register_forward_pre_hook(note_arguments, with_kwargs=True))
+            hooks.enter_context(block.register_forward_hook(note_return, prepend=True))
+        try:
+            alone = _states(rows, sites, lambda job: run_padded(model, job, 1))
+        except (TypeError, ValueError, AttributeError) as error:
+            raise HookscopeError(
+                f"{type(stack.model).__name__} does not run on token ids alone ({first_line(error)}). "
+                "Call it yourself, under hookscope.capture."
+            ) from error
+    hand_on = any(len(container) for container in containers)
+    traits = Traits([returns.get(block) for block in stack.blocks], model.taps.final_norm, hand_on, attend_once=True)
+    return alone, traits, max(hook_counts, default=0) > hooks_before
+
+
+def _obstacle(model: HookedModel, sites: Sites, hooks_itself: bool) -> str | None:
+    """What rules out the block-wise plan, though a short input might not show it."""
+    if compat.foreign_hooks(model.stack.model):
+        return "somebody else's hooks would see chunks of a tree"
+    if hooks_itself:
+        return "its forward installs hooks of its own, as an activated LoRA does"
+    if model.stack.config is None:
+        return "this is not a transformers model"
+    if sites.outside_blocks:
+        return "a site lies outside the blocks"
+    return None

@@ -1,0 +1,90 @@
+"""What an answer loses when sources are deleted from the prompt, or hidden from the question's attention."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hookscope.engine.engine import Engine
+from hookscope.engine.job import Row
+from hookscope.engine.logprobs import score_rows
+from hookscope.explain.question import Question
+from hookscope.hooks.interventions import Intervention, KnockOut
+from hookscope.hooks.positions import Range
+
+
+@dataclass(frozen=True)
+class Ablation:
+    """Sources by their numbers. Those that are hidden stay in the prompt, and are knocked out from `block` on."""
+
+    deleted: frozenset[int] = frozenset()
+    hidden: frozenset[int] = frozenset()
+    block: int = 0
+
+
+def deleting(*sources: int) -> Ablation:
+    return Ablation(deleted=frozenset(sources))
+
+
+def hiding(*sources: int) -> Ablation:
+    return Ablation(hidden=frozenset(sources))
+
+
+class Ablations:
+    """Each is computed once. Those that are asked for together share their text, so ask for many at a time."""
+
+    def __init__(self, engine: Engine, question: Question, interventions: Sequence[Intervention] = ()) -> None:
+        self._engine, self._question, self._interventions = engine, question, interventions
+        self._logprobs: dict[Ablation, np.ndarray] = {}
+
+    @property
+    def logprob(self) -> float:
+        """Of the answer, with the whole context."""
+        self.compute([])
+        return float(self._logprobs[Ablation()].sum())
+
+    def compute(self, ablations: Iterable[Ablation]) -> None:
+        new = [one for one in dict.fromkeys([Ablation(), *ablations]) if one not in self._logprobs]
+        if new:
+            closed = {one: self._closed_ranges(one) for one in new}
+            new.sort(key=lambda one: (one.block, -len(closed[one])))
+            rows = [self._question.row(one.deleted).variant(number) for number, one in enumerate(new)]
+            knock_outs = self._knock_outs(new, closed)
+            self._logprobs |= zip(new, self._scored(rows, knock_outs))
+
+    def by_token(self, ablations: Sequence[Ablation]) -> np.ndarray:
+        """The nats that each ablation takes from each of the answer's tokens, [ablations, tokens]."""
+        self.compute(ablations)
+        return self._logprobs[Ablation()] - np.stack([self._logprobs[one] for one in ablations])
+
+    def loss(self, ablation: Ablation) -> float:
+        return float(self.by_token([ablation]).sum())
+
+    def _scored(self, rows: list[Row], knock_outs: list[KnockOut]) -> list[np.ndarray]:
+        return score_rows(self._engine, rows, [*self._interventions, *knock_outs]).per_token
+
+    def _closed_ranges(self, ablation: Ablation) -> list[Range]:
+        """The hidden sources' tokens. Neighbours become one range."""
+        if not ablation.hidden:
+            return []
+        spans, ranges = self._question.layout(ablation.deleted).spans, list[Range]()
+        for source in sorted(ablation.hidden):
+            start, stop = spans[source]
+            ranges.append((ranges.pop()[0] if source - 1 in ablation.hidden else start, stop))
+        return ranges
+
+    def _knock_outs(self, ablations: list[Ablation], closed: dict[Ablation, list[Range]]) -> list[KnockOut]:
+        """A knock-out closes one range in each of some consecutive rows, which the ablations' order provides."""
+        served: dict[tuple[int, int], list[int]] = {}  # by the block and the range's place in its row
+        for number, ablation in enumerate(ablations):
+            for place in range(len(closed[ablation])):
+                served.setdefault((ablation.block, place), []).append(number)
+        return [
+            KnockOut(
+                spans=[closed[ablations[n]][place] for n in numbers],
+                since=[self._question.layout(ablations[n].deleted).question_start for n in numbers],
+                layers=range(block + 1, self._engine.model.stack.depth + 1),
+                rows=range(numbers[0], numbers[-1] + 1),
+            )
+            for (block, place), numbers in served.items()
+        ]

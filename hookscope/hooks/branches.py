@@ -1,0 +1,41 @@
+"""Find, by the numbers, the two modules whose outputs a block adds to the stream: the sites `attn` and `mlp`."""
+
+import itertools
+import re
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from hookscope.errors import HookscopeError
+
+
+@dataclass
+class BranchSearch:
+    """One run of a block, watched. All tensors are [tokens, hidden]."""
+
+    block_input: Tensor
+    outputs: dict[str, Tensor] = field(default_factory=dict)  # of the block's children
+
+    def finish(self, layer: int, block: nn.Module, block_output: Tensor, sample: list[int]) -> tuple[str, str]:
+        """The names of the two children whose outputs, added to the input, give the output at the sampled tokens.
+
+        Going by the numbers finds the norm where a family norms a branch, and nothing where it scales one.
+        """
+        device = block_output.device
+        start, end = self.block_input[sample].to(device), block_output[sample]
+        parts = {name: value[sample].to(device) for name, value in self.outputs.items()}
+        errors = {
+            (a, b): float(((start + parts[a] + parts[b]) - end).float().norm())
+            for a, b in itertools.combinations(parts, 2)
+        }
+        best = min(errors, key=errors.__getitem__, default=None)
+        rounding = 2 * torch.finfo(end.dtype).eps * float(end.float().norm())
+        if best is None or errors[best] > rounding:
+            raise HookscopeError(
+                f"Block {layer} ({type(block).__name__}) does not add two of its modules' outputs to the stream as "
+                "they are, so it has no sites 'attn' and 'mlp'. Name a module by glob instead."
+            )
+        first, second = best
+        mlp_ran_first = "mlp" in first and re.search("attn|attention", second)
+        return (second, first) if mlp_ran_first else best

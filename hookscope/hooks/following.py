@@ -1,0 +1,205 @@
+"""Follow the passes that a caller runs, and build a step for each."""
+
+import functools
+import inspect
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from hookscope.errors import HookscopeError
+from hookscope.hooks.interventions import Intervention
+from hookscope.hooks.passes import Generation, History, Pass, read_pass
+from hookscope.hooks.step import Read, Step
+from hookscope.hooks.taps import Taps
+from hookscope.model.blocks import Stack, stream_in
+from hookscope.overrides import replaced
+
+Frame = dict[str, Any]  # the named arguments of a call under way
+
+
+class Listener(Protocol):
+    def pass_began(self, found: Pass) -> Read | None: ...
+    def pass_ended(self) -> None: ...
+    def generation_ended(self, generation: Generation, output: Any) -> None: ...
+
+
+@dataclass
+class _OpenPass:
+    frame: Frame  # of the call that ran the first block
+    step: Step
+    readers: list[Listener]
+    undo: ExitStack
+
+
+class Follower:
+    """Wraps `forward` and `generate` on the modules around the blocks, to see their arguments.
+
+    Hooks would not do there: PEFT and some heads call an inner `forward` directly.
+    """
+
+    def __init__(self, stack: Stack, taps: Taps, interventions: list[Intervention], undo: ExitStack) -> None:
+        self.listeners: list[Listener] = []
+        self._stack, self._taps, self._interventions, self._undo = stack, taps, interventions, undo
+        self._lock = threading.RLock()  # one pass at a time
+        self._wrapped: set[nn.Module] = set()
+        self._paused = False
+        self._frames: list[Frame] = []
+        self._gradients = False  # whether the caller has them on; checkpointing turns them off further in
+        self._open: _OpenPass | None = None
+        self._generation: Generation | None = None
+        self._histories: dict[int, tuple[weakref.ref, History]] = {}  # by the id of a cache
+
+        on_first_block = torch.compiler.disable(self._on_first_block)
+        undo.enter_context(stack.blocks[0].register_forward_pre_hook(on_first_block, with_kwargs=True, prepend=True))
+        undo.callback(setattr, self, "_paused", True)  # somebody may have kept a wrapper
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        with self._lock, replaced(self, "_paused", True):
+            yield
+
+    def wrap(self, modules: Iterable[nn.Module]) -> None:
+        with self._lock:
+            for module in modules:
+                if module in self._wrapped:
+                    continue
+                self._wrapped.add(module)
+                for name, around in (("forward", self._forward), ("generate", self._generate)):
+                    if callable(getattr(module, name, None)):
+                        self._undo.enter_context(replaced(module, name, self._wrapper(module, name, around)))
+
+    def refuse_stray_calls(self, block: nn.Module) -> Any:
+        """A handle on a hook for an intervened block, which gradient checkpointing would run again unchanged."""
+
+        def refuse(_block: nn.Module, _args: tuple) -> None:
+            if not self._paused and not self._frames:
+                raise HookscopeError(
+                    "An edited block ran outside the model's forward, so its tokens are unknown. "
+                    "Call the model itself, and turn gradient checkpointing off."
+                )
+
+        return block.register_forward_pre_hook(torch.compiler.disable(refuse))
+
+    def _wrapper(self, module: nn.Module, name: str, around: Callable[..., Any]) -> Callable[..., Any]:
+        method = getattr(module, name)
+        parameters = inspect.signature(method).parameters
+        positional = [n for n, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        # Around the decoder of an encoder-decoder model, `attention_mask` is the encoder's.
+        two_masks = "decoder_attention_mask" in parameters and "decoder" in self._stack.names[0]
+        # Blocks that share keys and values drop all other tokens when they are told which logits are wanted.
+        # The module with the head makes that choice again, so those inside it need not know.
+        headless = name == "forward" and _is_headless(module) and module is not self._stack.model
+
+        @torch.compiler.disable
+        def call(args: tuple, kwargs: dict[str, Any]) -> Any:
+            if headless and isinstance(kwargs.get("logits_to_keep"), int):
+                kwargs["logits_to_keep"] = 0
+            with self._lock:
+                if self._paused:
+                    return method(*args, **kwargs)
+                arguments = {**dict(zip(positional or ["inputs"], args)), **kwargs}
+                if two_masks:
+                    arguments = {"attention_mask": arguments.get("decoder_attention_mask")}
+                return around(module, arguments, lambda: method(*args, **kwargs))
+
+        @functools.wraps(method)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return call(args, kwargs)
+
+        return wrapper
+
+    def _generate(self, module: nn.Module, arguments: Frame, run: Callable[[], Any]) -> Any:
+        if self._generation is not None:  # a wrapper's generate calls the model's
+            return run()
+        generation = Generation(arguments, getattr(module, "generation_config", None))
+        with replaced(self, "_generation", generation):
+            output = run()
+        for listener in self.listeners:
+            listener.generation_ended(generation, output)
+        return output
+
+    def _forward(self, _module: nn.Module, arguments: Frame, run: Callable[[], Any]) -> Any:
+        outermost = not self._frames
+        if outermost:
+            self._gradients = torch.is_grad_enabled()
+        self._frames.append(arguments)
+        try:
+            output = run()
+            if outermost:
+                if self._open is None and (self.listeners or self._interventions):
+                    raise HookscopeError(
+                        "The model ran, but the hook on its first block never fired. If it was compiled "
+                        "earlier, call torch.compiler.reset() first; else check blocks=."
+                    )
+                self._end_pass()
+            return output
+        finally:
+            self._frames.pop()
+            if outermost:
+                self._close_pass()
+
+    def _on_first_block(self, block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        if self._paused or not self._frames:
+            return
+        if self._open is not None and self._open.frame is self._frames[-1]:
+            raise HookscopeError("The first block runs more than once in a pass, so its layers are ambiguous.")
+        self._end_pass()
+        if any(getattr(module, "batch_first", True) is False for module in block.modules()):
+            raise HookscopeError("These blocks take [tokens, batch, hidden]. Build them with batch_first=True.")
+        self._begin_pass(self._read_pass(args, kwargs))
+
+    def _read_pass(self, args: tuple, kwargs: dict[str, Any]) -> Pass:
+        batch, tokens, _ = stream_in(args, kwargs).shape
+        cache = next((value for value in (*args, *kwargs.values()) if hasattr(value, "get_seq_length")), None)
+        cached, history = 0, None
+        if cache is not None:
+            same_cache, history = self._histories.get(id(cache), (lambda: None, None))
+            if same_cache() is not cache:
+                history = None
+            cached = history.real.shape[1] if history else 0
+            with suppress(ValueError):  # a cache of recurrent state has no length
+                cached = int(cache.get_seq_length())
+        found = read_pass(
+            [*self._frames, kwargs], (batch, tokens), cached, history if cached else None, self._generation
+        )
+        found.gradients = self._gradients
+        if cache is not None:
+            self._histories = {key: entry for key, entry in self._histories.items() if entry[0]() is not None}
+            self._histories[id(cache)] = weakref.ref(cache), found.history
+        return found
+
+    def _begin_pass(self, found: Pass) -> None:
+        placements = found.placements if self._interventions else []
+        for intervention in self._interventions:
+            intervention.check_count(placements[-1].row.number + 1)
+            if not (found.step or found.continued):
+                for placement in placements:
+                    row = placement.row
+                    intervention.check_row(row, row.prompt_length, f"Row {row.number}")
+        reads = {listener: read for listener in self.listeners if (read := listener.pass_began(found))}
+        history = found.history.real
+        step = Step.over_batch(history, found.cached, placements, self._interventions, list(reads.values()))
+        self._open = _OpenPass(self._frames[-1], step, list(reads), ExitStack())
+        self._open.undo.enter_context(self._taps.during(step))
+
+    def _end_pass(self) -> None:
+        if self._open is not None:
+            self._open.step.require_filled()
+            for listener in self._open.readers:
+                listener.pass_ended()
+        self._close_pass()
+
+    def _close_pass(self) -> None:
+        if self._open is not None:
+            self._open.undo.close()
+            self._open = None
+
+
+def _is_headless(module: Any) -> bool:
+    return hasattr(module, "can_generate") and not module.can_generate()

@@ -1,0 +1,83 @@
+"""Get a model ready for interventions, and refuse those that it cannot honour. Both take a pass on a few tokens."""
+
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor, nn
+
+from hookscope.errors import HookscopeError, first_line
+from hookscope.hooks.harness import Harness
+from hookscope.hooks.interventions import Intervention, KnockOut, StateEdit
+from hookscope.hooks.positions import Pick, Placement, RowInfo
+from hookscope.hooks.sites import BRANCHES
+from hookscope.hooks.step import Buffers, Read, Step
+from hookscope.layers import Key
+from hookscope.model import compat
+from hookscope.model.blocks import Stack
+from hookscope.model.calls import run_model
+from hookscope.model.spec import ModelSpec
+
+# For each model, the attention implementations that are known to obey a closed mask.
+_obeying: weakref.WeakKeyDictionary[nn.Module, set[str | None]] = weakref.WeakKeyDictionary()
+
+
+def prepare(harness: Harness, stack: Stack, interventions: Sequence[Intervention]) -> None:
+    edits = [one for one in interventions if isinstance(one, StateEdit)]
+    if hidden := getattr(stack.config, "hidden_size", None):
+        for edit in edits:
+            edit.check_width(hidden)
+    unknown = {edit.layer for edit in edits if edit.site in BRANCHES} - harness.taps.branches.keys()
+    if unknown:  # a branch has to be known before it can be edited, and reading it finds it
+        harness.taps.prepare_branches(unknown)
+        _last_states(harness, stack, _sample_ids(stack)[:1], [("attn", layer) for layer in unknown])
+    if any(isinstance(one, KnockOut) for one in interventions):
+        _prepare_knock_out(harness, stack)
+
+
+def _prepare_knock_out(harness: Harness, stack: Stack) -> None:
+    """Two rows differ in one token. With that token knocked out, their last states must be the same."""
+    implementation = compat.attention_implementation(stack.config)
+    refusal = f"{type(stack.model).__name__} cannot honour knock_out"
+    if ModelSpec.of(stack).recurrent:
+        raise HookscopeError(f"{refusal}: its blocks also mix tokens through a state or a convolution.")
+    if implementation not in (None, "sdpa", "eager"):
+        raise HookscopeError(f"{refusal} with {implementation}. Load it with attn_implementation='sdpa' or 'eager'.")
+    harness.taps.prepare_masks()
+    if implementation in _obeying.setdefault(stack.model, set()):
+        return
+    key, ids = ("resid", stack.depth), _sample_ids(stack)
+    knock_out = KnockOut(spans=(1, 2), layers=range(1, stack.depth + 1), rows=range(2))
+    plain = _last_states(harness, stack, ids, [key])[key].double()
+    closed = _last_states(harness, stack, np.concatenate([ids, ids]), [key], [knock_out])[key].double()
+    leak, damage = (closed[0] - closed[1]).norm(), (closed[2:] - plain).norm()
+    rounding = 0.05 if any(weight.dtype.itemsize < 4 for weight in stack.blocks[0].parameters()) else 1e-4
+    if not (leak < 0.1 * (plain[0] - plain[1]).norm() and damage < rounding * plain.norm()):
+        raise HookscopeError(f"{refusal}: its blocks do not obey the attention mask that they are given.")
+    _obeying[stack.model].add(implementation)
+
+
+def _sample_ids(stack: Stack) -> np.ndarray:
+    """Two rows that differ in their second token."""
+    middle = (ModelSpec.of(stack).vocabulary or 8) // 2
+    return np.array([[middle, middle + 1, middle - 1, middle], [middle, middle - 2, middle - 1, middle]])
+
+
+def _last_states(
+    harness: Harness, stack: Stack, ids: np.ndarray, keys: list[Key], interventions: Sequence[Intervention] = ()
+) -> dict[Key, Tensor]:
+    paths = np.arange(ids.size).reshape(ids.shape)
+    placements = [Placement(RowInfo(number=n, prompt_length=len(path)), path) for n, path in enumerate(paths)]
+    buffers = Buffers(len(ids))
+    read = Read(keys, Pick(paths[:, -1], np.arange(len(ids))), buffers, then_stop=True)
+    step = Step.over_batch(np.ones(ids.shape, bool), 0, placements, interventions, [read])
+    try:
+        with harness.driving(stack), harness.taps.during(step):
+            run_model(stack, ids)
+    except (TypeError, ValueError, AttributeError, RuntimeError, IndexError) as error:
+        raise HookscopeError(
+            f"hookscope tries this intervention on a few token ids first, and {type(stack.model).__name__} failed "
+            f"there ({first_line(error)}). Edit the site 'resid' instead."
+        ) from error
+    step.require_filled()
+    return buffers.drain()

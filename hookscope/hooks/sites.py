@@ -1,0 +1,74 @@
+"""The places in a model that can be read, by name."""
+
+import re
+from collections.abc import Iterable
+
+from hookscope.errors import HookscopeError
+from hookscope.layers import Key, Layers, resolve_layers
+from hookscope.model.blocks import Stack, match_modules
+
+SiteNames = str | Iterable[str]
+BRANCHES = ("attn", "mlp")  # what a block adds to the stream
+ATTENTION = "attention"  # each head's share of attention to a span
+
+
+def site_names(sites: SiteNames) -> list[str]:
+    return list(dict.fromkeys(site.strip() for site in (sites.split(",") if isinstance(sites, str) else sites)))
+
+
+class Sites:
+    """Some sites at some layers of one model. `modules` names the module behind each key that came from a glob."""
+
+    def __init__(self, stack: Stack, sites: SiteNames = "resid", layers: Layers = None) -> None:
+        self._stack = stack
+        self.modules: dict[Key, str] = {}
+        self.keys: list[Key] = []
+        chosen = resolve_layers(layers, stack.depth)
+        for site in site_names(sites):
+            if site == "final":
+                found = [(site, stack.depth)]
+            elif site == "resid":
+                found = [(site, layer) for layer in chosen]
+            elif site in (*BRANCHES, ATTENTION):
+                found = [(site, layer) for layer in chosen if layer > 0]
+            else:
+                found = self._match(site, chosen)
+            if not found:
+                raise HookscopeError(f"The site {site!r} has no value at the chosen layers. Block k makes layer k.")
+            self.keys += [key for key in found if key not in self.keys]
+        if not self.keys:
+            raise HookscopeError("The list of sites is empty. Choose from resid, attn, mlp, final or a module glob.")
+
+    @property
+    def deepest(self) -> int:
+        return max(layer for _, layer in self.keys)
+
+    @property
+    def attention_layers(self) -> list[int]:
+        return [layer for site, layer in self.keys if site == ATTENTION]
+
+    @property
+    def hooked(self) -> list[Key]:
+        """The keys that a hook can read: all but attention's shares, which no module gives."""
+        return [key for key in self.keys if key[0] != ATTENTION]
+
+    @property
+    def outside_blocks(self) -> bool:
+        return any(self._stack.layer_of(name) is None for name in self.modules.values())
+
+    def _match(self, glob: str, chosen: list[int]) -> list[Key]:
+        """A glob is one site if it matches one module a layer, else one site for each kind of module."""
+        stack = self._stack
+        order = {name: n for n, (name, _) in enumerate(stack.model.named_modules())}
+        found = []  # each module's name, kind and layer
+        for name in match_modules(stack.model, glob):
+            layer = stack.layer_of(name)
+            if layer is None:
+                found.append((name, name, 0 if order[name] < order[stack.names[0]] else stack.depth))
+            elif layer in chosen:
+                block = stack.names[layer - 1]
+                found.append((name, re.sub(r"\d+$", "*", block) + name.removeprefix(block), layer))
+        one_a_layer = len({layer for _, _, layer in found}) == len(found)
+        modules = {(glob if one_a_layer else kind, layer): name for name, kind, layer in found}
+        self.modules |= modules
+        return list(modules)

@@ -1,0 +1,207 @@
+"""Every use of a private or changing API of torch, transformers and accelerate. After an upgrade, look here first."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from hookscope.overrides import replaced
+
+# The names under which models take and return their cache.
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "past_key_value", "state")
+_KNOWN_PACKAGES = ("hookscope", "transformers", "accelerate")
+
+
+# torch
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def child_names(module: nn.Module) -> list[str]:
+    """Unlike `named_children`, with a name for each place of a module that is used twice."""
+    return list(module._modules)
+
+
+def like_sequence(sample: Sequence[Any], items: list[Any]) -> Any:
+    """A list, tuple or named tuple of the sample's type."""
+    return getattr(sample, "_make", type(sample))(items)
+
+
+def foreign_hooks(model: nn.Module) -> list[Callable[..., Any]]:
+    """Forward hooks, global ones too, other than ours and the idle ones that transformers leaves behind."""
+    hooks = [*nn.modules.module._global_forward_hooks.values(), *nn.modules.module._global_forward_pre_hooks.values()]
+    for module in model.modules():
+        hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    return [hook for hook in map(_unwrapped, hooks) if _is_foreign(hook)]
+
+
+def patched_forwards(model: nn.Module) -> list[Callable[..., Any]]:
+    """What somebody else has put in the place of a module's own `forward`."""
+    patches = []
+    for module in model.modules():
+        for name in ("forward", "_old_forward"):  # accelerate keeps the one that it wraps under the second
+            if name in vars(module):
+                function = _unwrapped(vars(module)[name])
+                if function is not _unwrapped(type(module).forward) and _is_foreign(function):
+                    patches.append(function)
+    return patches
+
+
+def _unwrapped(function: Any) -> Any:
+    """The function inside partials, methods and our own wrappers. Somebody else's wrapper may change the result."""
+    while True:
+        code = getattr(function, "__globals__", {}).get("__name__", "torch")
+        inner = getattr(function, "func", None) or getattr(function, "__func__", None)
+        if inner is None and code.split(".")[0] in (*_KNOWN_PACKAGES, "torch"):
+            inner = getattr(function, "__wrapped__", None)
+        if inner is None:
+            return function
+        function = inner
+
+
+def _is_foreign(function: Any) -> bool:
+    home = getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", None) or ""
+    return home.split(".")[0] not in _KNOWN_PACKAGES
+
+
+def cpu_flash_attention(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """The kernel behind `scaled_dot_product_attention` on a CPU, which also gives the scores' log-sum-exp."""
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return kernel(query, keys, values, 0.0, causal, attn_mask=mask, scale=scale)
+
+
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+def rounds_float32_products(device: torch.device) -> bool:
+    """Whether TF32 is on. Once it was set through `fp32_precision`, the older getter raises."""
+    if device.type != "cuda":
+        return False
+    if hasattr(torch.backends.cuda.matmul, "fp32_precision"):
+        return torch.backends.cuda.matmul.fp32_precision not in ("ieee", "none")
+    return torch.get_float32_matmul_precision() != "highest"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a Mac it is a plain RuntimeError."""
+    on_mac = isinstance(error, RuntimeError) and "MPS backend out of memory" in str(error)
+    return on_mac or isinstance(error, torch.OutOfMemoryError)
+
+
+# transformers
+
+
+def name_or_path(config: Any) -> str:
+    return str(getattr(config, "_name_or_path", "") or "")
+
+
+def commit_hash(config: Any) -> str | None:
+    """Only older versions of transformers keep it."""
+    return getattr(config, "_commit_hash", None)
+
+
+def attention_implementation(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def attention_replaced(config: Any, name: str) -> AbstractContextManager[None]:
+    """For this config alone: the public setter also changes those inside it, such as a vision tower's."""
+    return replaced(config, "_attn_implementation_internal", name)
+
+
+def is_stateful(module: nn.Module) -> bool:
+    return getattr(module, "_is_stateful", False)
+
+
+def build_from_config(model_class: Any, config: Any, trust_remote_code: bool) -> nn.Module:
+    if hasattr(model_class, "from_config"):
+        return model_class.from_config(config, trust_remote_code=trust_remote_code)
+    return model_class._from_config(config)
+
+
+def checkpoints_unmapped() -> AbstractContextManager[None]:
+    """transformers converts even the weights that stay on disk, and a mapped file would stay resident to the end."""
+    from transformers import modeling_utils
+
+    def opened(*args: Any, **kwargs: Any) -> Any:
+        if "backend" in kwargs:
+            kwargs["backend"] = "pread"
+        return safe_open(*args, **kwargs)
+
+    return replaced(modeling_utils, "safe_open", opened)
+
+
+class RecurrentState:
+    """A transformers cache in which one module keeps its convolution's window and its recurrent state."""
+
+    def __init__(self, cache: Any, layer: int) -> None:
+        self.cache, self._layer = cache, layer
+
+    @staticmethod
+    def supported() -> bool:
+        from transformers import DynamicCache
+
+        return hasattr(DynamicCache, "get_recurrent_state")
+
+    @classmethod
+    def empty(cls, config: Any, layer: int) -> "RecurrentState":
+        from transformers import DynamicCache
+
+        return cls(DynamicCache(config=config), layer)
+
+    @classmethod
+    def joined(cls, states: Sequence["RecurrentState"]) -> "RecurrentState":
+        """A batch with a row for each of the states."""
+        joined = states[0].copy()
+        for kind, held in joined._tensors().items():
+            for number, tensor in held.items():
+                if tensor is not None:
+                    held[number] = torch.cat([state._tensors()[kind][number] for state in states])
+        return joined
+
+    @property
+    def has_room(self) -> bool:
+        """Whether the config made this layer of the cache one for recurrent state."""
+        return self._layer < len(self.cache.layers) and hasattr(self.cache.layers[self._layer], "conv_states")
+
+    def copy(self) -> "RecurrentState":
+        cache = copy.copy(self.cache)
+        cache.layers = list(cache.layers)
+        cache.layers[self._layer] = copy.deepcopy(cache.layers[self._layer])
+        return RecurrentState(cache, self._layer)
+
+    def keep_rows(self, rows: Sequence[int]) -> None:
+        for held in self._tensors().values():
+            held.update({number: tensor[list(rows)] for number, tensor in held.items() if tensor is not None})
+
+    def recurrent_tensors(self) -> list[Tensor]:
+        return [tensor for tensor in self._tensors()["recurrent"].values() if tensor is not None]
+
+    def _tensors(self) -> dict[str, dict[int, Any]]:
+        layer = self.cache.layers[self._layer]
+        return {"convolution": layer.conv_states, "recurrent": layer.recurrent_states}
+
+
+# accelerate
+
+
+@contextmanager
+def weights_held(module: nn.Module | None, *, recurse: bool = True) -> Iterator[None]:
+    """Read a module's offloaded weights once for many calls, and drop them after."""
+    with ExitStack() as held:
+        for inner in () if module is None else module.modules() if recurse else [module]:
+            wrapper: Any = getattr(inner, "_hf_hook", None)
+            if getattr(wrapper, "offload", False):
+                held.callback(wrapper.post_forward, inner, None)
+                wrapper.pre_forward(inner)
+                held.enter_context(replaced(wrapper, "offload", False))
+        yield

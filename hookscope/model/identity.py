@@ -1,0 +1,123 @@
+"""What tells one model from another, so that a run never mixes two."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from huggingface_hub import constants
+from safetensors import safe_open
+from torch import nn
+
+from hookscope.model import compat
+from hookscope.model.blocks import Stack
+
+# Entries of a config that change no state.
+_INERT = ("transformers_version", "architectures", "use_cache", "dtype", "torch_dtype", "output_", "return_dict", "_")
+# What a PEFT layer does with its adapters' weights.
+_ADAPTER_STATE = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
+
+
+def describe(stack: Stack) -> dict[str, Any]:
+    """The model, as a manifest names it."""
+    config = getattr(stack.model, "config", None)
+    name = compat.name_or_path(config)
+    return {
+        "name": name or type(stack.model).__name__,
+        "revision": compat.commit_hash(config) or _cached_commit(name, stack.model),
+        "type": getattr(config, "model_type", None),
+        "depth": stack.depth,
+    }
+
+
+def autocast_dtype(device: torch.device) -> str | None:
+    if not (torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)):
+        return None
+    return str(torch.get_autocast_dtype(device.type)).removeprefix("torch.")
+
+
+def settings_digest(stack: Stack) -> str:
+    """Of all that changes a loaded model's numbers, its weights aside: config, adapters, hooks and patches."""
+    config = stack.config.to_dict() if stack.config is not None else {}
+    adapted = [module for module in stack.model.modules() if "merged_adapters" in vars(module)]
+    added_code = compat.foreign_hooks(stack.model) + compat.patched_forwards(stack.model)
+    settings = {
+        "config": {name: value for name, value in config.items() if not name.startswith(_INERT)},
+        "adapters": [[getattr(layer, name, None) for name in _ADAPTER_STATE] for layer in adapted],
+        "code": [getattr(function, "__qualname__", type(function).__name__) for function in added_code],
+    }
+    return hashlib.sha256(json.dumps(settings, default=str).encode()).hexdigest()
+
+
+def sampled_weights_digest(model: nn.Module) -> str:
+    """Cheap enough for every call, but blind to a small edit."""
+    digest = hashlib.sha256()
+    for weight in model.parameters():
+        if not weight.is_meta:
+            sample = weight.detach().flatten()[:: weight.numel() // 16 + 1]
+            digest.update(sample.cpu().float().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def weights_digest(model: nn.Module) -> str:
+    """Of every byte of every weight, offloaded ones too."""
+    digest = xxhash.xxh3_128()
+    for module in model.modules():
+        with compat.weights_held(module, recurse=False):
+            for weight in module.parameters(recurse=False):
+                if not weight.is_meta:
+                    digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def sampled_folder_digest(folder: Path) -> str:
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in _configs(folder)))
+    for path in _weight_files(folder):
+        with path.open("rb") as file:
+            for start in range(0, path.stat().st_size, path.stat().st_size // 256 + 1):
+                file.seek(start)
+                digest.update(file.read(4096))
+    return digest.hexdigest()
+
+
+def folder_digest(*folders: Path) -> str:
+    """Of every byte of the weights and configs."""
+    digest = xxhash.xxh3_128()
+    for path in (path for folder in folders for path in _configs(folder) + _weight_files(folder)):
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)  # type: ignore[arg-type, return-value]
+    return digest.hexdigest()
+
+
+def _configs(folder: Path) -> list[Path]:
+    return [path for path in (folder / "config.json", folder / "adapter_config.json") if path.exists()]
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))
+
+
+def _cached_commit(name: str, model: nn.Module) -> str | None:
+    """transformers forgets the commit that it loaded. It is the one in the hub's cache that has these weights."""
+    snapshots = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}" / "snapshots"
+    if not name or Path(name).exists() or not snapshots.is_dir():
+        return None
+    return next((commit.name for commit in sorted(snapshots.iterdir()) if _has_weights_of(commit, model)), None)
+
+
+def _has_weights_of(snapshot: Path, model: nn.Module) -> bool:
+    """By the first row of some matrices. Wrappers and heads put a prefix before a checkpoint's names."""
+    matrices = [(name, weight) for name, weight in model.named_parameters() if weight.ndim == 2 and not weight.is_meta]
+    matrices, compared = matrices[:: len(matrices) // 8 + 1], 0
+    for path in snapshot.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            stored = set(file.keys())
+            for name, weight in matrices:
+                parts = name.replace(".base_layer", "").split(".")
+                for ending in stored.intersection(".".join(parts[n:]) for n in range(len(parts))):
+                    if not torch.equal(file.get_slice(ending)[:1].to(weight.dtype), weight[:1].cpu()):
+                        return False
+                    compared += 1
+    return compared > 0

@@ -1,0 +1,185 @@
+"""Open a model: its shape and tokenizer at once, its weights only when the input has passed."""
+
+import json
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import nn
+
+from hookscope.errors import HookscopeError, first_line, listing
+from hookscope.model import compat, identity, streaming
+from hookscope.model.blocks import Stack, find_stack
+from hookscope.model.spec import ModelSpec
+from hookscope.options import Options
+
+Model = nn.Module | str | Path
+
+
+class Source:
+    """A loaded model, a hub name or a folder. `outline` has the model's structure, maybe without weights."""
+
+    def __init__(self, model: Model, tokenizer: Any, options: Options) -> None:
+        self._options, self._tokenizer = options, tokenizer
+        self._hub = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
+        self._name: str | None = None  # of the checkpoint
+        self._adapter: Path | None = None  # a PEFT folder, which goes on top of it
+        if isinstance(model, str | Path):
+            self.outline = find_stack(self._open(model), options.blocks)
+        else:
+            for name in ("dtype", "device", "revision", "stream_weights"):
+                if getattr(options, name):
+                    raise HookscopeError(f"{name}= applies to loading. Pass a name or folder, or leave it out.")
+            self.outline = find_stack(model, options.blocks)
+        self.spec = ModelSpec.of(self.outline)
+
+    @property
+    def came_loaded(self) -> bool:
+        return self._name is None
+
+    def _open(self, model: str | Path) -> nn.Module:
+        path = Path(model).expanduser()
+        self._name = str(path) if path.exists() or isinstance(model, Path) else model
+        self._device = _checked_device(self._options.device)
+        with _explained(self._name):
+            if (path / "adapter_config.json").is_file():
+                self._adapter = path
+                if not (path / "config.json").exists():
+                    self._name = json.loads((path / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
+            config = transformers.AutoConfig.from_pretrained(self._name, **self._hub)
+            self._class = _model_class(config)
+            with torch.device("meta"):
+                return compat.build_from_config(self._class, config, self._options.trust_remote_code)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if self._tokenizer is not None and not isinstance(self._tokenizer, str | Path):
+            return self._tokenizer
+        name, hub = self._tokenizer, {}
+        if not name and self._adapter and (self._adapter / "tokenizer_config.json").exists():
+            name = self._adapter
+        if not name:
+            name, hub = compat.name_or_path(getattr(self.outline.model, "config", None)), self._hub
+        if not name:
+            raise HookscopeError("Text needs a tokenizer, and this model names none. Pass tokenizer=, or token ids.")
+        with _explained(f"the tokenizer of {name}"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
+        added = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else ()
+        if len(tokenizer) <= len(added) + 1:  # transformers makes an empty one without files
+            raise HookscopeError(f"{name} has no tokenizer files. Save the tokenizer beside the model, or pass ids.")
+        return tokenizer
+
+    @property
+    def known_special_ids(self) -> list[int]:
+        """Those of the tokenizer, if one is at hand. None is loaded for this."""
+        return list(getattr(vars(self).get("tokenizer", self._tokenizer), "all_special_ids", []))
+
+    @cached_property
+    def stack(self) -> Stack:
+        """The model with its weights."""
+        if self._name is None:
+            return self.outline
+        options = self._options
+        dtype = options.dtype or ("float32" if self._device == "cpu" else "auto")
+        extra: dict[str, Any] = {"dtype": dtype if dtype == "auto" else getattr(torch, dtype)}
+        if getattr(self.outline.config, "attn_logit_softcapping", None):
+            extra["attn_implementation"] = "eager"  # the only one that caps everywhere
+        spill = None
+        if options.stream_weights or self._device != "cpu":
+            spill = tempfile.TemporaryDirectory(prefix="hookscope-")  # for weights that loading has to convert
+            extra |= {"offload_folder": spill.name, "device_map": self._device}
+        if options.stream_weights:
+            streaming.check_room(self.outline, dtype)
+            extra["device_map"] = streaming.device_map(self.outline, self._device)
+        with _explained(self._name), compat.checkpoints_unmapped() if options.stream_weights else nullcontext():
+            model, report = self._class.from_pretrained(self._name, output_loading_info=True, **self._hub, **extra)
+        if spill:
+            weakref.finalize(model, spill.cleanup)
+        _guard_missing_weights(find_stack(model, options.blocks), sorted(report["missing_keys"]), self._name)
+        if self._adapter and str(self._adapter) != self._name:  # beside its base, transformers has loaded it
+            model = _with_adapter(model, self._adapter)
+        return find_stack(model, options.blocks)
+
+    @cached_property
+    def about(self) -> dict[str, Any]:
+        """The model as a manifest names it: by its commit on the hub, or by hashes that are quick to take."""
+        about = identity.describe(self.outline)
+        if self._name is None:
+            about["weights_sha256"] = identity.sampled_weights_digest(self.outline.model)
+            about["settings_sha256"] = identity.settings_digest(self.outline)
+        elif Path(self._name).is_dir():
+            about["weights_sha256"] = identity.sampled_folder_digest(Path(self._name))
+        else:
+            config = transformers.utils.cached_file(self._name, "config.json", revision=self._options.revision)
+            about["revision"] = Path(config).parent.name
+        if self._adapter:
+            about["adapter"] = str(self._adapter)
+            about["adapter_sha256"] = identity.sampled_folder_digest(self._adapter)
+        return about
+
+    @cached_property
+    def exact_about(self) -> dict[str, Any]:
+        """With a hash of every weight that no commit vouches for. A run that can be resumed needs that."""
+        if self._name is None:
+            return self.about | {"weights_xxh3": identity.weights_digest(self.outline.model)}
+        folders = [folder for folder in (Path(self._name), self._adapter) if folder and folder.is_dir()]
+        return self.about | ({"weights_xxh3": identity.folder_digest(*folders)} if folders else {})
+
+
+def _guard_missing_weights(stack: Stack, missing: list[str], name: str) -> None:
+    """transformers fills in random weights. Outside the blocks that matters only if their module comes to run."""
+
+    def refuse(keys: list[str], *_: Any) -> None:
+        raise HookscopeError(f"{name} lacks weights that its config names ({listing(keys, 3)}). Check it.")
+
+    if in_blocks := [key for key in missing if stack.layer_of(key)]:
+        refuse(in_blocks)
+    for key in missing:
+        stack.model.get_submodule(key.rpartition(".")[0]).register_forward_pre_hook(partial(refuse, [key]))
+
+
+def _with_adapter(model: nn.Module, folder: Path) -> nn.Module:
+    try:
+        from peft import PeftModel
+    except ImportError:
+        raise HookscopeError(f"{folder} holds an adapter, which needs PEFT. Run: pip install peft") from None
+    with _explained(str(folder)):
+        return PeftModel.from_pretrained(model, str(folder)).eval()
+
+
+def _checked_device(device: Any) -> str:
+    if device in (None, "auto"):
+        return "auto" if torch.accelerator.is_available() else "cpu"
+    try:
+        return str(torch.empty(1, device=device).device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise HookscopeError(f"Cannot use the device {device!r} ({first_line(error)}). Try cpu.") from None
+
+
+def _model_class(config: Any) -> Any:
+    remote = getattr(config, "auto_map", None) and not type(config).__module__.startswith("transformers.")
+    if remote:
+        causal = "AutoModelForCausalLM" in config.auto_map
+    elif saved := getattr(transformers, (config.architectures or [""])[0], None):
+        return saved
+    else:
+        causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if causal else transformers.AutoModel
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, ImportError, RuntimeError, TypeError, SafetensorError) as error:
+        remedy = "Give a model's name on the Hugging Face hub, or a folder written by save_pretrained."
+        if "trust_remote_code" in str(error):
+            remedy = "It needs its own code: read that, then pass --trust-remote-code (trust_remote_code=True)."
+        raise HookscopeError(f"Cannot load {name}: {first_line(error).rstrip('.')}. {remedy}") from error

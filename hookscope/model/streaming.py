@@ -1,0 +1,46 @@
+"""Leave a model's large weights on disk, to be read when their turn comes."""
+
+import shutil
+import tempfile
+from typing import Any
+
+import torch
+from torch import nn
+
+from hookscope.errors import HookscopeError
+from hookscope.memory import format_bytes
+from hookscope.model.blocks import Stack
+
+
+def device_map(outline: Stack, device: str) -> dict[str, str]:
+    """Blocks, embeddings and the head stay on disk; the small rest is loaded."""
+    model: Any = outline.model
+    if device == "auto":
+        device = str(torch.accelerator.current_accelerator())
+    large = [*outline.blocks, model.get_input_embeddings(), model.get_output_embeddings()]
+    places: dict[str, str] = {}
+
+    def place(module: nn.Module, name: str) -> None:
+        if module in large or not any(inner in large for inner in module.modules()):
+            places[name] = "disk" if module in large else device
+            return
+        for part, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            places[f"{name}.{part}".lstrip(".")] = device
+        for part, child in module.named_children():
+            place(child, f"{name}.{part}".lstrip("."))
+
+    place(model, "")
+    return places
+
+
+def check_room(outline: Stack, dtype: str) -> None:
+    """transformers stacks a mixture's experts into one tensor as it loads, and writes that to a temporary folder."""
+    weights = [item for block in outline.blocks for item in block.named_parameters()]
+    experts = [weight for name, weight in weights if weight.ndim == 3 and "expert" in name]
+    needed = sum(weight.numel() * getattr(torch, dtype, weight.dtype).itemsize for weight in experts)
+    free = shutil.disk_usage(tempfile.gettempdir()).free
+    if needed > free:
+        raise HookscopeError(
+            f"Streaming this model copies its experts, {format_bytes(needed)}, to {tempfile.gettempdir()}, which has "
+            f"{format_bytes(free)} free. Set TMPDIR to a larger disk, or halve the copy with --dtype bfloat16."
+        )

@@ -1,0 +1,1 @@
+"""Activations, and the folder that holds a run."""

@@ -1,1 +1,0 @@
-"""Activations and the run folder. Knows safetensors."""

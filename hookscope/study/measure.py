@@ -1,0 +1,173 @@
+"""Run a design on one model: states, then log-probabilities and answers, then edits. Each step can be resumed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from hookscope.engine.engine import Engine
+from hookscope.engine.job import Row
+from hookscope.engine.logprobs import score_rows
+from hookscope.errors import HookscopeError, first_line
+from hookscope.generating import reply_to
+from hookscope.hooks.harness import active_interventions
+from hookscope.inputs.asking import ask
+from hookscope.inputs.chats import has_template
+from hookscope.inputs.encoding import Encoder
+from hookscope.inputs.prompts import Prompt
+from hookscope.model.head import require_head
+from hookscope.model.loading import Source
+from hookscope.options import Options
+from hookscope.progress import bar
+from hookscope.runs.extraction import run_extraction, stored_date
+from hookscope.runs.files import write_json
+from hookscope.runs.team import Team
+from hookscope.runs.writer import RunWriter
+from hookscope.study import stored
+from hookscope.study.causal import EDITS, CausalTest
+from hookscope.study.design import Design, Trial
+
+_ANSWERS_AT_ONCE = 192  # between two saves
+_ANY_ANSWER = "?"  # for a task without one, since edits are measured where an answer would start
+
+
+@dataclass
+class Settings:
+    options: Options
+    max_new_tokens: int
+    causal: bool
+    command: str | None
+    team: Team
+
+
+class Measurement:
+    def __init__(self, source: Source, design: Design, settings: Settings, writer: RunWriter) -> None:
+        """Everything that can be wrong with the tasks shows here, before the weights are loaded."""
+        require_head(source.outline)
+        self._source, self._settings, self._writer, self._team = source, settings, writer, settings.team
+        self._folder: Path = writer.folder
+        self._chat = has_template(source.tokenizer)
+        self._interventions = active_interventions(source.outline)
+        earlier = writer.check({}) if self._team.leads else None
+        self._first_release = self._team.agreed(earlier is not None and "design_sha256" not in earlier["options"])
+        self._design = replace(design, token_length=self._token_length) if self._first_release else design
+        date = self._team.agreed(stored_date(writer, {}) if self._team.leads else None)
+        options = replace(settings.options, tokens="last", sites="resid")
+        self._encoder = Encoder(source, options, date=date, remedy_for_length="Shorten the task.")
+
+        trials = self._design.trials
+        self._prompts = dict(zip((trial.key for trial in trials), self._encode(trials, with_answer=False)))
+        self._asked = [trial for trial in trials if trial.condition != "control2"]
+        answered = [trial for trial in self._asked if trial.task.gold or settings.causal]
+        self._answered = dict(zip((trial.key for trial in answered), self._encode(answered, with_answer=True)))
+
+    def run(self) -> None:
+        settings, options = self._settings, self._settings.options
+        prompts = (
+            Prompt(self._prompts[trial.key].ids, trial.task.place, trial.record()) for trial in self._design.trials
+        )
+        ours = {} if self._first_release else {"design_sha256": self._design.digest(), "date": self._encoder.date_used}
+        acts = run_extraction(self._source, prompts, options, self._team, self._writer, self._encoder.date, **ours)
+
+        answers = stored.read_answers(self._folder, mend=True)
+        if answers.max_new_tokens not in (0, settings.max_new_tokens):
+            raise HookscopeError(
+                f"{self._folder} holds a different run: max_new_tokens was {answers.max_new_tokens}, now "
+                f"{settings.max_new_tokens}. Choose another folder, or start anew with --overwrite (overwrite=True)."
+            )
+        if self._team.leads:
+            setup = stored.Setup(**self._design.about(), chat=self._chat, command=settings.command)
+            write_json(self._folder / "study.json", msgspec.to_builtins(setup))
+        try:
+            with Engine.on(self._source.stack, options.plan, options.chunk_tokens, frugal=False) as engine:
+                self._answer(engine, {(row.task, row.condition): row for row in answers.rows})
+                if settings.causal:
+                    self._edit(engine, acts.sites.get("resid", acts.layers))
+        except (RuntimeError, ValueError, MemoryError) as error:
+            raise HookscopeError(
+                f"The study stopped ({first_line(error)}). Its states are safe in {self._folder}; the same "
+                "command goes on from there, and `hookscope report` uses what is finished."
+            ) from error
+
+    def _token_length(self, text: str) -> int:
+        return len(self._source.tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=False)) or 1
+
+    def _encode(self, trials: Sequence[Trial], with_answer: bool) -> list[Row]:
+        def prompt(trial: Trial) -> Prompt:
+            place = f"{trial.task.place}, under the condition {trial.condition!r}"
+            return ask(trial.messages, self._chat, place, (trial.task.gold or _ANY_ANSWER) if with_answer else None)
+
+        return self._encoder.rows(map(prompt, trials)) if trials else []
+
+    def _answer(self, engine: Engine, done: dict[tuple[str, str], stored.Answer]) -> None:
+        """The pieces are the same in every attempt, so that a resumed study gives what an unbroken one does."""
+        team, new_tokens = self._team, self._settings.max_new_tokens
+
+        def finished(trial: Trial) -> bool:
+            return trial.key in done and (done[trial.key].answer is not None or not new_tokens)
+
+        pieces = [self._asked[n : n + _ANSWERS_AT_ONCE] for n in range(0, len(self._asked), _ANSWERS_AT_ONCE)]
+        shown = self._settings.options.progress and team.leads
+        with bar(shown, "Answering", len(self._asked), "answers", sum(map(finished, self._asked))) as advance:
+            for number, trials in enumerate(pieces):
+                if team.takes(number) and not all(map(finished, trials)):
+                    entries = self._scored(engine, trials)
+                    if new_tokens:
+                        rows, tokenizer = [self._prompts[trial.key] for trial in trials], self._source.tokenizer
+                        count = lambda rows: advance(rows * team.size)  # noqa: E731
+                        replies = reply_to(engine, tokenizer, rows, new_tokens, self._interventions, advance=count)
+                        for trial, entry, reply in zip(trials, entries, replies):
+                            entry.answer, entry.cut_off = reply.text.strip(), reply.cut_off
+                            entry.thought, entry.still_thinking = reply.thought, reply.still_thinking
+                            entry.correct = trial.task.is_right(entry.answer)
+                    else:
+                        advance(len(trials) * team.size)
+                    stored.write_piece(self._folder, "answers", number, stored.Answers(new_tokens, entries))
+        team.wait()
+        if team.leads:
+            rows = {(row.task, row.condition): row for row in stored.read_answers(self._folder, mend=True).rows}
+            whole = stored.Answers(new_tokens, [rows[trial.key] for trial in self._asked])
+            stored.write_whole(self._folder, "answers", whole)
+        team.wait()
+
+    def _scored(self, engine: Engine, trials: list[Trial]) -> list[stored.Answer]:
+        keys = [trial.key for trial in trials if trial.task.gold]
+        scores = score_rows(engine, [self._answered[key] for key in keys], self._interventions)
+        logprobs = {key: value for key, value in zip(keys, scores.logprob.tolist()) if math.isfinite(value)}
+        return [
+            stored.Answer(
+                task=trial.task.name,
+                condition=trial.condition,
+                expected=trial.task.answer,
+                logprob=logprobs.get(trial.key),
+                answer=None,
+                correct=None,
+                cut_off=None,
+                seen=self._source.tokenizer.decode(self._prompts[trial.key].ids.tolist()),
+            )
+            for trial in trials
+        ]
+
+    def _edit(self, engine: Engine, layers: list[int]) -> None:
+        team, tasks = self._team, sorted(self._design.tasks, key=lambda task: task.name)
+        earlier = stored.read_causal(self._folder, mend=True)
+        todo = [n for n, task in enumerate(tasks) if earlier is None or task.name not in earlier.tasks]
+        if own := [n for n in todo if team.takes(n)]:
+            rows = {
+                name: [self._answered[task.name, name] for task in tasks] for name in ("bare", "context", "control")
+            }
+            clusters = [task.cluster for task in tasks]
+            test = CausalTest(engine, rows, clusters, layers, self._design.seed, self._interventions)
+            shown = self._settings.options.progress and team.leads
+            with bar(shown, "Editing", len(tasks), "tasks", len(tasks) - len(todo)) as advance:
+                for n in own:
+                    effects = {tasks[n].name: test.effects(n, scored=tasks[n].gold is not None)}
+                    stored.write_piece(self._folder, "causal", n, stored.Causal(layers, list(EDITS), effects))
+                    advance(team.size)
+        team.wait()
+        if team.leads and (whole := stored.read_causal(self._folder, mend=True)):
+            whole.tasks = dict(sorted(whole.tasks.items()))
+            stored.write_whole(self._folder, "causal", whole)
+        team.wait()

@@ -1,0 +1,155 @@
+"""Each intervention, through every way of running a model, against plain hooks on each prompt alone."""
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    EXACT,
+    HIDDEN,
+    alone,
+    blinded,
+    changed,
+    greedy_by_hand,
+    logprobs_of,
+    padded,
+    random_ids,
+    tiny,
+    tokens_through,
+    worst,
+)
+
+import hookscope
+from hookscope import HookscopeError
+
+STEM = random_ids(12)
+PROMPTS = [STEM + random_ids(5), STEM + random_ids(5), STEM[:9], random_ids(14)]
+SPANS = [(2, 5), (3, 9), (2, 5), (1, 2)]
+ANSWER = [20, 30, 40]
+VECTORS = torch.randn(4, HIDDEN, generator=torch.Generator().manual_seed(0))
+
+
+def assert_all_ways_agree(model, intervention, by_hand):
+    """`by_hand(n)` is a context manager that does to row n what the intervention should."""
+    states, logprobs, replies = [], [], []
+    for n, prompt in enumerate(PROMPTS):
+        with by_hand(n):
+            states.append(alone(model, [prompt])[0, -1])
+            logprobs.append(logprobs_of(model, prompt, ANSWER))
+            replies.append(greedy_by_hand(model, prompt, 4, ends=()))
+    model.generation_config.eos_token_id = None
+    with intervention, torch.no_grad():
+        for plan in ("auto", "padded"):
+            options = {"plan": plan, "chunk_tokens": 7 if plan == "auto" else None}
+            assert worst(hookscope.extract(model, PROMPTS, **options).layer(-1), torch.stack(states)) < EXACT
+            scores = hookscope.score(model, PROMPTS, [ANSWER] * 4, **options)
+            assert np.stack(scores.per_token) == pytest.approx(np.stack(logprobs), abs=EXACT)
+            assert [reply.ids for reply in hookscope.generate(model, PROMPTS, 4, **options)] == replies
+        for side in ("left", "right"):
+            with hookscope.capture(model) as cap:
+                model(**padded(PROMPTS, side))
+            assert worst(cap.activations.layer(-1), torch.stack(states)) < EXACT
+        for cache in (True, False):
+            found = model.generate(**padded(PROMPTS, "left"), max_new_tokens=4, use_cache=cache)
+            assert found[:, -4:].tolist() == replies
+
+
+@pytest.mark.parametrize("site", ["resid", "attn", "mlp"])
+@pytest.mark.parametrize("tokens", ["all", "last", "last:3", "from-last", "span", "span-last"])
+def test_steer(model, tokens, site):
+    block = model.model.layers[1]
+
+    def by_hand(n):
+        length, (start, stop) = len(PROMPTS[n]), SPANS[n]
+        ranges = {"all": (0, None), "last": (length - 1, length), "last:3": (length - 3, length)}
+        ranges |= {"from-last": (length - 1, None), "span": (start, stop), "span-last": (stop - 1, stop)}
+        module = {"resid": block, "attn": block.self_attn, "mlp": block.mlp}[site]
+        return changed(module, *ranges[tokens], lambda state: state + 2 * VECTORS[n])
+
+    spans = SPANS if "span" in tokens else None
+    steering = hookscope.steer(model, layer=2, vector=VECTORS, scale=2, tokens=tokens, spans=spans, site=site)
+    assert_all_ways_agree(model, steering, by_hand)
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2", "qwen3_5_text"])
+def test_patch_with_a_vector_for_each_token(family):
+    model, states = tiny(family), [torch.randn(stop - start, HIDDEN) for start, stop in SPANS]
+    patching = hookscope.patch(model, layer=1, state=states, tokens="span", spans=SPANS)
+    expected = []
+    for prompt, span, state in zip(PROMPTS, SPANS, states):
+        with changed(model.model.layers[0], *span, lambda _, state=state: state):
+            expected.append((logprobs_of(model, prompt, ANSWER), greedy_by_hand(model, prompt, 4)))
+    with patching:
+        scores, replies = hookscope.score(model, PROMPTS, [ANSWER] * 4), hookscope.generate(model, PROMPTS, 4)
+    assert np.stack(scores.per_token) == pytest.approx(np.stack([one for one, _ in expected]), abs=EXACT)
+    assert [reply.ids for reply in replies] == [ids for _, ids in expected]
+
+
+@pytest.mark.parametrize(("layers", "since"), [(None, None), ([2, 3], 9), ([1], [9, 12, 8, 15])])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss"])
+def test_knock_out(family, layers, since):
+    model = tiny(family, "eager")
+
+    def by_hand(n):
+        first = SPANS[n][1] if since is None else np.broadcast_to(since, 4)[n]
+        return blinded(model, SPANS[n], first, layers and [layer - 1 for layer in layers])
+
+    assert_all_ways_agree(model, hookscope.knock_out(model, spans=SPANS, layers=layers, since=since), by_hand)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_knock_out_under_sdpa_with_a_span_of_text(family, tokenizer):
+    model, eager, ids = tiny(family, "sdpa"), tiny(family, "eager"), tokenizer.encode("one two three")
+    closed = torch.zeros(1, 1, 17, 17).masked_fill(torch.ones(17, 17).triu(1).bool(), -1e30)
+    closed[..., 8:, 5:8] = -1e30
+    expected = logprobs_of(eager, ids, ANSWER, attention_mask=closed)
+    with hookscope.knock_out(model, spans=["two"]):
+        found = hookscope.score(model, ["one two three"], [ANSWER], tokenizer=tokenizer).per_token[0]
+    with hookscope.knock_out(model, spans=[(5, 8)]):
+        assert logprobs_of(model, ids, ANSWER) == pytest.approx(expected, abs=EXACT)
+    assert found == pytest.approx(expected, abs=EXACT)
+
+
+def test_edits_and_knock_outs_nest():
+    model = tiny(attention="eager")
+    with blinded(model, (2, 5), 5), changed(model.model.layers[0], 0, None, lambda state: state + VECTORS[0]):
+        expected = alone(model, PROMPTS)[:, -1]
+    with hookscope.knock_out(model, spans=(2, 5)), hookscope.steer(model, layer=1, vector=VECTORS[0]):
+        assert worst(hookscope.extract(model, PROMPTS).layer(-1), expected) < EXACT
+
+
+def test_variants_share_the_tokens_and_blocks_before_their_edit(model):
+    for block, tokens in enumerate([50, 40 + 4 * 10]):
+        with tokens_through(model.model.layers[block].mlp) as seen:
+            hookscope.extract(model, [[5]])
+            with hookscope.patch(model, layer=1, state=VECTORS, tokens="span", spans=[(40, 41)] * 4):
+                seen.clear()
+                hookscope.extract(model, [random_ids(50)] * 4)
+        assert sum(seen) == tokens
+
+
+@pytest.mark.parametrize("family", ["mamba", "lfm2"])
+def test_knock_out_is_refused_where_tokens_mix_otherwise(family):
+    with pytest.raises(HookscopeError, match="cannot honour"), hookscope.knock_out(tiny(family), spans=(1, 2)):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("spans", "message"), [([(1, 2), (1, 30)], "Row 1: the span"), ([(1, 2)], "row 1 has no match")]
+)
+def test_bad_spans_name_their_row(model, spans, message):
+    with hookscope.knock_out(model, spans=spans):
+        with pytest.raises(HookscopeError, match=message):
+            hookscope.score(model, PROMPTS[:2], [ANSWER] * 2)
+        with pytest.raises(HookscopeError, match=message):
+            model(**padded(PROMPTS[:2]))
+
+
+@pytest.mark.parametrize("plan", ["auto", "padded"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss", "gpt2"])
+def test_the_site_attention_sums_eager_weights(family, plan):
+    model = tiny(family, "eager")
+    spans = [(9, 14), (3, 16), (2, 5), (8, 9)]
+    acts = hookscope.extract(model, PROMPTS, sites=("attention", "resid"), spans=spans, plan=plan, chunk_tokens=7)
+    for n, (prompt, (start, stop)) in enumerate(zip(PROMPTS, spans)):
+        weights = torch.cat(model(torch.tensor([prompt]), output_attentions=True).attentions).detach()
+        assert acts.tensor("attention")[n] == pytest.approx(weights[:, :, -1, start:stop].sum(-1), abs=1e-5)
