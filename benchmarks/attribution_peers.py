@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Collection
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -74,3 +75,22 @@ class Plain:
         lean = partial(self.model.forward, logits_to_keep=len(citer._response_ids) + 1, use_cache=False)
         with mock.patch.object(self.model, "forward", lambda labels, **batch: lean(**batch)):
             return citer.get_attributions(verbose=False)
+
+
+def patch_in_batches(model: Any, source: list[int], target: list[int], answer: list[int]) -> np.ndarray:
+    """Activation patching with plain hooks: a pass for each layer, with a row for each token. [layers, tokens]."""
+    modules, donors, tokens = [model.model.embed_tokens, *model.model.layers], {}, range(len(target))
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_hook(lambda own, _, out: donors.update({own: out[0]})))
+        model.model(torch.tensor([source]), use_cache=False)
+
+    def patch(module: Any, _args: Any, output: torch.Tensor) -> None:
+        output[tokens, tokens] = donors[module]
+
+    batch, found = torch.tensor([target + answer[:-1]] * len(target)), []
+    for module in modules:
+        with module.register_forward_hook(patch):
+            logits = model(batch, use_cache=False, logits_to_keep=len(answer)).logits
+        found.append(logits.log_softmax(-1)[:, range(len(answer)), answer].sum(1))
+    return torch.stack(found).numpy()

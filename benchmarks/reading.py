@@ -1,9 +1,17 @@
-"""Questions on passages, from a file with the columns task, topic, prompt, context and answer."""
+"""Questions on passages: made up, or from a file with the columns task, topic, prompt, context and answer."""
 
 import random
 from dataclasses import dataclass
 
 from hookscope.inputs.readers import read_records
+
+_FACTS = [
+    ("After a long quarrel among the salt traders of the coast, the town of {town} was founded in the year {answer}.", "When was {town} founded?", "year"),
+    ("The river that runs through {town}, and that floods its lower streets in most springs, is called the {answer}.", "Which river runs through {town}?", "name"),
+    ("The first mayor of {town} was a weaver named {answer}, who held the office through three hard winters.", "Who was the first mayor of {town}?", "name"),
+    ("A fire that began in a bakery destroyed the old market hall of {town} in {answer}, and it was never rebuilt.", "When did the market hall of {town} burn?", "year"),
+    ("Visitors come to {town} mostly for a hard and salty cheese, which the farmers there sell under the name {answer}.", "What is the cheese of {town} called?", "name"),
+]
 
 
 @dataclass
@@ -20,9 +28,33 @@ class Question:
         return "\n\n".join([*self.others[: self.place], self.passage, *self.others[self.place :]])
 
 
-def questions(path: str, count: int, others: int, half: str = "report") -> list[Question]:
+def read(path: str | None) -> list[dict[str, str]]:
+    return [row for _, row in read_records(path, ["prompt"])] if path else made_up()
+
+
+def made_up() -> list[dict[str, str]]:
+    """120 passages of five facts about a town that does not exist, with a question on each fact."""
+    rng, rows = random.Random(0), []
+
+    def name() -> str:
+        return "".join(rng.choice("bdgklmnrstv") + rng.choice("aeiou") for _ in range(3)).title()
+
+    for _ in range(120):
+        town = name()
+        facts = [
+            (sentence.format(town=town, answer=answer), question.format(town=town), answer)
+            for sentence, question, kind in _FACTS
+            for answer in [name() if kind == "name" else str(rng.randint(1100, 1900))]
+        ]
+        context = " ".join(sentence for sentence, _, _ in rng.sample(facts, len(facts)))
+        for n, (_, question, answer) in enumerate(facts):
+            rows.append({"task": f"{town}-{n}", "topic": town, "prompt": question, "context": context, "answer": answer})
+    return rows
+
+
+def questions(path: str | None, count: int, others: int, half: str = "report") -> list[Question]:
     """One question from each of `count` passages. The halves "tune" and "report" share no topic."""
-    rows = [row for _, row in read_records(path, ["prompt"])]
+    rows = read(path)
     topics = list(dict.fromkeys(row["topic"] for row in rows))[("tune", "report").index(half) :: 2]
     by_passage: dict[str, list[dict[str, str]]] = {}
     for row in rows:

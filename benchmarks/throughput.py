@@ -1,98 +1,135 @@
-"""Speed on many prompts against the usual way and the floor, and what `capture` adds to a forward pass.
+"""Speed on many prompts, against what a careful person would write and against the matrix products' floor.
 
-python benchmarks/throughput.py [--tasks reading.jsonl] [--repeats 3]
+python benchmarks/throughput.py extract|score|generate|hybrid|overhead [--no-onednn] [--tasks reading.jsonl]
 """
 
-import argparse
-import itertools
-import statistics
-import time
+import random
+from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import baselines
 import numpy as np
+import reading
+import timing
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from baselines import Prompts
+from transformers import AutoConfig, AutoModelForCausalLM
 
+import hookscope
 from hookscope.bench import ways
-from hookscope.bench.cases import worst_error
-from hookscope.inputs.readers import read_records
+from hookscope.bench.cases import SHAPES, worst_error
+
+Pairs = list[tuple[list[int], list[int]]]
 
 
-def mixed_lengths(rng: np.random.Generator, vocabulary: int) -> ways.Prompts:
+def mixed_lengths(vocabulary: int) -> Prompts:
     """96 prompts that share nothing, with log-normal lengths around 27."""
+    rng = np.random.default_rng(0)
     return [rng.integers(0, vocabulary, max(2, int(length))).tolist() for length in rng.lognormal(np.log(27), 1, 96)]
 
 
-def shared_contexts(rng: np.random.Generator, vocabulary: int) -> ways.Prompts:
+def shared_contexts(vocabulary: int) -> Pairs:
     """16 questions of 15 tokens, each bare and after two contexts of 200."""
-    contexts: ways.Prompts = [[], *rng.integers(0, vocabulary, (2, 200)).tolist()]
-    return [context + question for question in rng.integers(0, vocabulary, (16, 15)).tolist() for context in contexts]
+    rng = np.random.default_rng(1)
+    contexts: Prompts = [[], *rng.integers(0, vocabulary, (2, 200)).tolist()]
+    return [(context, question) for question in rng.integers(0, vocabulary, (16, 15)).tolist() for context in contexts]
 
 
-def from_tasks(path: str, model: str, count: int) -> ways.Prompts:
-    """The first tasks of a file, bare and with context, as the study words them."""
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    tasks = [task for _, task in itertools.islice(read_records(path, ["prompt"]), count)]
-    texts = [text for task in tasks for text in (task["prompt"], f"{task['context']}\n\n{task['prompt']}")]
-    chats = [[{"role": "user", "content": text}] for text in texts]
-    return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+def at_best_size(name: str, way: Callable[[int], Any], sizes: tuple[int, ...]) -> dict[str, Callable[[], Any]]:
+    """Each batch size gets one try."""
+    times, _ = timing.race({str(size): partial(way, size) for size in sizes}, 1)
+    best = int(min(times, key=times.__getitem__))
+    return {f"{name} of {best}": partial(way, best)}
 
 
-def race(runs: dict[str, Callable[[], Any]], repeats: int) -> tuple[dict[str, list[float]], dict[str, Any]]:
-    """Each way's times and result. They take turns, in alternating order."""
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    results = {}
-    for repeat in range(repeats):
-        for name in list(runs)[:: -1 if repeat % 2 else 1]:
-            start = time.perf_counter()
-            results[name] = runs[name]()
-            times[name].append(time.perf_counter() - start)
-    return times, results
+def race_for_states(model: Any, name: str, prompts: Prompts, rivals: dict[str, Any], repeats: int) -> timing.Times:
+    distinct = len({tuple(ids[: n + 1]) for ids in prompts for n in range(len(ids))})
+    runs = {"extract": partial(ways.extract, model, prompts), **rivals, "floor": partial(ways.floor, model, distinct)}
+    times, results = timing.race(runs, repeats)
+    error = max(worst_error(results["extract"].numpy(), results[rival].numpy()) for rival in rivals)
+    sizes = f"{len(prompts)} prompts, {sum(map(len, prompts)):,} tokens, {distinct:,} distinct"
+    timing.show(f"{name}: {sizes}; worst error {error:.0e}", times, "extract")
+    return times
 
 
-def ratios(over: list[float], under: list[float]) -> str:
-    values = [a / b for a, b in zip(over, under)]
-    return f"{statistics.median(values):.3f} ({min(values):.3f}-{max(values):.3f})"
+def extract(model: Any, _tokenizer: Any, args: Namespace) -> Any:
+    ways.extract(model, [[1, 2, 3]])
+    mixed, pairs = mixed_lengths(model.config.vocab_size), shared_contexts(model.config.vocab_size)
+    shared = [context + question for context, question in pairs]
+    on_mixed = at_best_size("sorted batches", partial(baselines.states_in_batches, model, mixed), (4, 8, 16))
+    on_shared = at_best_size("sorted batches", partial(baselines.states_in_batches, model, shared), (4, 16))
+    on_shared |= at_best_size("reused cache, batches", partial(baselines.states_with_reused_cache, model, pairs), (8, 16))
+    return {
+        "mixed": race_for_states(model, "mixed lengths", mixed, on_mixed, args.repeats),
+        "shared": race_for_states(model, "shared contexts", shared, on_shared, args.repeats),
+    }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tasks", help="a file with the columns prompt and context")
-    parser.add_argument("--limit", type=int, default=64, help="tasks to take from it")
-    parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    rng, vocabulary = np.random.default_rng(0), model.config.vocab_size
-    loads = {"mixed lengths": mixed_lengths(rng, vocabulary), "shared contexts": shared_contexts(rng, vocabulary)}
-    if args.tasks:
-        loads[args.tasks] = from_tasks(args.tasks, args.model, args.limit)
+def hybrid(_model: Any, _tokenizer: Any, args: Namespace) -> Any:
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES["qwen3.5-blocks"])).eval()
+    ways.extract(model, [[1, 2, 3]])
+    shared = [context + question for context, question in shared_contexts(model.config.vocab_size)]
+    rivals = at_best_size("sorted batches", partial(baselines.states_in_batches, model, shared), (2, 4, 16))
+    return race_for_states(model, "Qwen3.5's blocks, shared contexts", shared, rivals, args.repeats)
 
+
+def on_ten_passages(tokenizer: Any, path: str | None) -> tuple[Prompts, Prompts]:
+    """Each question after its passage, and its answer."""
+    rows = reading.read(path)
+    passages = random.Random(0).sample(list(dict.fromkeys(row["context"] for row in rows)), 10)
+    rows = [row for row in rows if row["context"] in passages]
+    chats = [[{"role": "user", "content": f"{row['context']}\n\n{row['prompt']}"}] for row in rows]
+    answers = [tokenizer.encode(row["answer"], add_special_tokens=False) for row in rows]
+    return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False), answers
+
+
+def score(model: Any, tokenizer: Any, args: Namespace) -> Any:
+    """Each question has its own answer and those of the next three."""
+    asked, golds = on_ten_passages(tokenizer, args.tasks)
+    prompts = [prompt for prompt in asked for _ in range(4)]
+    answers = [golds[(n + step) % len(golds)] for n in range(len(golds)) for step in range(4)]
+    hookscope.score(model, [[1]], [[2]])
+    on_some = partial(baselines.scores_in_batches, model, prompts[:32], answers[:32])
+    (name,) = at_best_size("sorted batches", on_some, (2, 4, 8, 16))
+    runs = {"score": lambda: hookscope.score(model, prompts, answers).logprob}
+    runs[name] = partial(baselines.scores_in_batches, model, prompts, answers, int(name.split()[-1]))
+    times, results = timing.race(runs, args.repeats)
+    timing.show(f"{len(prompts)} answers; worst difference {np.abs(results['score'] - results[name]).max():.0e}", times, "score")
+    return times
+
+
+def generate(model: Any, tokenizer: Any, args: Namespace) -> Any:
+    prompts, _ = on_ten_passages(tokenizer, args.tasks)
+    hookscope.generate(model, [[1]], 2)
+    runs = {"generate": lambda: [reply.ids for reply in hookscope.generate(model, prompts, 32, tokenizer=tokenizer)]}
+    runs["sorted batches of 16"] = partial(baselines.replies_in_batches, model, prompts, 32, 16)
+    times, results = timing.race(runs, args.repeats)
+    same = sum(ours == theirs for ours, theirs in zip(*results.values()))
+    timing.show(f"{len(prompts)} replies, {same} of them the same", times, "generate")
+    return times
+
+
+def overhead(model: Any, _tokenizer: Any, args: Namespace) -> Any:
+    """The proof, as a model's first call less its second; and what `capture` adds to a forward pass."""
     ways.usual(model, [[1, 2, 3]])
-    times, _ = race({"extract": partial(ways.extract, model, [[1, 2, 3]])}, 2)
-    print(f"the probe, once a model: {times['extract'][0] - times['extract'][1]:.2f} s")
-    for name, prompts in loads.items():
-        distinct = len({tuple(ids[: n + 1]) for ids in prompts for n in range(len(ids))})
-        runs: dict[str, Any] = {way: partial(getattr(ways, way), model, prompts) for way in ("usual", "extract")}
-        runs["floor"] = partial(ways.floor, model, distinct)
-        runs["default floor"] = partial(ways.linear_layers, model, distinct)
-        times, results = race(runs, args.repeats)
-        print(f"{name}: {len(prompts)} prompts, {sum(map(len, prompts)):,} tokens, {distinct:,} distinct")
-        print("  seconds:", ", ".join(f"{way} {statistics.median(values):.2f}" for way, values in times.items()))
-        print("  speed against usual:", ratios(times["usual"], times["extract"]))
-        print("  share of the floor:", ratios(times["floor"], times["extract"]))
-        print("  the same, on torch's default kernel:", ratios(times["default floor"], times["extract"]))
-        print(f"  worst error: {worst_error(results['extract'].numpy(), results['usual'].numpy()):.1e}")
-
+    hookscope.extract(AutoModelForCausalLM.from_pretrained(args.model, num_hidden_layers=1), [[1]])  # the imports
+    first, second = timing.race({"extract": partial(ways.extract, model, [[1, 2, 3]])}, 2)[0]["extract"]
+    print(f"the proof: {first - second:.2f} s")
+    found: dict[str, Any] = {"proof": first - second}
     for length in (32, 512):
-        prompts = rng.integers(0, vocabulary, (1, length)).tolist()
-        runs = {way: partial(getattr(ways, way), model, prompts) for way in ("forward", "capture")}
-        times, _ = race(runs, 10 * args.repeats)
-        print(f"capture against a bare forward, {length} tokens:", ratios(times["capture"], times["forward"]))
+        prompts = torch.randint(model.config.vocab_size, (1, length)).tolist()
+        runs: dict[str, Any] = {way: partial(getattr(ways, way), model, prompts) for way in ("forward", "capture")}
+        found[str(length)], _ = timing.race(runs, 5 * args.repeats)
+        timing.show(f"{length} tokens", found[str(length)], "forward")
+    return found
 
 
 if __name__ == "__main__":
-    with torch.no_grad():
-        main()
+    parts = {part.__name__: part for part in (extract, score, generate, hybrid, overhead)}
+    parser = timing.arguments(__doc__)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    args = parser.parse_args()
+    model, tokenizer = timing.load(args)
+    timing.save(args, {name: parts[name](model, tokenizer, args) for name in args.parts})

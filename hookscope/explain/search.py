@@ -11,7 +11,8 @@ from hookscope.explain.ablations import Ablation, Ablations, deleting, hiding
 
 AUTO, DELETE, KNOCK_OUT, COARSE_TO_FINE = "auto", "delete", "knock-out", "coarse to fine"
 FEW = 3  # the sources that are ranked by what they do together
-MATTERS = 3.0  # nats from one token of the answer
+# In nats from one token of the answer: what a source must take to matter, and a group to matter only together.
+_MATTERS, _MATTERS_JOINTLY = 1.5, 3.0
 _SIZEABLE = 0.5  # of the best score: an estimate above that is worth a deletion
 _PARTNERS, _DELETED_PARTNERS = 16, 4  # sources that are tried beside the best: by knock-out, and where there is none
 _ALL_AT_ONCE = 8  # up to this many sources, a search in groups saves nothing
@@ -50,7 +51,7 @@ class Search:
         few = self._best_few()
         together = self._matter_only_together(few[:2]) if self._hints_at_pair(few) else []
         if not together and self._much_is_unexplained(few):
-            together = self._matter_only_together(self._sufficient())
+            together = self._matter_only_together(self._likeliest_group(few))
         if together:
             self._measure_until_best_is_known()
             best = self._by_score()[0]
@@ -62,7 +63,7 @@ class Search:
             self._per_token,
             self._measured,
             list(dict.fromkeys([*few, *self._by_score()])),
-            bool(np.max(evidence) >= MATTERS),
+            bool(np.max(evidence) >= _MATTERS),
             sorted(together),
             self._ablations.loss(self._without(*together)) if together else None,
         )
@@ -94,8 +95,12 @@ class Search:
         self._measure_until_best_is_known()
 
     def _measure_until_best_is_known(self) -> None:
+        """Each run computes the context again, so each takes twice as many of the estimates that still lead."""
+        count = 2
         while self._method != KNOCK_OUT and not self._measured[self._by_score()[0]]:
-            self._measure(self._rivals())
+            leading = itertools.takewhile(lambda source: not self._measured[source], self._by_score())
+            self._measure(itertools.islice(leading, count))
+            count *= 2
 
     def _delete_in_groups(self) -> None:
         """A source that is never deleted alone gets an equal share of what its group takes."""
@@ -136,7 +141,7 @@ class Search:
 
     def _exceeds_parts(self, whole: Ablation, group: list[int]) -> bool:
         joint, parts = self._ablations.by_token([whole])[0], self._scores[group].clip(0).sum()
-        return bool(joint.max() >= MATTERS and joint.sum() >= 2 * parts)
+        return bool(joint.max() >= _MATTERS_JOINTLY and joint.sum() >= 2 * parts)
 
     def _hints_at_pair(self, few: list[int]) -> bool:
         return len(few) > 1 and self._exceeds_parts(self._pair(*few[:2]), few[:2])
@@ -157,9 +162,11 @@ class Search:
         if len(few) < 2:
             return False
         whole = self._ablations.by_token([self._without(*self._sources)])[0]
-        return bool(whole.max() >= MATTERS and self._ablations.loss(self._pair(*few[:2])) < whole.sum() / 4)
+        return bool(whole.max() >= _MATTERS_JOINTLY and self._ablations.loss(self._pair(*few[:2])) < whole.sum() / 4)
 
-    def _sufficient(self) -> list[int]:
-        """The sources that do most when each is the only one. Copies of a fact show here, however many there are."""
+    def _likeliest_group(self, few: list[int]) -> list[int]:
+        """`few`, or the sources that do most when each is the only one: copies of a fact show there, however many."""
         alone = [self._without(*(other for other in self._sources if other != kept)) for kept in self._sources]
-        return np.argsort(self._ablations.by_token(alone).sum(1), kind="stable")[:FEW].tolist()
+        sufficient = np.argsort(self._ablations.by_token(alone).sum(1), kind="stable")[:FEW].tolist()
+        losses = self._ablations.by_token([self._without(*few), self._without(*sufficient)]).sum(1)
+        return few if losses[0] > losses[1] else sufficient

@@ -1,0 +1,71 @@
+"""What the benchmarks share: the model, taking turns, and writing the raw results."""
+
+import argparse
+import json
+import os
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Times = dict[str, list[float]]
+
+_HERE = Path(__file__).resolve().parent
+os.environ["PYTHONPATH"] = os.pathsep.join([str(_HERE), str(_HERE.parent)])  # for measurements in other processes
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--tasks", help="columns: task, topic, prompt, context, answer (default: made-up passages)")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--no-onednn", action="store_true", help="keep hookscope on torch's default matrix kernel")
+    parser.add_argument("--out", type=Path, help="a JSON file for the raw results")
+    return parser
+
+
+def load(args: argparse.Namespace) -> tuple[Any, Any]:
+    torch.set_grad_enabled(False)
+    torch.backends.mkldnn.enabled = not args.no_onednn  # type: ignore[assignment]
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    return model, AutoTokenizer.from_pretrained(args.model)
+
+
+def race(runs: dict[str, Callable[[], Any]], repeats: int) -> tuple[Times, dict[str, Any]]:
+    """Each way's times and result. They take turns, in alternating order."""
+    times: Times = {name: [] for name in runs}
+    results = {}
+    for repeat in range(repeats):
+        for name in reversed(runs) if repeat % 2 else runs:
+            start = time.perf_counter()
+            results[name] = runs[name]()
+            times[name].append(round(time.perf_counter() - start, 4))
+    return times, results
+
+
+def show(title: str, times: Times, ours: str) -> None:
+    """Each way's median time, and its ratio to ours: the median over the turns, with the least and the most."""
+    print(title)
+    for name, seconds in times.items():
+        ratios = [theirs / own for theirs, own in zip(seconds, times[ours])]
+        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+        print(f"  {name:<32}{statistics.median(seconds):8.2f} s  {'' if name == ours else ratio}", flush=True)
+
+
+def save(args: argparse.Namespace, results: Any) -> None:
+    if args.out:
+        info = Path("/proc/cpuinfo")
+        processor = re.findall(r"model name\s*: (.*)", info.read_text() if info.exists() else "") or [platform.machine()]
+        about = {"processor": processor[0], "cores": os.cpu_count()}
+        about |= {name: metadata.version(name) for name in ("hookscope", "torch", "transformers")}
+        settings = {name: value for name, value in vars(args).items() if name not in ("out", "tasks", "python", "baselines")}
+        settings["tasks"] = args.tasks and Path(args.tasks).name
+        args.out.write_text(json.dumps({"machine": about, "settings": settings, "results": results}) + "\n")
