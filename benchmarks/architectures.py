@@ -1,6 +1,6 @@
-"""Both ways in against the plain forward, on a tiny random model of every causal LM type in transformers.
+"""`extract`, `capture`, `score` and `generate` against the plain forward, on a tiny model of every causal LM type.
 
-python benchmarks/architectures.py [TYPE ...]
+python benchmarks/architectures.py [TYPE ...] > docs/architectures.md
 """
 
 import sys
@@ -20,7 +20,7 @@ from hookscope.model.blocks import find_stack
 
 EXACT = 1e-4
 _IDS = np.random.default_rng(1).integers(5, VOCABULARY // 2, 200).tolist()
-# Longer than the engine's probe, and than the sliding windows.
+# Longer than the engine's proof, and than the sliding windows.
 PROMPTS = [_IDS[:90], _IDS[:40] + _IDS[100:130], _IDS[:25], _IDS[140:147], _IDS[150:200]]
 
 
@@ -51,6 +51,21 @@ def captured(model: Any) -> np.ndarray:
     return cap.activations.numpy()
 
 
+def prediction_error(model: Any) -> float:
+    """The worst token's in `score`; or 1 if `generate` takes a token that is not the likeliest."""
+    answers = [_IDS[n : n + 3] for n in range(len(PROMPTS))]
+    scores, replies, errors = hookscope.score(model, PROMPTS, answers), hookscope.generate(model, PROMPTS[2:4], 3), []
+
+    def after(ids: list[int]) -> torch.Tensor:
+        return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -1].log_softmax(-1)
+
+    for prompt, answer, found in zip(PROMPTS, answers, scores.per_token):
+        errors += [abs(found[n] - float(after(prompt + answer[:n])[token])) for n, token in enumerate(answer)]
+    for prompt, reply in zip(PROMPTS[2:4], replies):
+        errors += [float(after(prompt + reply.ids[:n]).argmax() != token) for n, token in enumerate(reply.ids)]
+    return max(errors)
+
+
 def verdict(model_type: str) -> tuple[str, str]:
     try:
         model = build(model_type)
@@ -62,28 +77,35 @@ def verdict(model_type: str) -> tuple[str, str]:
             watched = captured(model)
     except hookscope.HookscopeError as reason:
         return "refused", str(reason)
-    expected = np.stack([plain(model, ids) for ids in PROMPTS])
-    errors = worst_error(acts.numpy(), expected), worst_error(watched, expected)
-    detail = f"extract {errors[0]:.0e}, capture {errors[1]:.0e}; {acts.manifest['plan']['reason']}"
-    if errors[0] < EXACT and errors[1] < EXACT:
-        return f"exact {acts.manifest['plan']['name']}", detail
-    if errors[0] < EXACT and any(warning.category is hookscope.HookscopeWarning for warning in caught):
-        return "exact by extract; capture warns that padding changes the model", detail
-    return "WRONG", detail
+    expected, plan = np.stack([plain(model, ids) for ids in PROMPTS]), acts.manifest["plan"]
+    extracted, capture_error = worst_error(acts.numpy(), expected), worst_error(watched, expected)
+    warned = any(warning.category is hookscope.HookscopeWarning for warning in caught)
+    if not (extracted < EXACT and (capture_error < EXACT or warned)):
+        return "WRONG", f"extract {extracted:.0e}, capture {capture_error:.0e}"
+    try:
+        predicted = prediction_error(model)
+    except hookscope.HookscopeError as reason:
+        return f"exact {plan['name']}; no score", str(reason)
+    detail = f"extract {extracted:.0e}, capture {capture_error:.0e}, score {predicted:.0e}; {plan['reason']}"
+    return f"exact {plan['name']}" if predicted < EXACT else "WRONG", detail
 
 
 def main() -> int:
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
+    warnings.simplefilter("error", hookscope.HookscopeWarning)  # a failure that the proof did not foresee
     results = defaultdict(list)
     for model_type in sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         try:
             result, detail = verdict(model_type)
         except Exception as error:
-            result, detail = "CRASHED", repr(error)
+            result, detail = "CRASHED", repr(error)[-200:]
         results[result].append(model_type)
         print(f"{model_type}: {result}: {detail:.200}", file=sys.stderr)
-    print(f"transformers {transformers.__version__}\n\n| Result | Count | Types |\n|---|---|---|")
+    print("# Every architecture\n\nMade by `python benchmarks/architectures.py`; [models.md](models.md) explains it.")
+    print(
+        f"These are the causal LM types of transformers {transformers.__version__}.\n\n| Result | Count | Types |\n|---|---|---|"
+    )
     for result, names in sorted(results.items()):
         print(f"| {result} | {len(names)} | {', '.join(names)} |")
     return int("WRONG" in results or "CRASHED" in results)

@@ -29,7 +29,9 @@ def interval(values: Any, form: str = ".2f", over: Any = None) -> str:
 
 
 def attribute(model: Any, tokenizer: Any, question: Question, context: str | None = None) -> hookscope.Attribution:
-    return hookscope.attribute(model, question.prompt, context or question.context, question.answer, tokenizer=tokenizer)
+    return hookscope.attribute(
+        model, question.prompt, context or question.context, question.answer, tokenizer=tokenizer
+    )
 
 
 def baseline(plain: Plain, path: Path | None) -> dict[str, Any]:
@@ -98,11 +100,20 @@ def memory(_model: Any, _tokenizer: Any, args: Namespace) -> Any:
 
 def trace(model: Any, _tokenizer: Any, args: Namespace) -> Any:
     """The prompts differ in every token, so that no patch can be skipped."""
-    source, target, answer = (torch.randint(1000, 9000, (n,), generator=torch.manual_seed(seed)).tolist() for seed, n in enumerate((32, 32, 2)))
+    source, target, answer = (
+        torch.randint(1000, 9000, (n,), generator=torch.manual_seed(seed)).tolist()
+        for seed, n in enumerate((32, 32, 2))
+    )
     hookscope.trace(model, [5], [6], [7])
     runs = {"trace": lambda: hookscope.trace(model, source, target, answer).logprob}
-    times, results = timing.race(runs | {"hooks": partial(patch_in_batches, model, source, target, answer)}, args.repeats)
-    timing.show(f"32 tokens, all layers; worst difference {np.abs(results['trace'] - results['hooks']).max():.0e}", times, "trace")
+    times, results = timing.race(
+        runs | {"hooks": partial(patch_in_batches, model, source, target, answer)}, args.repeats
+    )
+    timing.show(
+        f"32 tokens, all layers; worst difference {np.abs(results['trace'] - results['hooks']).max():.0e}",
+        times,
+        "trace",
+    )
     return times
 
 

@@ -32,6 +32,8 @@ def attribute(model: Any) -> Way:
     def way(prompts: list[list[int]]) -> torch.Tensor:
         chosen = rows[: max(1, sum(end < len(prompts[0]) - 64 for end in ends))]
         asked, context = chosen[len(chosen) // 2], "\n\n".join(row["context"] for row in chosen)
-        return torch.tensor(hookscope.attribute(model, asked["prompt"], context, asked["answer"], tokenizer=tokenizer).scores)
+        return torch.tensor(
+            hookscope.attribute(model, asked["prompt"], context, asked["answer"], tokenizer=tokenizer).scores
+        )
 
     return way

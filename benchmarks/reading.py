@@ -6,11 +6,31 @@ from dataclasses import dataclass
 from hookscope.inputs.readers import read_records
 
 _FACTS = [
-    ("After a long quarrel among the salt traders of the coast, the town of {town} was founded in the year {answer}.", "When was {town} founded?", "year"),
-    ("The river that runs through {town}, and that floods its lower streets in most springs, is called the {answer}.", "Which river runs through {town}?", "name"),
-    ("The first mayor of {town} was a weaver named {answer}, who held the office through three hard winters.", "Who was the first mayor of {town}?", "name"),
-    ("A fire that began in a bakery destroyed the old market hall of {town} in {answer}, and it was never rebuilt.", "When did the market hall of {town} burn?", "year"),
-    ("Visitors come to {town} mostly for a hard and salty cheese, which the farmers there sell under the name {answer}.", "What is the cheese of {town} called?", "name"),
+    (
+        "After a long quarrel among the salt traders of the coast, the town of {town} was founded in the year {answer}.",
+        "When was {town} founded?",
+        "year",
+    ),
+    (
+        "The river that runs through {town}, and that floods its lower streets in most springs, is called the {answer}.",
+        "Which river runs through {town}?",
+        "name",
+    ),
+    (
+        "The first mayor of {town} was a weaver named {answer}, who held the office through three hard winters.",
+        "Who was the first mayor of {town}?",
+        "name",
+    ),
+    (
+        "A fire that began in a bakery destroyed the old market hall of {town} in {answer}, and it was never rebuilt.",
+        "When did the market hall of {town} burn?",
+        "year",
+    ),
+    (
+        "Visitors come to {town} mostly for a hard and salty cheese, which the farmers there sell under the name {answer}.",
+        "What is the cheese of {town} called?",
+        "name",
+    ),
 ]
 
 
@@ -48,7 +68,9 @@ def made_up() -> list[dict[str, str]]:
         ]
         context = " ".join(sentence for sentence, _, _ in rng.sample(facts, len(facts)))
         for n, (_, question, answer) in enumerate(facts):
-            rows.append({"task": f"{town}-{n}", "topic": town, "prompt": question, "context": context, "answer": answer})
+            rows.append(
+                {"task": f"{town}-{n}", "topic": town, "prompt": question, "context": context, "answer": answer}
+            )
     return rows
 
 

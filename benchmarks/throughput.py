@@ -60,7 +60,9 @@ def extract(model: Any, _tokenizer: Any, args: Namespace) -> Any:
     shared = [context + question for context, question in pairs]
     on_mixed = at_best_size("sorted batches", partial(baselines.states_in_batches, model, mixed), (4, 8, 16))
     on_shared = at_best_size("sorted batches", partial(baselines.states_in_batches, model, shared), (4, 16))
-    on_shared |= at_best_size("reused cache, batches", partial(baselines.states_with_reused_cache, model, pairs), (8, 16))
+    on_shared |= at_best_size(
+        "reused cache, batches", partial(baselines.states_with_reused_cache, model, pairs), (8, 16)
+    )
     return {
         "mixed": race_for_states(model, "mixed lengths", mixed, on_mixed, args.repeats),
         "shared": race_for_states(model, "shared contexts", shared, on_shared, args.repeats),
@@ -96,7 +98,9 @@ def score(model: Any, tokenizer: Any, args: Namespace) -> Any:
     runs = {"score": lambda: hookscope.score(model, prompts, answers).logprob}
     runs[name] = partial(baselines.scores_in_batches, model, prompts, answers, int(name.split()[-1]))
     times, results = timing.race(runs, args.repeats)
-    timing.show(f"{len(prompts)} answers; worst difference {np.abs(results['score'] - results[name]).max():.0e}", times, "score")
+    timing.show(
+        f"{len(prompts)} answers; worst difference {np.abs(results['score'] - results[name]).max():.0e}", times, "score"
+    )
     return times
 
 
@@ -113,8 +117,9 @@ def generate(model: Any, tokenizer: Any, args: Namespace) -> Any:
 
 def overhead(model: Any, _tokenizer: Any, args: Namespace) -> Any:
     """The proof, as a model's first call less its second; and what `capture` adds to a forward pass."""
+    hookscope.extract(model, [[1]])  # for the imports
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     ways.usual(model, [[1, 2, 3]])
-    hookscope.extract(AutoModelForCausalLM.from_pretrained(args.model, num_hidden_layers=1), [[1]])  # the imports
     first, second = timing.race({"extract": partial(ways.extract, model, [[1, 2, 3]])}, 2)[0]["extract"]
     print(f"the proof: {first - second:.2f} s")
     found: dict[str, Any] = {"proof": first - second}

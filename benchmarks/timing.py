@@ -63,9 +63,13 @@ def show(title: str, times: Times, ours: str) -> None:
 def save(args: argparse.Namespace, results: Any) -> None:
     if args.out:
         info = Path("/proc/cpuinfo")
-        processor = re.findall(r"model name\s*: (.*)", info.read_text() if info.exists() else "") or [platform.machine()]
+        processor = re.findall(r"model name\s*: (.*)", info.read_text() if info.exists() else "") or [
+            platform.machine()
+        ]
         about = {"processor": processor[0], "cores": os.cpu_count()}
         about |= {name: metadata.version(name) for name in ("hookscope", "torch", "transformers")}
-        settings = {name: value for name, value in vars(args).items() if name not in ("out", "tasks", "python", "baselines")}
+        settings = {
+            name: value for name, value in vars(args).items() if name not in ("out", "tasks", "python", "baselines")
+        }
         settings["tasks"] = args.tasks and Path(args.tasks).name
         args.out.write_text(json.dumps({"machine": about, "settings": settings, "results": results}) + "\n")

@@ -1,4 +1,7 @@
-"""A tiny model with random weights for any model type, made by shrinking its default config's fields by name."""
+"""A tiny model with random weights for any model type, made by shrinking its default config's fields by name.
+
+It keeps every kind of block that the config has, and windows and budgets become small enough to matter.
+"""
 
 import copy
 import re
@@ -23,10 +26,39 @@ _SIZES = {
     r"num_experts_per_tok(en)?|moe_(top)?k|top_k_experts": 2,
     r"sliding_window(_size)?|window_size|attention_window_size|attention_chunk_size": 16,
     r"(mamba_)?(chunk_size|d_state)|(ssm_)?state_size": 16,
+    r"index(er)?_(topk|budget)": 32,
     r"topk_group|first_k_dense_replace": 1,
 }
 _ALSO = {"n_embd": 64, "n_embed": 64, "n_head": 4, "n_heads": 4, "n_routed_experts": 8, "n_group": 1, "n_groups": 1}
 _DEPTH = r"(num_hidden_|num_|n_|encoder_|decoder_|num_decoder_|num_encoder_)layers?"
+
+_SIX = {"num_hidden_layers": 6}
+_CONVOLUTIONS = _SIX | {"layer_types": ["conv", "conv", "full_attention"] * 2}
+_SHARED_KEYS = _SIX | {"layer_types": ["sliding_attention", "full_attention"] * 3, "num_kv_shared_layers": 2}
+# Where a type's default config lacks a kind of block that its published models have.
+_PUBLISHED: dict[str, dict[str, Any]] = {
+    "bamba": {"attn_layer_indices": [2]},
+    "gemma3n_text": _SHARED_KEYS,
+    "gemma4_text": _SHARED_KEYS,
+    "granitemoehybrid": _SIX | {"layer_types": ["mamba", "mamba", "attention"] * 2},
+    "lfm2": _CONVOLUTIONS,
+    "lfm2_moe": _CONVOLUTIONS,
+}
+
+
+def default_config(model_type: str) -> Any:
+    config = CONFIG_MAPPING[model_type](**_PUBLISHED.get(model_type, {}))
+    if (text := getattr(config, "text_config", None)) and text.model_type in _PUBLISHED:
+        config.text_config = default_config(text.model_type)
+    return config
+
+
+def kept_blocks(config: Any, depth: int) -> list[int]:
+    """The first block of each kind, and the earliest others."""
+    count = getattr(config, "num_hidden_layers", 0) or 0
+    lists = [value for name, value in vars(config).items() if "type" in name and isinstance(value, list)]
+    kinds = list(zip(*(value for value in lists if len(value) == count)))
+    return sorted(list(dict.fromkeys([*map(kinds.index, kinds), *range(count)]))[:depth])
 
 
 def shrunk(config: Any, depth: int | None, more: dict[str, Any]) -> Any:
@@ -55,7 +87,7 @@ def shrunk(config: Any, depth: int | None, more: dict[str, Any]) -> Any:
                 )
                 value = min(value, size or value)
         elif isinstance(value, list) and depth and len(value) == getattr(config, "num_hidden_layers", None):
-            value = value[:depth]
+            value = [value[n] for n in kept_blocks(config, depth)]
         fields[name] = value
     return type(config)(**{name: value for name, value in fields.items() if not name.startswith(("_", "ignore_keys"))})
 
@@ -75,7 +107,7 @@ def build(model_type: str) -> Any:
     for depth in (6, None):
         for more in guesses:
             try:
-                config = shrunk(CONFIG_MAPPING[model_type](), depth, more)
+                config = shrunk(default_config(model_type), depth, more)
                 with torch.device("meta"):
                     if AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters() > 2e8:
                         raise ValueError("it stays too large")

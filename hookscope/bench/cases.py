@@ -26,6 +26,13 @@ _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attentio
 SHAPES = {
     "smollm2-135m": {"model_type": "llama", "vocab_size": 49152, **dict(zip(_SIZES, (30, 576, 1536, 9, 3)))},
     "qwen2.5-1.5b": {"model_type": "qwen2", "vocab_size": 151936, **dict(zip(_SIZES, (28, 1536, 8960, 12, 2)))},
+    # Three recurrent blocks and one of attention.
+    "qwen3.5-blocks": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 32768,
+        "linear_num_value_heads": 16,
+        **dict(zip(_SIZES, (4, 1024, 3584, 8, 2))),
+    },
 }
 
 
@@ -79,7 +86,5 @@ def measure(
 
 
 def worst_error(vectors: np.ndarray, reference: np.ndarray) -> float:
-    """Over [rows, layers, hidden], as far as both go: `hidden_states` lacks the last block's output."""
-    layers = min(vectors.shape[1], reference.shape[1])
-    vectors, reference = vectors[:, :layers], reference[:, :layers]
+    """Over [rows, layers, hidden]."""
     return float((np.linalg.norm(vectors - reference, axis=-1) / np.linalg.norm(reference, axis=-1).clip(1e-30)).max())

@@ -14,11 +14,17 @@ Prompts = list[list[int]]
 
 
 def _hidden_states(model: Any, prompts: Prompts, **arguments: Any) -> Tensor:
-    rows = []
-    for ids in prompts:
-        output = model(torch.tensor([ids], device=model.device), output_hidden_states=True, **arguments)
-        rows.append(torch.stack([state[0, -1] for state in output.hidden_states[:-1]]))
-        del output
+    """The last of `hidden_states` is after the final norm, so a hook takes the last block's own output."""
+    rows, last = [], []
+
+    def keep(_block: nn.Module, _args: tuple, output: Any) -> None:
+        last.append(stream_out(output)[0, -1].clone())
+
+    with find_stack(model).blocks[-1].register_forward_hook(keep):
+        for ids in prompts:
+            output = model(torch.tensor([ids], device=model.device), output_hidden_states=True, **arguments)
+            rows.append(torch.stack([*(state[0, -1] for state in output.hidden_states[:-1]), last.pop()]))
+            del output
     return torch.stack(rows)
 
 

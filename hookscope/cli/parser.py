@@ -60,7 +60,11 @@ def build_parser() -> argparse.ArgumentParser:
     bench = command("bench", "measure peak memory and time against context length")
     add, either = bench.add_argument, bench.add_mutually_exclusive_group().add_argument
     either("--model", help="a name on the Hugging Face hub, or a folder")
-    either("--shape", default="smollm2-135m", help="random weights: smollm2-135m (default), qwen2.5-1.5b or a config")
+    either(
+        "--shape",
+        default="smollm2-135m",
+        help="random weights: smollm2-135m (default), qwen2.5-1.5b, qwen3.5-blocks or a config",
+    )
     add("--depth", type=_count, metavar="N", help="give the shape only N blocks")
     add("--lengths", type=_counts, default=[256, 1024, 4096], metavar="N,N", help="default: 256,1024,4096")
     add("--ways", default="usual,headless,hooks,capture,extract,floor", help="default: %(default)s")

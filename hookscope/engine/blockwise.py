@@ -27,7 +27,8 @@ from hookscope.model.calls import Stop
 from hookscope.model.compat import RecurrentState
 
 NOT_ONCE = "its last block does not call transformers' attention interface exactly once"
-_TRIM_EVERY = 16  # chunks between two returns of freed memory to the system, each of which costs page faults
+# Chunks between two returns of freed memory to the system. Each costs page faults, and more so with wide chunks.
+_TRIM_NARROW, _TRIM_WIDE = 4, 128
 
 
 @dataclass(frozen=True)
@@ -231,7 +232,8 @@ class Blockwise:
 
     def _advance(self, stage: Stage, chunk: Chunk) -> None:
         self._chunks_done += 1
-        if self._chunks_done % _TRIM_EVERY == 0 and self._stream.is_cpu:
+        trim_every = _TRIM_NARROW if stage.few_long_rows else _TRIM_WIDE
+        if self._chunks_done % trim_every == 0 and self._stream.is_cpu:
             release_freed()
         self._job.advance(self._tokens * len(chunk) / len(stage.tree) / self._sites.deepest)
 

@@ -47,8 +47,8 @@ class Chunk:
 class Stage:
     def __init__(self, job: Job, tree: Tree, layers: range, sizes: Sizes) -> None:
         self.tree, self.layers = tree, layers
-        few_long_rows = 4 * tree.positions.max() > len(tree)
-        self.chunk_tokens = min(sizes.chunk, sizes.narrow) if few_long_rows else sizes.chunk
+        self.few_long_rows = 4 * tree.positions.max() > len(tree)
+        self.chunk_tokens = min(sizes.chunk, sizes.narrow) if self.few_long_rows else sizes.chunk
         self.ranges = even_ranges(len(tree), self.chunk_tokens)
         self.pick = job.pick(tree.paths)
         self.wanted = np.unique(self.pick.index)
