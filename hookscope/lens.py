@@ -87,14 +87,17 @@ def logit_lens(
     source = Source(model, tokenizer, Options.only((*LOADING, "blocks"), "logit_lens", **options))
     require_head(source.outline)
     layers, width = acts.layers_of("resid"), acts.manifest["sites"]["resid"]["width"]
-    if (acts.manifest["model"]["depth"], width) != (source.outline.depth, source.spec.hidden or width):
-        raise HookscopeError(f"These states are from another model, {acts.manifest['model']['name']}. Give that one.")
+    if acts.manifest["model"]["depth"] != source.outline.depth:
+        raise _another_model(acts)
     followed, found = None if answers is None else _first_tokens(source, answers, len(acts)), {}
     last_vectors = acts.offsets.numpy()[1:] - 1
     with Engine.on(source.stack) as engine:
-        dtype = engine.proof(engine.last_layer).dtype
+        engine.require_head_on_stream()
+        proof = engine.proof(engine.last_layer)
+        if width not in proof.widths.values():
+            raise _another_model(acts)
         for layer in reversed(layers):
-            states = torch.from_numpy(read_vectors(acts, ("resid", layer), last_vectors)).to(dtype)
+            states = torch.from_numpy(read_vectors(acts, ("resid", layer), last_vectors)).to(proof.dtype)
             found[layer] = _read_layer(engine, states, followed, top)
             followed = found[layer][0][:, 0] if followed is None else followed
     top_ids, top_logprobs, logprob, rank = (np.stack(parts, 1) for parts in zip(*(found[layer] for layer in layers)))
@@ -102,6 +105,10 @@ def logit_lens(
     with suppress(HookscopeError):  # then tokens stay ids
         tokenizer = source.tokenizer
     return Lens(layers, top_ids, top_logprobs, np.asarray(followed), logprob, rank, tokenizer)
+
+
+def _another_model(acts: Activations) -> HookscopeError:
+    return HookscopeError(f"These states are from another model, {acts.manifest['model']['name']}. Give that one.")
 
 
 def _read_layer(engine: Engine, states: torch.Tensor, followed: np.ndarray | None, top: int) -> list[np.ndarray]:

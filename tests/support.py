@@ -2,6 +2,9 @@
 
 import csv
 import json
+import socket
+import subprocess
+import sys
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -223,3 +226,23 @@ def blinded(model, span, since, blocks=None):
 def write_lines(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path
+
+
+def two_processes(*words):
+    """Run the command line under torchrun. Gives its standard output."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [sys.executable, *launch, "-m", "hookscope", *map(str, words)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def gemma4(**overrides):
+    """Its last two blocks use the keys and values of the first two."""
+    kinds = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    sizes = {"head_dim": 8, "global_head_dim": 8, "hidden_size_per_layer_input": 8, "sliding_window": 9}
+    return tiny(
+        "gemma4_text", num_kv_shared_layers=2, vocab_size_per_layer_input=VOCABULARY, **kinds | sizes | overrides
+    )

@@ -4,8 +4,8 @@ import warnings
 
 import numpy as np
 from scipy.linalg import orthogonal_procrustes
-from scipy.spatial.distance import pdist, squareform
 from sklearn.decomposition import PCA
+from sklearn.neighbors import NearestNeighbors
 from threadpoolctl import threadpool_limits
 
 from hookscope.errors import HookscopeError
@@ -14,7 +14,6 @@ from hookscope.runs.activations import Activations
 
 MIN_UMAP_ROWS = 10
 _COMPONENTS = 50  # that UMAP starts from
-_EXACT_ROWS = 4096  # up to here all distances are computed, which spares compiling UMAP's own search
 
 
 def project(
@@ -74,10 +73,11 @@ def _umap(scores: np.ndarray, start: np.ndarray, seed: int) -> np.ndarray:
         from umap import UMAP
 
         start = start + np.random.default_rng(seed).normal(0, 1e-3, start.shape)  # no axis may be flat
-        neighbours, few = min(15, len(scores) // 2), len(scores) <= _EXACT_ROWS
-        metric, data = ("precomputed", squareform(pdist(scores))) if few else ("euclidean", scores)
-        umap = UMAP(neighbours, start.shape[1], metric, init=start, n_epochs=200, random_state=seed)
-        return umap.fit_transform(data).astype(float)
+        count = min(15, len(scores) // 2)
+        distances, neighbours = NearestNeighbors(n_neighbors=count).fit(scores).kneighbors(scores)
+        known = neighbours.astype(np.int32), distances.astype(np.float32)  # which spares compiling UMAP's own search
+        umap = UMAP(count, start.shape[1], init=start, n_epochs=200, random_state=seed, precomputed_knn=known)
+        return umap.fit_transform(scores).astype(float)
 
 
 def _normalised(points: np.ndarray) -> np.ndarray:

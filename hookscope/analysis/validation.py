@@ -35,7 +35,7 @@ class CrossValidation:
     """Holds the folds and the shuffles, so that every layer meets the same ones.
 
     With `kinds`, only what tells labels apart within a kind counts: each kind's mean state is taken out, and labels
-    are shuffled within it.
+    are shuffled within it. The folds then ignore the labels, or they would favour the true ones over the shuffles.
     """
 
     def __init__(
@@ -52,7 +52,8 @@ class CrossValidation:
             raise CannotProbe(f"it has only one class ({listing(self.classes.tolist())}), and a probe needs two")
         self.groups, self._numeric = np.unique(groups, return_inverse=True)[1], numeric
         self._kinds = np.zeros(len(codes), int) if kinds is None else kinds
-        self._folds = self._numeric_folds(seed) if numeric else self._class_folds(codes, seed)
+        stratified = not numeric and kinds is None
+        self._folds = self._class_folds(codes, seed) if stratified else self._blind_folds(seed)
         rng, targets = np.random.default_rng(seed), labels.astype(float) if numeric else codes
         self.targets = np.stack([targets, *(self._shuffled(targets, rng) for _ in range(shuffles))], 1)
 
@@ -96,7 +97,7 @@ class CrossValidation:
         folds = StratifiedGroupKFold(min(_FOLDS, groups_with_class.min()), shuffle=True, random_state=seed)
         return [(train, test) for train, test in folds.split(codes, codes, self.groups) if len(test)]
 
-    def _numeric_folds(self, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    def _blind_folds(self, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
         count = self.groups.max() + 1
         if count < 3:
             raise CannotProbe("it has fewer than three rows or groups")

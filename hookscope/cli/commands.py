@@ -71,6 +71,13 @@ def export(args: Namespace) -> None:
 
 
 def report(args: Namespace) -> None:
+    from hookscope.model.compat import kernels_compiled_on_use
+
+    with kernels_compiled_on_use():
+        _write_report(args)
+
+
+def _write_report(args: Namespace) -> None:
     from hookscope.report import build
     from hookscope.report.attributions import write_attributions
     from hookscope.runs.files import names_in

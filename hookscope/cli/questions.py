@@ -24,6 +24,7 @@ def study(args: Namespace) -> None:
     conditions, options = _conditions(args.condition), chosen_options(args)
     options |= {name: getattr(args, name) for name in (*_STUDY_FLAGS, *_COLUMN_FLAGS)}
     models = args.model or [DEFAULT_MODEL]
+    from hookscope.model.compat import kernels_compiled_on_use
     from hookscope.study.experiment import Observer
 
     class Printer(Observer):
@@ -40,7 +41,7 @@ def study(args: Namespace) -> None:
             show_findings(findings)
 
     printer = Printer()
-    with launched_team(args.device) as team:
+    with launched_team(args.device) as team, kernels_compiled_on_use():
         if team.size > 1 and args.tasks == "-":
             raise HookscopeError("Several processes cannot share standard input. Save it to a file first.")
         printer.command, printer.team, options["device"] = args.typed, team, team.device

@@ -151,7 +151,7 @@ class Blockwise:
                 if recurrence is not None:
                     mixers.enter_context(recurrence.serving(self._recurrent[n], chunk.start))
                 self._write(chunk, self._call(n, stage, chunk, attend))
-            if not calls and not self._model.spec.recurrent:
+            if not calls and not any(self._recurrent):
                 raise Unsupported(f"block {n + 1} does not call transformers' attention interface")
             self._advance(stage, chunk)
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -21,7 +21,7 @@ from hookscope.hooks.harness import Harness
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.positions import slot_offsets
 from hookscope.hooks.sites import Sites
-from hookscope.hooks.step import Buffers
+from hookscope.hooks.step import Buffers, first_output
 from hookscope.layers import Key
 from hookscope.model import compat, identity
 from hookscope.model.blocks import Stack
@@ -44,7 +44,7 @@ class Engine:
 
     def __init__(self, harness: Harness, stack: Stack, plan: str, sizes: Sizes) -> None:
         self.model = HookedModel(stack, ModelSpec.of(stack), harness.taps)
-        self.last_layer = Sites(stack, "resid", [-1])
+        self._stream_end = Sites(stack, "resid", [-1])
         self._harness, self._plan, self._sizes = harness, plan, sizes
         self._facts = _facts_about(stack)
 
@@ -116,9 +116,27 @@ class Engine:
 
     @cached_property
     def head(self) -> Head:
-        stack, returns = self.model.stack, self.proof(self.last_layer).traits.block_returns
-        heads = [Head(stack, self.model.spec.vocabulary, skipped) for skipped in (returns, ())]
+        """The cheapest that is right. Where logits draw on earlier blocks too, it starts after the projection."""
+        stack, vocabulary = self.model.stack, self.model.spec.vocabulary
+        heads = [Head(stack, vocabulary, self.proof(self._stream_end).traits.block_returns), Head(stack, vocabulary)]
+        if (projection := getattr(stack.model, "get_output_embeddings", lambda: None)()) is not None:
+            heads.append(Head(stack, vocabulary, entry=projection))
         return heads[self.remembered("head", lambda: self._first_right_head(heads))]
+
+    @cached_property
+    def last_layer(self) -> Sites:
+        """The site whose values `head` takes."""
+        stack = self.model.stack
+        if self.head.entry is stack.blocks[-1]:
+            return self._stream_end
+        return Sites(stack, [next(name for name, module in stack.model.named_modules() if module is self.head.entry)])
+
+    def require_head_on_stream(self) -> None:
+        if self.last_layer is not self._stream_end:
+            raise HookscopeError(
+                f"The logits of {type(self.model.stack.model).__name__} do not follow from one layer's states, so "
+                "there is no lens and no causal test for it."
+            )
 
     def signature(self, layer: int) -> list[float]:
         """A few numbers that change when the model's behaviour up to `layer` does, whatever the cause."""
@@ -171,23 +189,25 @@ class Engine:
     def _first_right_head(self, heads: list[Head]) -> int:
         """The number of the first head that gives the logits of the plain forward."""
         row, key = sample_rows(self.model)[0], ("logits", self.model.stack.depth)
-        last_block_outputs: list[Any] = []
-        with self.model.stack.blocks[-1].register_forward_hook(lambda *call: last_block_outputs.append(call[-1])):
+        outputs: dict[nn.Module, Tensor] = {}
+
+        def keep(module: nn.Module, _args: tuple, output: Any) -> None:
+            outputs[module] = first_output(output)[0].clone()
+
+        with ExitStack() as hooks:
+            for head in heads:
+                hooks.enter_context(head.entry.register_forward_hook(keep))
             expected = logits_in(run_model(self.model.stack, row.ids[None]))
         if expected is None or expected.shape[2] < (self.model.spec.vocabulary or 0) // 2:
             raise no_head(self.model.stack)
-        output = last_block_outputs[-1]
-        states = (output[0] if isinstance(output, tuple | list) else output)[0]
         for number, head in enumerate(heads):
-            try:
-                if not mismatch(self.model, {key: head.logits(states)}, {key: expected[0]}):
+            # These errors mean that the head needs more of its blocks than the stream.
+            with suppress(TypeError, AttributeError, LookupError, RuntimeError):
+                if not mismatch(self.model, {key: head.logits(outputs[head.entry])}, {key: expected[0]}):
                     return number
-            except (TypeError, AttributeError, IndexError, RuntimeError):  # it needs more of its blocks than the stream
-                if head is heads[-1]:
-                    raise
         raise HookscopeError(
-            f"The logits of {type(self.model.stack.model).__name__} do not follow from its last layer's states alone, "
-            "so hookscope cannot score with it."
+            f"The logits of {type(self.model.stack.model).__name__} follow neither from its last layer's states nor "
+            "from its output projection, so hookscope cannot score with it."
         )
 
 

@@ -142,7 +142,7 @@ def _by_length(lengths: list[int], most_rows: int) -> Iterator[list[int]]:
 def _works(engine: Engine, way: Way) -> bool:
     """Whether two steps of decoding, with a row leaving between them, give the logits of the plain forward."""
     model, proof = engine.model, engine.proof(engine.last_layer)
-    if proof.hooks_itself or (way is Way.TREE and proof.plan != BLOCK_WISE):
+    if proof.hooks_itself or (way is Way.TREE and (proof.plan != BLOCK_WISE or model.spec.indexed_blocks)):
         return False
     if way is Way.CACHE and (model.spec.recurrent or not proof.batches):  # padding would leak into a state
         return False

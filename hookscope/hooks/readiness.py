@@ -26,7 +26,8 @@ def prepare(harness: Harness, stack: Stack, interventions: Sequence[Intervention
     edits = [one for one in interventions if isinstance(one, StateEdit)]
     if hidden := getattr(stack.config, "hidden_size", None):
         for edit in edits:
-            edit.check_width(hidden)
+            if edit.values.shape[-1] % hidden:  # a stream may be several times as wide; a pass will tell
+                edit.check_width(hidden)
     unknown = {edit.layer for edit in edits if edit.site in BRANCHES} - harness.taps.branches.keys()
     if unknown:  # a branch has to be known before it can be edited, and reading it finds it
         harness.taps.prepare_branches(unknown)

@@ -9,6 +9,7 @@ import jinja2
 from hookscope.errors import HookscopeError, first_line, listing
 from hookscope.hooks.positions import Range
 from hookscope.inputs import thoughts
+from hookscope.model import compat
 from hookscope.options import Options
 
 Messages = list[dict[str, Any]]
@@ -81,11 +82,12 @@ class Template:
         settings |= self._options.template_args or {}
         if _encodes_chats_itself(self._tokenizer):
             return self._tokenizer.apply_chat_template(messages, tokenize=True, return_dict=False, **settings)
-        return self._tokenizer.apply_chat_template(messages, tokenize=False, **{"strftime_now": self._now} | settings)
+        with compat.template_clock(self._now):
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, **settings)
 
-    def _now(self, format: str) -> str:
+    def _now(self) -> datetime:
         self.asked_for_date = True
-        return self._date.strftime(format)
+        return self._date
 
 
 def _marked(content: Any) -> Any:

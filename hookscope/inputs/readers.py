@@ -177,9 +177,10 @@ def _values(path: Path, name: str, format: str, needed: Sequence[str]) -> Iterat
         elif format == "json":
             yield from _json(lines, name, first[0][0])
         else:
-            for number, text in (line for line in lines if line[1].strip()):
-                text = text.removesuffix("\n")
-                yield f"line {number}", text if format == "txt" else parse_json(text, f"{name}, line {number}")
+            for number, text in lines:
+                text = text.removeprefix("\ufeff").removesuffix("\n")  # files joined by `cat` have a mark each
+                if text.strip():
+                    yield f"line {number}", text if format == "txt" else parse_json(text, f"{name}, line {number}")
 
 
 def _unnamed_format(first: str, needed: Sequence[str]) -> str:
@@ -198,7 +199,7 @@ def _lines(file: IO[str], name: str, limit: int) -> Iterator[Line]:
             raise HookscopeError(f"{name}, line {number} is longer than the limit of {limit:,} characters. Split it.")
         if "\0" in text:
             raise HookscopeError(f"{name}, line {number} has a NUL byte: it is not UTF-8 text. Save it as UTF-8.")
-        yield number, text.removeprefix("\ufeff")  # files joined by `cat` have a mark each
+        yield number, text
 
 
 def _json(lines: Iterator[Line], name: str, start: int) -> Iterator[tuple[str, Any]]:

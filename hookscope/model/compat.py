@@ -1,8 +1,10 @@
-"""Every use of a private or changing API of torch, transformers and accelerate. After an upgrade, look here first."""
+"""Every use of a private or changing API of torch, transformers, accelerate and numba. After an upgrade, look here."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -113,9 +115,23 @@ def attention_implementation(config: Any) -> str | None:
     return getattr(config, "_attn_implementation", None)
 
 
-def attention_replaced(config: Any, name: str) -> AbstractContextManager[None]:
+def attention_replaced(config: Any, name: str | None) -> AbstractContextManager[None]:
     """For this config alone: the public setter also changes those inside it, such as a vision tower's."""
     return replaced(config, "_attn_implementation_internal", name)
+
+
+def index_mask(config: Any, states: Tensor, cache: Any, layer: int) -> Tensor:
+    """What indexed attention takes in a mask's place, for `states` that follow those in the cache."""
+    from transformers.masking_utils import create_compression_mask
+
+    return create_compression_mask(config, states, None, cache, layer)
+
+
+def template_clock(now: Callable[[], Any]) -> AbstractContextManager[None]:
+    """Chat templates take the time from `now`. A function cannot be passed to one as a variable."""
+    from transformers.utils import chat_template_utils
+
+    return replaced(chat_template_utils, "datetime", SimpleNamespace(now=now))
 
 
 def is_stateful(module: nn.Module) -> bool:
@@ -141,7 +157,7 @@ def checkpoints_unmapped() -> AbstractContextManager[None]:
 
 
 class RecurrentState:
-    """A transformers cache in which one module keeps its convolution's window and its recurrent state."""
+    """A transformers cache in which one module keeps its past: a convolution's window, a state, or indexed keys."""
 
     def __init__(self, cache: Any, layer: int) -> None:
         self.cache, self._layer = cache, layer
@@ -170,8 +186,9 @@ class RecurrentState:
 
     @property
     def has_room(self) -> bool:
-        """Whether the config made this layer of the cache one for recurrent state."""
-        return self._layer < len(self.cache.layers) and hasattr(self.cache.layers[self._layer], "conv_states")
+        """Whether the config made this layer of the cache one for more than keys and values."""
+        layer = self.cache.layers[self._layer] if self._layer < len(self.cache.layers) else None
+        return hasattr(layer, "conv_states") or hasattr(layer, "compressed_states")
 
     def copy(self) -> "RecurrentState":
         cache = copy.copy(self.cache)
@@ -188,7 +205,7 @@ class RecurrentState:
 
     def _tensors(self) -> dict[str, dict[int, Any]]:
         layer = self.cache.layers[self._layer]
-        return {"convolution": layer.conv_states, "recurrent": layer.recurrent_states}
+        return {"convolution": getattr(layer, "conv_states", {}), "recurrent": getattr(layer, "recurrent_states", {})}
 
 
 # accelerate
@@ -205,3 +222,21 @@ def weights_held(module: nn.Module | None, *, recurse: bool = True) -> Iterator[
                 wrapper.pre_forward(inner)
                 held.enter_context(replaced(wrapper, "offload", False))
         yield
+
+
+# numba
+
+
+def kernels_compiled_on_use() -> AbstractContextManager[None]:
+    """Importing UMAP compiles every kernel that declares its types, for a minute, and a report calls few of them.
+
+    What is imported meanwhile stays that way, so this is for the command line, which has the process to itself.
+    """
+    import numba
+
+    compiler = numba.njit
+
+    def without_types(*args: Any, **options: Any) -> Any:
+        return compiler(*filter(inspect.isfunction, args), **options)
+
+    return replaced(numba, "njit", without_types)

@@ -24,9 +24,15 @@ class Head:
     the states put where the last block's output would be.
     """
 
-    def __init__(self, stack: Stack, vocabulary: int | None, block_returns: Sequence[Any]) -> None:
-        """`block_returns` has the shape of each block's output: a tuple of blanks, or None for a bare tensor."""
+    def __init__(
+        self, stack: Stack, vocabulary: int | None, block_returns: Sequence[Any] = (), entry: nn.Module | None = None
+    ) -> None:
+        """Blocks are taken out where `block_returns` has their output's shape: blanks, or None for a bare tensor.
+
+        With `entry`, the states are that module's output, and not the last block's.
+        """
         self._stack, self._block_returns = stack, block_returns
+        self.entry = stack.blocks[-1] if entry is None else entry
         self._rows_at_once = max(32, _LOGITS_AT_ONCE // (vocabulary or _LOGITS_AT_ONCE))
 
     def slices(self, states: Tensor) -> Iterator[Tensor]:
@@ -46,7 +52,7 @@ class Head:
         with ExitStack() as undo:
             for block, block_return in zip(self._stack.blocks, self._block_returns):
                 undo.enter_context(replaced(block, "forward", partial(skip, block_return)))
-            undo.enter_context(self._stack.blocks[-1].register_forward_hook(insert_states))
+            undo.enter_context(self.entry.register_forward_hook(insert_states))
             logits = logits_in(run_model(self._stack, np.zeros((len(states), 1), np.int64)))
         if logits is None or logits.shape[:2] != (len(states), 1):
             raise no_head(self._stack)

@@ -13,28 +13,34 @@ from hookscope.model.blocks import Stack
 class ModelSpec:
     """None stands for what a model does not have, or does not say."""
 
-    hidden: int | None
     vocabulary: int | None
     context_length: int | None  # the most tokens in a row, with what RoPE scaling adds
     rope_threshold: int | None  # past this length, rotary tables depend on the longest prompt in a call
     rope_switches: bool  # they change there once and for all, which outdates the keys in a cache
     recurrent: bool  # tokens also mix outside attention, through a convolution or a state
     counts_cached_tokens: bool  # attention takes a token's position from the cache's length, not from position_ids
-    caps_scores: bool  # the attention in use obeys `softcap`
+    indexed_blocks: tuple[int, ...]  # whose attention picks its keys by an index that it keeps in the cache
+    attention: str | None  # the implementation that the model was loaded with
 
     @classmethod
     def of(cls, stack: Stack) -> Self:
         config = stack.config
+        kinds = getattr(config, "layer_types", None) or []
         return cls(
-            hidden=getattr(config, "hidden_size", None),
             vocabulary=_vocabulary(stack.model),
             context_length=_context_length(config),
             rope_threshold=_rope_threshold(config),
             rope_switches="long_factor" in _rope_settings(config),
             recurrent=any(map(compat.is_stateful, stack.ancestors)) or any(map(holds_recurrence, stack.blocks)),
             counts_cached_tokens=bool(getattr(config, "attn_temperature_tuning", False)),
-            caps_scores=compat.attention_implementation(config) != "sdpa",
+            indexed_blocks=tuple(n for n, kind in enumerate(kinds) if kind == "indexed_attention"),
+            attention=compat.attention_implementation(config),
         )
+
+    @property
+    def caps_scores(self) -> bool:
+        """Whether the attention in use obeys `softcap`."""
+        return self.attention != "sdpa"
 
     def past_rope_threshold(self, length: int) -> bool:
         return self.rope_threshold is not None and length > self.rope_threshold

@@ -30,6 +30,7 @@ class CausalTest:
         seed: int,
         interventions: Sequence[Intervention],
     ) -> None:
+        engine.require_head_on_stream()
         self._engine, self._rows, self._layers, self._seed = engine, rows["bare"], layers, seed
         self._interventions = interventions
         self._bare, self._context, control = (self._last_states(rows[name]) for name in ("bare", "context", "control"))

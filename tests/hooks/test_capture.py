@@ -41,7 +41,7 @@ def test_every_family_is_exact_or_warns(family, side):
     with warnings.catch_warnings(record=True, action="always", category=HookscopeWarning) as caught:
         acts = captured(model, lambda: model(**padded(PROMPTS, side), use_cache=False))
     warned = any(warning.category is HookscopeWarning for warning in caught)
-    assert warned == (side == "left" and family in ("gpt2", "mamba", "lfm2"))
+    assert warned == (side == "left" and family in ("gpt2", "mamba", "lfm2", "qwen3_5_text"))
     assert warned or worst(acts.tensor(), alone(model, PROMPTS)) < EXACT
 
 

@@ -1,7 +1,6 @@
 import errno
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -9,7 +8,7 @@ from collections import namedtuple
 
 import pytest
 import torch
-from support import EXACT, branching, tiny, worst
+from support import EXACT, branching, tiny, two_processes, worst
 
 import hookscope
 from hookscope import HookscopeError
@@ -99,17 +98,6 @@ def command(saved, tmp_path):
     return list(map(str, words))
 
 
-def two_processes(*words):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    done = subprocess.run(
-        [sys.executable, *launch, "-m", "hookscope", *words], capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Peak memory") == 1
-
-
 def test_a_killed_command_goes_on_with_two_processes(cli, command, tmp_path):
     cli(*command, tmp_path / "whole")
     with subprocess.Popen([sys.executable, "-m", "hookscope", *command, tmp_path / "run"]) as child:
@@ -118,12 +106,12 @@ def test_a_killed_command_goes_on_with_two_processes(cli, command, tmp_path):
         child.kill()
     finished = shard_stamps(tmp_path / "run")
     assert 3 <= len(finished) < 60
-    two_processes(*command, tmp_path / "run")
+    assert two_processes(*command, tmp_path / "run").count("Peak memory") == 1
     assert finished.items() <= shard_stamps(tmp_path / "run").items()
     assert contents(tmp_path / "run") == contents(tmp_path / "whole")
 
 
 def test_fewer_windows_than_processes(cli, command, tmp_path):
     cli(*command, tmp_path / "whole", "--limit", 2)
-    two_processes(*command, tmp_path / "run", "--limit=2")
+    assert two_processes(*command, tmp_path / "run", "--limit=2").count("Peak memory") == 1
     assert worst(hookscope.load(tmp_path / "run").tensor(), hookscope.load(tmp_path / "whole").tensor()) < EXACT

@@ -3,6 +3,8 @@
 A chunk cuts across branches, and a state must not leak from one into the next. So the module that holds the state
 runs on one unbranched segment after another, each time with a cache that has just that branch's past. The state is
 copied where the tree forks. The rest of the block sees the whole chunk.
+
+Attention that picks its keys by an index runs the same way, with its keys and its index as the state.
 """
 
 import itertools
@@ -22,7 +24,7 @@ from hookscope.engine.tree import Tree
 from hookscope.hooks.positions import Range
 from hookscope.hooks.step import first_output
 from hookscope.model import compat
-from hookscope.model.blocks import with_stream_out
+from hookscope.model.blocks import stream_in, with_stream_out
 from hookscope.model.calls import Argument
 from hookscope.model.compat import RecurrentState
 from hookscope.model.spec import holds_recurrence
@@ -43,9 +45,34 @@ class RecurrentModule:
         return forward(*args, **kwargs)
 
 
+class IndexedAttention(RecurrentModule):
+    """It runs on the model's own attention kernel, with a mask that fits its own cache."""
+
+    def __init__(self, module: nn.Module, layer: int, implementation: str | None) -> None:
+        super().__init__(module, layer)
+        self._implementation, self._mask = implementation, Argument(module.forward, ["attention_mask"])
+
+    def call(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any], state: RecurrentState) -> Any:
+        config = self.module.config
+        mask = compat.index_mask(config, stream_in(args, kwargs), state.cache, self.layer)
+        with compat.attention_replaced(config, self._implementation):
+            return super().call(forward, *self._mask.put(args, kwargs, mask), state)
+
+
 def recurrent_modules(model: HookedModel) -> list[list[RecurrentModule]]:
     """For each block."""
+    found = _around_recurrences(model)
+    for n in model.spec.indexed_blocks:
+        children = model.stack.blocks[n].children()
+        attention = [child for child in children if Argument(child.forward, compat.CACHE_NAMES).exists]
+        indexers = [getattr(module, "indexer", None) for module in attention]
+        if not indexers or None in indexers or not RecurrentState.supported():
+            raise Unsupported("its indexed attention takes the index from another block")
+        found[n] = [IndexedAttention(module, n, model.spec.attention) for module in attention]
+    return found
 
+
+def _around_recurrences(model: HookedModel) -> list[list[RecurrentModule]]:
     def within(module: nn.Module) -> list[nn.Module] | None:
         """None where some recurrence has no module around it that takes a cache."""
         inner = [within(child) for child in module.children() if holds_recurrence(child)]

@@ -42,7 +42,13 @@ class MaskRule:
     def _refuse(self, *_: Any) -> NoReturn:
         raise _MaskWasRead
 
-    __getattr__ = __getitem__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = __invert__ = __lt__ = _refuse
+    def __getitem__(self, index: Any) -> "MaskRule":
+        """Only slices that leave the mask whole."""
+        if not isinstance(index, tuple) or any(part not in (slice(None), slice(0, None)) for part in index):
+            raise _MaskWasRead
+        return self
+
+    __getattr__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = __invert__ = __lt__ = _refuse
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
@@ -153,6 +159,7 @@ def _attend(
             raise Unsupported(f"its attention takes {name!r}")
     handler, caps = _handler.get()
     scale = scaling or query.shape[-1] ** -0.5
+    query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotation leaves them in float32
     call = AttentionCall(query[0], key[0], value[0], attention_mask, scale, softcap if caps else None, s_aux)
     return handler(call)[None].to(query.dtype), None
 

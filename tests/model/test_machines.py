@@ -1,0 +1,131 @@
+"""What GPUs, Macs, Windows and other file systems do, played by mocks."""
+
+import errno
+import os
+import shutil
+import stat
+from types import SimpleNamespace
+from unittest import mock
+
+import filelock
+import numpy as np
+import pytest
+import torch
+from support import EXACT, alone, branching, tiny, worst
+
+import hookscope
+from hookscope import HookscopeError
+from hookscope.cli import commands
+from hookscope.engine.blockwise import Blockwise
+from hookscope.engine.mixers import kernels
+from hookscope.hooks.interventions import StateEdit
+from hookscope.hooks.positions import Indices, Pick, Tokens
+from hookscope.model import compat
+from hookscope.runs import writer
+from hookscope.runs.team import launched_team
+
+
+@pytest.mark.parametrize("precision", ["tf32", "ieee"])
+def test_tf32_set_the_new_way(precision):
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, precision
+    try:
+        assert compat.rounds_float32_products(torch.device("cuda")) == (precision == "tf32")
+        assert hookscope.extract(tiny(), branching()).manifest["plan"]["name"] == "block-wise"
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+
+
+def test_a_first_block_that_moves_its_input_keeps_the_plan(model):
+    """As accelerate does between devices. Another dtype stands in for another device."""
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    class Moves(ModelHook):
+        def pre_forward(self, _module, state, **kwargs):
+            return (state.double(),), kwargs
+
+    model.double().model.embed_tokens.float()
+    add_hook_to_module(model.model.layers[0], Moves())
+    acts = hookscope.extract(model, branching(), layers="1-3", plan="block-wise")
+    assert worst(acts.tensor(), alone(model, branching())[:, 1:]) < EXACT
+
+
+def test_a_mac_that_runs_out_of_memory_gets_smaller_chunks(model, monkeypatch):
+    real = Blockwise.run
+
+    def run(self):
+        if self._sizes.chunk > 32:
+            raise RuntimeError("MPS backend out of memory (MPS allocated: 17.9 GiB)")
+        real(self)
+
+    monkeypatch.setattr(Blockwise, "run", run)
+    assert worst(hookscope.extract(model, branching()).tensor(), alone(model, branching())) < EXACT
+
+
+def test_float64_vectors_are_cast_before_they_move():
+    moved = []
+
+    class Watched(torch.Tensor):
+        def to(self, target):
+            moved.extend([self.dtype] if isinstance(target, torch.device) else [])
+            return super().to(target)
+
+    values = torch.ones(1, 4, dtype=torch.float64).as_subclass(Watched)
+    StateEdit(layer=1, operation="add", values=values, tokens=Tokens("all")).values_for(torch.ones(4))
+    assert moved == [torch.float32]
+
+
+def test_attention_gets_contiguous_inputs_off_cuda(model, monkeypatch):
+    watched = mock.Mock(wraps=kernels.scaled_dot_product_attention)
+    monkeypatch.setattr(kernels, "on_cpu", lambda _: False)
+    monkeypatch.setattr(kernels, "scaled_dot_product_attention", watched)
+    hookscope.extract(model, branching(), plan="block-wise")
+    assert watched.called and all(one.is_contiguous() for call in watched.call_args_list for one in call.args[:3])
+
+
+def test_a_macs_peak_names_its_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 3 << 30)
+    assert "3.00 GiB held on the GPU" in commands._peak_memory()
+
+
+def test_processes_on_a_mac_meet_over_the_cpu(monkeypatch):
+    def state(cpu, timeout):
+        return mock.Mock(process_index=1 if cpu else 0, num_processes=2 if cpu else 1, device=torch.device("cpu"))
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr("accelerate.PartialState", state)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("mps"))
+    with launched_team("mps") as team:
+        assert (team.rank, team.size, team.device) == (1, 2, "mps")
+
+
+def test_int32_indices_as_on_windows():
+    small, cpu = np.array([2, 0], np.int32), torch.device("cpu")
+    assert {one.dtype for one in (Indices(small).on(cpu), *Pick(small, small).on(cpu))} == {torch.int64}
+
+
+def test_a_folder_that_cannot_be_synced(model, tmp_path, monkeypatch):
+    def sync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", sync)
+    assert worst(hookscope.extract(model, branching(), out=tmp_path).tensor(), alone(model, branching())) < EXACT
+
+
+def test_a_lock_that_outlives_its_process_is_named(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "FileLock", filelock.SoftFileLock)
+    (tmp_path / ".lock-0").write_text("1\nanother-machine\n")
+    with pytest.raises(HookscopeError, match=r"remove .*\.lock-0"):
+        hookscope.extract(model, [[5]], out=tmp_path)
+    (tmp_path / ".lock-0").unlink()
+    assert len(hookscope.extract(model, [[5]], out=tmp_path)) == 1
+
+
+def test_streaming_experts_checks_for_room(tmp_path, monkeypatch):
+    tiny("gpt_oss").save_pretrained(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(HookscopeError, match="copies its experts.*TMPDIR"):
+        hookscope.extract(tmp_path, [[5]], stream_weights=True, device="cpu")
