@@ -12,7 +12,7 @@ Afterwards only the ancestors of the tile's last token stay. So the buffer is as
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from hookscope.hooks.interventions import PlacedKnockOut
 from hookscope.hooks.positions import Indices, Pick, Range
 
 _KEYS_AT_ONCE = 1024  # for the explicit kernel
+_KEPT_MASK_KEYS = 256  # a mask over more keys is built again for each block, since it would cost memory
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Tile:
     deepest: int  # its highest position
     survivors: Pick | None  # where it branches: the buffer's places that move, each with its new place
     wanted: Indices  # among its own tokens
+    masks: dict[tuple, Tensor] = field(default_factory=dict)  # that later blocks can use again
 
     @property
     def tokens(self) -> int:
@@ -93,7 +95,8 @@ class TreeAttention:
                 shares += self._span_shares(call, tile, query, keys[:, :, :stop], hiding, span_reads)
             if tile.survivors is not None:
                 old, new = tile.survivors.on(keys.device)
-                keys[:, :, new], values[:, :, new] = keys[:, :, old], values[:, :, old]
+                for buffer in (keys, values):
+                    buffer.index_copy_(2, new, buffer.index_select(2, old))
         return torch.cat(outputs), torch.cat(shares).to(call.query.dtype) if shares else None
 
     def _cut(self, start: int, stop: int) -> Iterator[Tile]:
@@ -141,14 +144,21 @@ class TreeAttention:
         causal = not restricted and asking is None and tile.survivors is None
 
         def mask(from_position: int) -> Tensor:
-            return self._mask(tile, asking, from_position, call.rule if restricted else None, hiding, query)
+            rule = call.rule if restricted else None
+            kind = asking is None, from_position, rule, query.dtype, query.device, *map(id, hiding)
+            if kind in tile.masks:
+                return tile.masks[kind]
+            built = self._mask(tile, asking, from_position, rule, hiding, query)
+            if built.shape[1] <= _KEPT_MASK_KEYS:
+                tile.masks[kind] = built
+            return built
 
         if not kernels.on_cpu(query) and not call.cap and call.sinks is None:
             visible = keys[:, :, first:], values[:, :, first:]
             return kernels.accelerator_flash(call, query, *visible, None if causal else mask(first))
 
         # The keys that the whole tile sees go apart, without a mask, where there are enough of them to gain.
-        apart = not restricted and (causal or tile.common >= 2 * self._tile_tokens)
+        apart = not restricted and (causal or tile.common >= self._tile_tokens)
         split = tile.common if apart else first
         near = keys[:, :, split:], values[:, :, split:]
         flash = kernels.on_cpu(query) and not call.cap and keys.shape[-1] == values.shape[-1]
