@@ -103,9 +103,8 @@ def main() -> int:
         results[result].append(model_type)
         print(f"{model_type}: {result}: {detail:.200}", file=sys.stderr)
     print("# Every architecture\n\nMade by `python benchmarks/architectures.py`; [models.md](models.md) explains it.")
-    print(
-        f"These are the causal LM types of transformers {transformers.__version__}.\n\n| Result | Count | Types |\n|---|---|---|"
-    )
+    print(f"These are the causal LM types of transformers {transformers.__version__}.\n")
+    print("| Result | Count | Types |\n|---|---|---|")
     for result, names in sorted(results.items()):
         print(f"| {result} | {len(names)} | {', '.join(names)} |")
     return int("WRONG" in results or "CRASHED" in results)

@@ -1,12 +1,11 @@
 """Attribution's quality, time and memory, against exact deletion and ContextCite (pip install context-cite).
 
-python benchmarks/attribution.py quality --tasks reading.jsonl --baselines benchmarks/results/attribution-baselines.jsonl
-python benchmarks/attribution.py used|time|memory|trace [--tasks reading.jsonl]
+python benchmarks/attribution.py quality used time memory trace [--tasks reading.jsonl] [--baselines FILE]
 """
 
 import json
 from argparse import Namespace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ import numpy as np
 import timing
 import torch
 from attribution_peers import Plain, patch_in_batches
-from reading import Question, questions
+from reading import questions
 
 import hookscope
 from hookscope.analysis.stats import estimate
@@ -28,10 +27,11 @@ def interval(values: Any, form: str = ".2f", over: Any = None) -> str:
     return f"{found.mean[0]:{form}} ({found.low[0]:{form}} to {found.high[0]:{form}})"
 
 
-def attribute(model: Any, tokenizer: Any, question: Question, context: str | None = None) -> hookscope.Attribution:
-    return hookscope.attribute(
-        model, question.prompt, context or question.context, question.answer, tokenizer=tokenizer
-    )
+def attribute(model: Any, tokenizer: Any, prompt: str, context: str, answer: str) -> hookscope.Attribution:
+    return hookscope.attribute(model, prompt, context, answer, tokenizer=tokenizer)
+
+
+attribute_once = cache(attribute)  # `quality` and `used` ask the same questions
 
 
 def baseline(plain: Plain, path: Path | None) -> dict[str, Any]:
@@ -52,7 +52,8 @@ def baseline(plain: Plain, path: Path | None) -> dict[str, Any]:
 def quality(model: Any, tokenizer: Any, args: Namespace) -> Any:
     rows = []
     for question in questions(args.tasks, 40, 3, args.half):
-        plain, found = Plain(model, tokenizer, question), attribute(model, tokenizer, question)
+        plain = Plain(model, tokenizer, question)
+        found = attribute_once(model, tokenizer, question.prompt, question.context, question.answer)
         theirs, ranking = baseline(plain, args.baselines), found.ranking.tolist()
         ways = {peer: (int(np.argmax(theirs[peer]["scores"])), theirs[peer]["drops"]) for peer in PEERS}
         row: dict[str, Any] = {"task": question.name}
@@ -71,8 +72,8 @@ def used(model: Any, tokenizer: Any, args: Namespace) -> Any:
     for question in questions(args.tasks, 40, 3, args.half):
         row: dict[str, Any] = {"task": question.name}
         for name, context in ("with", question.context), ("without", "\n\n".join(question.others)):
-            found = attribute(model, tokenizer, question, context)
-            row[name] = {"used": found.used, "most_from_a_token": found.per_token[found.scores.argmax()].max()}
+            found = attribute_once(model, tokenizer, question.prompt, context, question.answer)
+            row[name] = {"used": found.used, "most_from_a_token": float(found.per_token[found.scores.argmax()].max())}
         rows.append(row)
     for name in ("with", "without"):
         print(f"used, {name} the gold passage:", interval([row[name]["used"] for row in rows], ".0%"))
@@ -84,7 +85,8 @@ def time(model: Any, tokenizer: Any, args: Namespace) -> Any:
     plains = [Plain(model, tokenizer, question) for question in asked]
     hookscope.attribute(model, "Why?", "So it is. It is so.", "So", tokenizer=tokenizer)
     runs = {peer: partial(lambda peer: [getattr(plain, peer)() for plain in plains], peer) for peer in args.peers}
-    times, _ = timing.race({"auto": lambda: [attribute(model, tokenizer, one) for one in asked], **runs}, args.repeats)
+    ours = {"auto": lambda: [attribute(model, tokenizer, one.prompt, one.context, one.answer) for one in asked]}
+    times, _ = timing.race(ours | runs, args.repeats)
     sizes = np.mean([(len(plain.sources), len(plain.ids())) for plain in plains], 0)
     timing.show(f"6 questions, of {sizes[0]:.0f} sentences and {sizes[1]:.0f} tokens on average", times, "auto")
     return times
@@ -120,9 +122,10 @@ def trace(model: Any, _tokenizer: Any, args: Namespace) -> Any:
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (quality, used, time, memory, trace)}
     parser = timing.arguments(__doc__)
-    parser.add_argument("part", choices=parts)
+    parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--half", choices=("report", "tune"), default="report", help="of the topics")
     parser.add_argument("--baselines", type=Path, help="JSON Lines that keep the slow baselines' results")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="to be timed")
     args = parser.parse_args()
-    timing.save(args, parts[args.part](*timing.load(args), args))
+    model, tokenizer = timing.load(args)
+    timing.save(args, {name: parts[name](model, tokenizer, args) for name in args.parts})

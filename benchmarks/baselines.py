@@ -37,7 +37,7 @@ def last_tokens(model: Any, prompts: Prompts) -> Iterator[list[Tensor]]:
 
 def states_in_batches(model: Any, prompts: Prompts, size: int, cache: Any = None) -> Tensor:
     """Without head, and without a mask: padding on the right needs none. `cache` holds what comes before each row."""
-    found = {}
+    found: dict[int, Tensor] = {}
     for numbers in sorted_batches(prompts, size):
         batch, own = [prompts[n] for n in numbers], copy.deepcopy(cache)
         if own is not None:
@@ -53,7 +53,7 @@ def states_with_reused_cache(model: Any, pairs: Sequence[tuple[list[int], list[i
     by_context: dict[tuple[int, ...], list[int]] = {}
     for n, (context, _) in enumerate(pairs):
         by_context.setdefault(tuple(context), []).append(n)
-    found = {}
+    found: dict[int, Tensor] = {}
     for shared, numbers in by_context.items():
         cache = model.model(torch.tensor([shared]), use_cache=True).past_key_values if shared else None
         found.update(zip(numbers, states_in_batches(model, [pairs[n][1] for n in numbers], size, cache)))

@@ -1,13 +1,21 @@
-"""The peers, each used as its own documentation advises for low memory. Imported in the peers' environment."""
+"""The peers, each used as its own documentation advises for low memory. Imported in the peers' environment.
+
+Each takes one batch. Padding on the right needs no mask.
+"""
 
 import gc
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from baselines import pad
 from transformers import AutoTokenizer
 
 Way = Callable[[list[list[int]]], torch.Tensor]
+
+
+def last_tokens(prompts: list[list[int]]) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.arange(len(prompts)), torch.tensor([len(ids) - 1 for ids in prompts])
 
 
 def nnsight(model: Any) -> Way:
@@ -18,10 +26,11 @@ def nnsight(model: Any) -> Way:
 
     def way(prompts: list[list[int]]) -> torch.Tensor:
         states: list[torch.Tensor] = []
-        with traced.trace(torch.tensor(prompts), use_cache=False):
-            states.append(traced.layers[0].input[:, -1].clone())
+        last = last_tokens(prompts)
+        with traced.trace(pad(prompts)["input_ids"], use_cache=False):
+            states.append(traced.layers[0].input[last])
             for block in traced.layers:
-                states.append(block.output[:, -1].clone())
+                states.append(block.output[last])
         return torch.stack(states, 1)
 
     return way
@@ -37,13 +46,13 @@ def transformer_lens(model: Any) -> Way:
     gc.collect()
 
     def way(prompts: list[list[int]]) -> torch.Tensor:
-        states = []
+        states, last = [], last_tokens(prompts)
 
         def keep(value: torch.Tensor, hook: Any) -> None:
-            states.append(value[:, -1].clone())
+            states.append(value[last])
 
         bridge.run_with_hooks(
-            torch.tensor(prompts), fwd_hooks=[(name, keep) for name in names], return_type=None, stop_at_layer=depth
+            pad(prompts)["input_ids"], fwd_hooks=[(name, keep) for name in names], return_type=None, stop_at_layer=depth
         )
         return torch.stack(states, 1)
 

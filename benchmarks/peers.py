@@ -1,6 +1,6 @@
 """`hookscope bench` with nnsight and TransformerLens beside it, which run in an environment of their own.
 
-python -m venv .venv-peers && .venv-peers/bin/pip install nnsight transformer_lens psutil rich
+python -m venv .venv-peers && .venv-peers/bin/pip install nnsight transformer_lens .
 python benchmarks/peers.py --python .venv-peers/bin/python
 """
 

@@ -7,12 +7,12 @@ from hookscope.inputs.readers import read_records
 
 _FACTS = [
     (
-        "After a long quarrel among the salt traders of the coast, the town of {town} was founded in the year {answer}.",
+        "After a quarrel among the salt traders of the coast, the town of {town} was founded in the year {answer}.",
         "When was {town} founded?",
         "year",
     ),
     (
-        "The river that runs through {town}, and that floods its lower streets in most springs, is called the {answer}.",
+        "The river that runs through {town}, and floods its lower streets in most springs, is called the {answer}.",
         "Which river runs through {town}?",
         "name",
     ),
@@ -27,7 +27,7 @@ _FACTS = [
         "year",
     ),
     (
-        "Visitors come to {town} mostly for a hard and salty cheese, which the farmers there sell under the name {answer}.",
+        "Visitors come to {town} mostly for a hard and salty cheese, which the farmers sell under the name {answer}.",
         "What is the cheese of {town} called?",
         "name",
     ),

@@ -1,8 +1,9 @@
 """Speed on many prompts, against what a careful person would write and against the matrix products' floor.
 
-python benchmarks/throughput.py extract|score|generate|hybrid|overhead [--no-onednn] [--tasks reading.jsonl]
+python benchmarks/throughput.py extract|score|generate|hybrid|peers|overhead [--no-onednn] [--tasks reading.jsonl]
 """
 
+import copy
 import random
 from argparse import Namespace
 from collections.abc import Callable
@@ -69,6 +70,23 @@ def extract(model: Any, _tokenizer: Any, args: Namespace) -> Any:
     }
 
 
+def peers(model: Any, _tokenizer: Any, args: Namespace) -> Any:
+    """nnsight and TransformerLens in sorted batches. Each changes its model, and so gets a copy."""
+    import peer_ways
+
+    def in_batches(way: peer_ways.Way, size: int) -> torch.Tensor:
+        batches = list(baselines.sorted_batches(mixed, size))
+        states = torch.cat([way([mixed[n] for n in numbers]) for numbers in batches])
+        return states[np.argsort(np.concatenate(batches))]
+
+    ways.extract(model, [[1, 2, 3]])
+    mixed = mixed_lengths(model.config.vocab_size)
+    rivals: dict[str, Any] = {}
+    for peer in (peer_ways.nnsight, peer_ways.transformer_lens):
+        rivals |= at_best_size(f"{peer.__name__}, batches", partial(in_batches, peer(copy.deepcopy(model))), (4, 8))
+    return race_for_states(model, "mixed lengths", mixed, rivals, args.repeats)
+
+
 def hybrid(_model: Any, _tokenizer: Any, args: Namespace) -> Any:
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES["qwen3.5-blocks"])).eval()
     ways.extract(model, [[1, 2, 3]])
@@ -132,7 +150,7 @@ def overhead(model: Any, _tokenizer: Any, args: Namespace) -> Any:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (extract, score, generate, hybrid, overhead)}
+    parts = {part.__name__: part for part in (extract, score, generate, hybrid, peers, overhead)}
     parser = timing.arguments(__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     args = parser.parse_args()

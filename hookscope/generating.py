@@ -28,6 +28,8 @@ from hookscope.progress import bar
 
 @dataclass
 class Reply:
+    """What `hookscope.generate` gives for one prompt."""
+
     text: str  # without the thought, and up to a stop string; empty where there is no tokenizer
     ids: list[int]  # all that was generated, but for the end token
     cut_off: bool  # by `max_new_tokens`, or by the model's limit

@@ -31,6 +31,7 @@ class Lens:
     logprob: np.ndarray  # of that token
     rank: np.ndarray  # of that token, from 1
     tokenizer: Any
+    logits: torch.Tensor | None = None  # [rows, layers, vocabulary], if they were asked for
 
     def __repr__(self) -> str:
         first = (np.median(self.rank, 0) == 1).nonzero()[0]
@@ -73,6 +74,7 @@ def logit_lens(
     *,
     tokenizer: Any = None,
     top: int = 5,
+    keep_logits: bool = False,
     **options: Any,
 ) -> Lens:
     """Put each layer's states through the model's own final norm, head, scale and cap.
@@ -81,7 +83,8 @@ def logit_lens(
         lens.rank, lens.frame(), lens.plot()
 
     Of each row the last vector is taken. An answer is text, whose first token counts (mind a leading space), or a
-    token id; the default is the row's top token at the deepest layer. `options` are those of `extract` for loading.
+    token id; the default is the row's top token at the deepest layer. `keep_logits` keeps rows × layers ×
+    vocabulary numbers, so select a few rows first. `options` are those of `extract` for loading.
     """
     check_count("top", top)
     source = Source(model, tokenizer, Options.only((*LOADING, "blocks"), "logit_lens", **options))
@@ -90,7 +93,7 @@ def logit_lens(
     if acts.manifest["model"]["depth"] != source.outline.depth:
         raise _another_model(acts)
     followed, found = None if answers is None else _first_tokens(source, answers, len(acts)), {}
-    last_vectors = acts.offsets.numpy()[1:] - 1
+    last_vectors, logits = acts.offsets.numpy()[1:] - 1, list[torch.Tensor]()
     with Engine.on(source.stack) as engine:
         engine.require_head_on_stream()
         proof = engine.proof(engine.last_layer)
@@ -100,11 +103,14 @@ def logit_lens(
             states = torch.from_numpy(read_vectors(acts, ("resid", layer), last_vectors)).to(proof.dtype)
             found[layer] = _read_layer(engine, states, followed, top)
             followed = found[layer][0][:, 0] if followed is None else followed
+            if keep_logits:
+                logits.insert(0, engine.head.logits(states).cpu())
     top_ids, top_logprobs, logprob, rank = (np.stack(parts, 1) for parts in zip(*(found[layer] for layer in layers)))
     tokenizer = None
     with suppress(HookscopeError):  # then tokens stay ids
         tokenizer = source.tokenizer
-    return Lens(layers, top_ids, top_logprobs, np.asarray(followed), logprob, rank, tokenizer)
+    kept = torch.stack(logits, 1) if keep_logits else None
+    return Lens(layers, top_ids, top_logprobs, np.asarray(followed), logprob, rank, tokenizer, kept)
 
 
 def _another_model(acts: Activations) -> HookscopeError:

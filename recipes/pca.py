@@ -4,7 +4,6 @@ import argparse
 
 import matplotlib.pyplot as plt
 import numpy as np
-from sklearn.decomposition import PCA
 
 import hookscope
 
@@ -20,11 +19,10 @@ layers = sorted({acts.layers[round(share * (len(acts.layers) - 1))] for share in
 
 figure = plt.figure(figsize=(3 * len(layers) + 1, 3), layout="constrained")
 for axes, layer in zip(figure.subplots(1, len(layers), squeeze=False)[0], layers):
-    pca = PCA(2, random_state=0)
-    points = pca.fit_transform(acts.layer(layer).numpy())
+    points = hookscope.project(acts, layer)
     for label in np.unique(labels):
         axes.scatter(*points[labels == label].T, s=10, label=label)
-    first, second = pca.explained_variance_ratio_
+    first, second = points.var(0) / acts.layer(layer).numpy().var(0).sum()
     axes.set(title=f"Layer {layer}", xlabel=f"PC 1 ({first:.0%})", ylabel=f"PC 2 ({second:.0%})", xticks=[], yticks=[])
     print(layer, f"{first:.4f} {second:.4f}")
 figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)

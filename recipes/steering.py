@@ -19,11 +19,8 @@ parser.add_argument("--max-new-tokens", type=int, default=20)
 args = parser.parse_args()
 
 acts = hookscope.load(args.run)
-toward, away = ([str(row.get(args.column)) == value for row in acts.rows] for value in (args.toward, args.away))
-if not (any(toward) and any(away)):
-    parser.error(f"The column {args.column!r} needs rows with {args.toward!r} and rows with {args.away!r}.")
-states = acts.layer(args.layer)
-vector = states[toward].mean(0) - states[away].mean(0)
+toward, away = (acts.select(**{args.column: value}).layer(args.layer) for value in (args.toward, args.away))
+vector = toward.mean(0) - away.mean(0)
 
 about = acts.manifest["model"]
 tokenizer = AutoTokenizer.from_pretrained(about["name"], revision=about["revision"])

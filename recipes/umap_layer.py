@@ -1,11 +1,10 @@
-"""A seeded UMAP of one layer, by cosine distance, with a measure of how well it keeps neighbours."""
+"""A seeded UMAP of one layer, with a measure of how well it keeps neighbours."""
 
 import argparse
 
 import matplotlib.pyplot as plt
 import numpy as np
 from sklearn.manifold import trustworthiness
-from umap import UMAP
 
 import hookscope
 
@@ -17,11 +16,10 @@ parser.add_argument("--out", default="umap.png", help="PNG, SVG or PDF")
 args = parser.parse_args()
 
 acts = hookscope.load(args.run)
-if len(acts) < 12:
-    parser.error(f"UMAP takes at least 12 rows, and this run has {len(acts)}.")
-states = acts.layer(args.layer).numpy()
-points = UMAP(n_neighbors=min(15, len(acts) // 2), metric="cosine", random_state=0, n_jobs=1).fit_transform(states)
-print(f"trustworthiness {trustworthiness(states, points, metric='cosine'):.3f}")
+points = hookscope.project(acts, args.layer, "umap")
+print(
+    f"trustworthiness {trustworthiness(acts.layer(args.layer).numpy(), points, n_neighbors=min(5, len(acts) // 3)):.3f}"
+)
 
 values = np.array([str(row.get(args.color, "rows")) for row in acts.rows])
 figure, axes = plt.subplots(figsize=(4.5, 4), layout="constrained")

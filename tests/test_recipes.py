@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
-from support import EXACT, blocks_of, read_csv, tiny, worst
+from support import EXACT, blocks_of, chat_ids, read_csv, tiny, worst, write_lines
 
 import hookscope
 
@@ -94,3 +94,14 @@ def test_steering(recipe, model, tokenizer, saved, tmp_path):
     with blocks_of(model)[0].register_forward_hook(lambda _m, _a, x: x + 3 * (states[1::2] - states[::2]).mean(0)):
         assert torch.equal(found["ids"], model.generate(**tokenizer("7 is", return_tensors="pt"), max_new_tokens=20))
     assert lines[0][1:] != lines[1][1:]
+
+
+def test_heads(recipe, saved, tokenizer, tmp_path):
+    context, question = "The owl is 20. The fox is 21.", "How old is the fox?"
+    tasks = write_lines(tmp_path / "tasks.jsonl", [{"prompt": question, "context": context, "answer": "21"}])
+    found, lines = recipe("heads", tasks, "--model", saved)
+    ids, start = chat_ids(tokenizer, f"{context}\n\n{question}"), len("s[u]") + context.index(found["sources"][0])
+    weights = torch.cat(tiny(attention="eager")(torch.tensor([ids]), output_attentions=True).attentions).detach()
+    shares = weights[:, :, -1, start : start + len(found["sources"][0])].sum(-1)
+    assert found["shares"] == pytest.approx(shares.numpy(), abs=EXACT)
+    assert [int(lines[1][0]) - 1, int(lines[1][1])] == list(divmod(int(shares.argmax()), 4))

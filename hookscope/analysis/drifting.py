@@ -11,6 +11,7 @@ from hookscope.analysis.distances import METRICS, distances
 from hookscope.analysis.labels import column
 from hookscope.analysis.plots import plot_curves
 from hookscope.errors import HookscopeError, listing
+from hookscope.layers import Layers, resolve_layers
 from hookscope.runs.activations import Activations, one_vector_a_row, read_vectors
 
 
@@ -33,6 +34,7 @@ def drift(
     on: str | None = None,
     group: str | None = None,
     *,
+    layers: Layers = None,
     site: str | None = None,
     seed: int = 0,
 ) -> DriftTable:
@@ -46,9 +48,10 @@ def drift(
     if metric not in METRICS:
         raise HookscopeError(f"metric is one of {listing(METRICS)}, not {metric!r}.")
     site = site or a.main_site
-    layers = [layer for layer in a.layers_of(site) if layer in b.layers_of(site)]
+    wanted = resolve_layers(layers, a.manifest["model"]["depth"])
+    layers = [layer for layer in a.layers_of(site) if layer in b.layers_of(site) and layer in wanted]
     if not layers or a.manifest["sites"][site]["width"] != b.manifest["sites"][site]["width"]:
-        raise HookscopeError("The two have no layer of one width in common. Drift compares states of one model.")
+        raise HookscopeError("The two have no chosen layer of one width in common. Drift compares states of one model.")
     for acts in (a, b):
         one_vector_a_row(acts, "Drift")
     partners, found = _partners(a, b, on), []

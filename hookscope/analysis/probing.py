@@ -24,6 +24,7 @@ from hookscope.analysis.labels import as_text, column_name
 from hookscope.analysis.plots import literal, plot_curves
 from hookscope.analysis.validation import CannotProbe, CrossValidation, linear_model
 from hookscope.errors import HookscopeError, first_line, listing
+from hookscope.layers import Layers, format_layers, resolve_layers
 from hookscope.progress import bar
 from hookscope.runs.activations import Activations, one_vector_a_row, read_vectors
 from hookscope.runs.files import write_bytes
@@ -116,6 +117,7 @@ def probe(
     group: str | None = None,
     *,
     numeric: bool | None = None,
+    layers: Layers = None,
     site: str | None = None,
     seed: int = 0,
     progress: bool = False,
@@ -141,8 +143,12 @@ def probe(
         raise HookscopeError(f"Cannot probe {name!r}: {reason}. Choose another column, or add rows.") from None
 
     site, rows = site or acts.main_site, []
-    with bar(progress, "Probing", len(acts.layers_of(site)), "layers") as advance:
-        for layer in acts.layers_of(site):
+    wanted = resolve_layers(layers, acts.manifest["model"]["depth"])
+    chosen = [layer for layer in acts.layers_of(site) if layer in wanted]
+    if not chosen:
+        raise HookscopeError(f"None of these layers was captured. This run has {format_layers(acts.layers_of(site))}.")
+    with bar(progress, "Probing", len(chosen), "layers") as advance:
+        for layer in chosen:
             rows.append({"layer": layer, **_scores(validation, read_vectors(acts, (site, layer), kept), seed)})
             advance(1)
     scores = pd.DataFrame(rows)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -39,6 +39,16 @@ class Decoder(Protocol):
         """
 
 
+class _Cache(NamedTuple):
+    """Of one call of attention."""
+
+    layer: int
+    shared_keys: Tensor
+    keys: Tensor
+    shared_values: Tensor
+    values: Tensor
+
+
 class TreeDecoder:
     """Goes on from a block-wise prefill, with our own attention.
 
@@ -65,12 +75,12 @@ class TreeDecoder:
         self._width = int(self._lengths.max()) - shared  # of the columns in use
         own = np.arange(self._width + room) + (self._lengths - self._width)[:, None]
         self._key_positions = np.hstack([np.tile(np.arange(shared), (len(rows), 1)), np.where(own < shared, -1, own)])
-        self._caches = []  # for each call of attention: its layer, then shared and own keys, then the same of values
+        self._caches: list[_Cache] = []
         for (block, _), kept in sorted(prefill.keys_values.items()):
             paths = [prefill.paths[block][place] for place in places]
             index = np.stack([np.pad(path[shared:], (self._width + shared - len(path), 0)) for path in paths])
             parts = [part for tensor in kept for part in _laid_out(tensor, paths[0][:shared], index, room)]
-            self._caches.append((block + 1, *parts))
+            self._caches.append(_Cache(block + 1, *parts))
         self._recurrent = {
             module: RecurrentState.joined([after_rows[place] for place in places])
             for module, after_rows in prefill.states.items()
@@ -103,11 +113,10 @@ class TreeDecoder:
         if len(kept) == len(self._rows):
             return
         for new, old in enumerate(kept):
-            for _, _, keys, _, values in self._caches if new != old else []:
-                keys[new, :, : self._width], values[new, :, : self._width] = (
-                    keys[old, :, : self._width],
-                    values[old, :, : self._width],
-                )
+            if new != old:
+                for cache in self._caches:
+                    cache.keys[new, :, : self._width] = cache.keys[old, :, : self._width]
+                    cache.values[new, :, : self._width] = cache.values[old, :, : self._width]
         for state in self._recurrent.values():
             state.keep_rows(kept)
         self._rows = [self._rows[n] for n in kept]
@@ -115,7 +124,7 @@ class TreeDecoder:
 
     def _attend(
         self,
-        caches: Iterator[tuple],
+        caches: Iterator[_Cache],
         positions: Indices,
         knock_outs: list[PlacedKnockOut],
         masks: dict[Any, Tensor],

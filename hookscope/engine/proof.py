@@ -158,7 +158,8 @@ def _without_attention(sites: Sites) -> Sites:
 def _run_alone(model: HookedModel, rows: list[Row], sites: Sites) -> tuple[States, Traits, bool]:
     """The states of each sample row by itself, what that shows of the blocks, and whether the model hooks itself."""
     stack, returns = model.stack, {}
-    hooks_before, hook_counts, containers = len(compat.foreign_hooks(stack.model)), [], []
+    hooks_before, hook_counts = len(compat.foreign_hooks(stack.model)), []
+    containers: list[Mapping | list] = []
 
     def note_arguments(block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         containers.extend(value for value in (*args, *kwargs.values()) if isinstance(value, Mapping | list))

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -190,10 +190,13 @@ def _read(folder: Path, number: int, setup: Setup) -> Explained:
         if saved.setup_sha256 != _digest(setup.identity()):
             raise ValueError("it is from another run")
         if saved.found is not None:
-            found = Attribution(**saved.found | {name: np.array(saved.found[name], to) for name, to in _ARRAYS.items()})
+            arrays: dict[str, Any] = {name: np.array(saved.found[name], to) for name, to in _ARRAYS.items()}
+            found = Attribution(**saved.found | arrays)
             if not len(found.sources) == len(found.per_token) == len(found.measured) == len(found.ranking):
                 raise ValueError("a source lacks its score")
-    return Explained(**{field.name: getattr(saved, field.name) for field in fields(Explained)} | {"found": found})
+    return Explained(
+        saved.task, saved.question, saved.expected, saved.reply, saved.cut_off, saved.correct, found, saved.why_not
+    )
 
 
 def _path(folder: Path, number: int) -> Path:

@@ -30,7 +30,7 @@ def child_names(module: nn.Module) -> list[str]:
     return list(module._modules)
 
 
-def like_sequence(sample: Sequence[Any], items: list[Any]) -> Any:
+def like_sequence(sample: Any, items: list[Any]) -> Any:
     """A list, tuple or named tuple of the sample's type."""
     return getattr(sample, "_make", type(sample))(items)
 
@@ -234,7 +234,7 @@ def kernels_compiled_on_use() -> AbstractContextManager[None]:
     """
     import numba
 
-    compiler = numba.njit
+    compiler: Any = numba.njit
 
     def without_types(*args: Any, **options: Any) -> Any:
         return compiler(*filter(inspect.isfunction, args), **options)

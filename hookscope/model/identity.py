@@ -68,7 +68,7 @@ def weights_digest(model: nn.Module) -> str:
         with compat.weights_held(module, recurse=False):
             for weight in module.parameters(recurse=False):
                 if not weight.is_meta:
-                    digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy())
+                    digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -63,7 +63,7 @@ def check_columns(record: Any, place: str) -> Record:
 
 
 def tensor_sum(tensor: Tensor) -> str:
-    return xxhash.xxh3_64_hexdigest(tensor.contiguous().view(torch.uint8).numpy())
+    return xxhash.xxh3_64_hexdigest(tensor.contiguous().view(torch.uint8).numpy().data)
 
 
 class TensorFile:

@@ -89,9 +89,8 @@ def run_study(
     pool = read_tasks(tasks, format, Columns(prompt_column, context_column, answer_column))
     if tasks is not None:
         observer.columns_found(pool[0].found_in)
-    design = Design(
-        sample(pool, limit, seed), pool, {} if conditions is None else conditions, system, distractors, seed
-    )  # type: ignore[arg-type]
+    templates: Any = {} if conditions is None else conditions
+    design = Design(sample(pool, limit, seed), pool, templates, system, distractors, seed)
     design.check()
     if causal and len({task.cluster for task in design.tasks}) < 2:
         raise HookscopeError("--causal takes its mean shifts from other passages' tasks. Give at least two.")

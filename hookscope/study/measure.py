@@ -108,6 +108,9 @@ class Measurement:
         def finished(trial: Trial) -> bool:
             return trial.key in done and (done[trial.key].answer is not None or not new_tokens)
 
+        def count(replies: float) -> None:
+            advance(replies * team.size)
+
         pieces = [self._asked[n : n + _ANSWERS_AT_ONCE] for n in range(0, len(self._asked), _ANSWERS_AT_ONCE)]
         shown = self._settings.options.progress and team.leads
         with bar(shown, "Answering", len(self._asked), "answers", sum(map(finished, self._asked))) as advance:
@@ -116,19 +119,18 @@ class Measurement:
                     entries = self._scored(engine, trials)
                     if new_tokens:
                         rows, tokenizer = [self._prompts[trial.key] for trial in trials], self._source.tokenizer
-                        count = lambda rows: advance(rows * team.size)  # noqa: E731
                         replies = reply_to(engine, tokenizer, rows, new_tokens, self._interventions, advance=count)
                         for trial, entry, reply in zip(trials, entries, replies):
                             entry.answer, entry.cut_off = reply.text.strip(), reply.cut_off
                             entry.thought, entry.still_thinking = reply.thought, reply.still_thinking
                             entry.correct = trial.task.is_right(entry.answer)
                     else:
-                        advance(len(trials) * team.size)
+                        count(len(trials))
                     stored.write_piece(self._folder, "answers", number, stored.Answers(new_tokens, entries))
         team.wait()
         if team.leads:
-            rows = {(row.task, row.condition): row for row in stored.read_answers(self._folder, mend=True).rows}
-            whole = stored.Answers(new_tokens, [rows[trial.key] for trial in self._asked])
+            done = {(row.task, row.condition): row for row in stored.read_answers(self._folder, mend=True).rows}
+            whole = stored.Answers(new_tokens, [done[trial.key] for trial in self._asked])
             stored.write_whole(self._folder, "answers", whole)
         team.wait()
 

@@ -72,9 +72,8 @@ class Result:
             numbers = {(row["task"], row["condition"]): n for n, row in enumerate(records)}
             self.numbers = {name: np.array([numbers[task, name] for task in self.tasks]) for name in setup.conditions}
             self.rows = {name: [records[n] for n in self.numbers[name]] for name in self.conditions}
-            self.kinds = np.unique([kind or "" for kind in setup.kinds or [""] * len(self.tasks)], return_inverse=True)[
-                1
-            ]
+            kinds = [kind or "" for kind in setup.kinds or [""] * len(self.tasks)]
+            _, self.kinds = np.unique(kinds, return_inverse=True)
             self.clusters = np.array([row["cluster"] for row in self.rows["bare"]], int)
             self.correct, self.logprob = self._by_condition("correct"), self._by_condition("logprob")
             # Tasks that were given one text, and so the same controls, are one draw of texts however many they are.

@@ -74,7 +74,8 @@ class Causal(Struct):
 
 def read_answers(folder: Path, mend: bool = False) -> Answers:
     """With `mend`, a damaged file counts as work not done."""
-    rows, new_tokens = {}, 0
+    rows: dict[tuple[str, str], Answer] = {}
+    new_tokens = 0
     for piece in _pieces(folder, "answers", Answers, mend):
         rows |= {(row.task, row.condition): row for row in piece.rows}
         new_tokens = piece.max_new_tokens or new_tokens

@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from support import HOSTILE, TASKS, random_ids
+from support import HOSTILE, TASKS, random_ids, tiny, write_lines
 
 import hookscope
 
@@ -20,9 +20,9 @@ def visit():
             "request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or faults.append(request)
         )
 
-        def visit(path):
+        def visit(path, drawn="#scatter .point"):
             page.goto(path.as_uri(), timeout=120_000)
-            page.wait_for_selector("#scatter .point", timeout=120_000)
+            page.wait_for_selector(drawn, timeout=120_000)
             return page
 
         yield visit
@@ -55,3 +55,23 @@ def test_a_plain_capture_coloured_by_a_column(visit, cli, model, tmp_path):
     assert "Choose from 'kind'" in cli("report", tmp_path, "--color", "sort", fails=True)
     cli("report", tmp_path, "--color", "kind")
     assert visit(tmp_path / "report.html").locator("#scatter .legendtext").all_text_contents() == kinds
+
+
+def test_several_models(visit, tokenizer, tmp_path):
+    models = [tiny(), tiny(num_hidden_layers=2)]
+    comparison = hookscope.run_study(models, TASKS[-2:], out=tmp_path, tokenizer=tokenizer, max_new_tokens=1)
+    page = visit(comparison.report, "#standardised .point")
+    assert page.evaluate("document.querySelector('#cosine > div').data.map((line) => line.x.length)") == [4, 3]
+    page.locator("header a").last.click()
+    assert "2 blocks" in page.inner_text("header")
+
+
+def test_attributions_show_wrong_replies_first_and_text_as_text(visit, cli, saved, tmp_path):
+    right = {"prompt": "Anything?", "context": "One. Two.", "answer": ".*", "grader": "regex"}
+    wrong = {"prompt": HOSTILE, "context": [HOSTILE, "The owl is 20."], "answer": HOSTILE}
+    tasks = write_lines(tmp_path / "tasks.jsonl", [right, wrong])
+    cli("attribute", tasks, "--model", saved, "--out", tmp_path / "run", "--by-layer", "--max-new-tokens", 4)
+    page = visit(tmp_path / "run" / "report.html", ".source")
+    assert page.locator("summary .prompt").all_inner_texts() == [HOSTILE, "Anything?"]
+    assert HOSTILE in page.locator(".source").first.inner_text()
+    assert page.locator("table.layers").count() == 2
