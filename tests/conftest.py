@@ -6,10 +6,17 @@ from support import TASKS, byte_tokenizer, tiny
 
 import hookscope
 from hookscope.cli import main
+from hookscope.model.compat import kernels_compiled_on_use
 
 # Tiny models lose time on more threads, and only equal numbers of them give equal bits.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_umap():
+    with kernels_compiled_on_use():
+        yield
 
 
 @pytest.fixture

@@ -148,6 +148,8 @@ def _works(engine: Engine, way: Way) -> bool:
         return False
     rows, key = sample_rows(model, spare=2), ("logits", model.stack.depth)
     added = rows[0].ids[:2]
+    if model.spec.recurrent:  # some caches go wrong after a prompt that is shorter than their convolution
+        rows.append(Row.of(len(rows), added[:1]))
     plain = [logits_in(run_model(model.stack, np.append(row.ids, added)[None])) for row in rows]
     if plain[0] is None:
         raise no_head(model.stack)

@@ -111,6 +111,9 @@ def _helps(result: Result) -> tuple[str, str]:
             f"The gold answer's log-probability changes by {_value(context.logprob_change, 0, '+.2f')} with the "
             f"context, and by {_value(control.logprob_change, 0, '+.2f')} with unrelated text."
         )
+    if default := result.setup.default_context:
+        lacking = sum(default in row["text"] for row in result.rows["context"])
+        details.append(f"{lacking} of {len(result.tasks)} tasks have no context, and got a general instruction as one.")
     return plain, " ".join(details + cut_off_notes(result))
 
 

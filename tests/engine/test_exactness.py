@@ -30,7 +30,7 @@ def test_every_family_is_exact(family, options):
         assert acts.manifest["plan"]["reason"].startswith("it was asked for")
     elif family in PADDED:
         assert acts.manifest["plan"]["name"] == "padded"
-        assert re.search("attention interface|state", acts.manifest["plan"]["reason"])
+        assert re.search("attention interface|state|not plainly causal", acts.manifest["plan"]["reason"])
     else:
         assert acts.manifest["plan"]["name"] == "block-wise", acts.manifest["plan"]
 
