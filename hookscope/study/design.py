@@ -55,6 +55,7 @@ class Design:
     system: str | None = None
     distractors: int = 0
     seed: int = 0
+    origin: str | None = None  # of the tasks, for the report
     # Given only to go on with a study of the first release, which measured controls in tokens and sorted rows by text.
     token_length: Callable[[str], int] | None = None
 
@@ -90,6 +91,7 @@ class Design:
             "own_controls": sum(task.control is not None for task in self.tasks),
             "kinds": [task.kind for task in self.tasks] if any(task.kind for task in self.tasks) else None,
             "system": self.system,
+            "origin": self.origin,
             "distractors": self.distractors,
             "columns": list(dict.fromkeys(own_column(column) for task in self.tasks for column in task.columns)),
         }

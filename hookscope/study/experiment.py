@@ -90,7 +90,7 @@ def run_study(
     if tasks is not None:
         observer.columns_found(pool[0].found_in)
     templates: Any = {} if conditions is None else conditions
-    design = Design(sample(pool, limit, seed), pool, templates, system, distractors, seed)
+    design = Design(sample(pool, limit, seed), pool, templates, system, distractors, seed, _origin(tasks))
     design.check()
     if causal and len({task.cluster for task in design.tasks}) < 2:
         raise HookscopeError("--causal takes its mean shifts from other passages' tasks. Give at least two.")
@@ -101,6 +101,12 @@ def run_study(
         models = list(model) if isinstance(model, list | tuple) else [model]
         return _compare(models, tokenizer, design, settings, folders, report, observer)
     return _study(model, tokenizer, design, settings, folders.run, report, observer.found)  # type: ignore[arg-type]
+
+
+def _origin(tasks: TaskSource) -> str | None:
+    if tasks is None:
+        return "the built-in suite"
+    return Path(tasks).name if isinstance(tasks, str | Path) and tasks != "-" else None
 
 
 def _study(

@@ -33,6 +33,7 @@ class Setup(Struct, kw_only=True):
     distractors: int = 0
     columns: list[str] = []  # the file's own
     command: str | None = None
+    origin: str | None = None  # where the tasks are from
 
 
 class Answer(Struct, kw_only=True):
