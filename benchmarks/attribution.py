@@ -1,6 +1,6 @@
-"""Attribution's quality, time and memory, against exact deletion and ContextCite (pip install context-cite).
+"""Attribution's quality and time, against exact deletion and ContextCite (pip install context-cite).
 
-python benchmarks/attribution.py quality used time memory trace [--tasks reading.jsonl] [--baselines FILE]
+python benchmarks/attribution.py quality used time trace [--tasks reading.jsonl] [--baselines FILE]
 """
 
 import json
@@ -17,7 +17,6 @@ from reading import questions
 
 import hookscope
 from hookscope.analysis.stats import estimate
-from hookscope.bench.cases import Case, measure
 
 PEERS = ("deletion", "context_cite")
 
@@ -92,14 +91,6 @@ def time(model: Any, tokenizer: Any, args: Namespace) -> Any:
     return times
 
 
-def memory(_model: Any, _tokenizer: Any, args: Namespace) -> Any:
-    ways = {"extract": "extract", "attribute": "memory_ways:attribute"}
-    found = {name: vars(measure(Case(way, 8192, args.model))[0]) for name, way in ways.items()}
-    for name, one in found.items():
-        print(f"{name}: {one['peak_bytes'] / 2**20:.0f} MiB, {one['seconds']:.1f} s")
-    return found
-
-
 def trace(model: Any, _tokenizer: Any, args: Namespace) -> Any:
     """The prompts differ in every token, so that no patch can be skipped."""
     source, target, answer = (
@@ -120,7 +111,7 @@ def trace(model: Any, _tokenizer: Any, args: Namespace) -> Any:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (quality, used, time, memory, trace)}
+    parts = {part.__name__: part for part in (quality, used, time, trace)}
     parser = timing.arguments(__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--half", choices=("report", "tune"), default="report", help="of the topics")

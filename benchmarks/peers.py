@@ -1,4 +1,4 @@
-"""`hookscope bench` with nnsight and TransformerLens beside it, which run in an environment of their own.
+"""`hookscope bench` with more ways: `score` and `attribute`, and nnsight and TransformerLens in their own environment.
 
 python -m venv .venv-peers && .venv-peers/bin/pip install nnsight transformer_lens .
 python benchmarks/peers.py --python .venv-peers/bin/python
@@ -6,6 +6,7 @@ python benchmarks/peers.py --python .venv-peers/bin/python
 
 import argparse
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from hookscope.bench.cases import WAYS, Case, Measurement, measure
 PEERS = ("nnsight", "transformer_lens")
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--python", required=True, help="the interpreter that has the peers")
+parser.add_argument("--python", default=sys.executable, help="the interpreter that has the peers")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--lengths", type=int, nargs="+", default=[512, 2048, 8192])
 parser.add_argument("--ways", nargs="+", default=[*WAYS, *PEERS])
@@ -31,6 +32,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join([str(here), str(here.parent)])
 
 
 def one(case: Case) -> tuple[Measurement, np.ndarray | None]:
+    if case.way in ("score", "attribute"):  # which give no vectors to compare
+        return replace(measure(replace(case, way=f"memory_ways:{case.way}"))[0], way=case.way), None
     if case.way not in PEERS:
         return measure(case)
     result, vectors = measure(replace(case, way=f"peer_ways:{case.way}"), python=args.python)

@@ -103,14 +103,17 @@ def build(model_type: str) -> Any:
         {"num_key_value_heads": 4, "head_dim": 16},
     ]
     guesses += [{"head_dim": 8, "qk_head_dim": 16, "n_group": 1, "topk_group": 1}, {"num_key_value_heads": 2}]
-    reasons = []
+    reasons, most_parameters = [], 2e8
     for depth in (6, None):
         for more in guesses:
             try:
                 config = shrunk(default_config(model_type), depth, more)
                 with torch.device("meta"):
-                    if AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters() > 2e8:
-                        raise ValueError("it stays too large")
+                    parameters = AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
+                if parameters > most_parameters:
+                    raise ValueError("it stays too large")
+                if parameters > 3e7:  # slow to build, so it gets one try
+                    most_parameters = 3e7
                 torch.manual_seed(0)
                 model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
                 if not model(input_ids=torch.arange(4, 44)[None], use_cache=False).logits.isfinite().all():
