@@ -75,8 +75,15 @@ def _layers(result: Result) -> list[int]:
 
 
 def _peak(result: Result, values: np.ndarray) -> int:
-    """Among the layers: the final norm rescales the dimensions, so it is no rival to them."""
-    return int(values[: max(1, len(_layers(result)))].argmax())
+    """Among the blocks' outputs: layer 0 has read no context yet, and the final norm rescales the dimensions."""
+    layers = _layers(result)
+    first = 1 if len(layers) > 1 and layers[0] == 0 else 0
+    return first + int(values[first : max(1, len(layers))].argmax())
+
+
+def _round(factor: float) -> str:
+    """To three digits, without an exponent."""
+    return "over a billion" if factor > 1e9 else f"{float(f'{factor:.3g}'):,.12g}"
 
 
 def _verdict(change: stats.Estimate, up: str, down: str, unclear: str) -> str:
@@ -102,7 +109,7 @@ def _helps(result: Result) -> tuple[str, str]:
         factor = np.exp(min(abs(context.logprob_change.mean[0]), 700))
         plain = (
             f"{_verdict(context.logprob_change, *verdicts)}: with the context, the right answer is typically "
-            f"{factor:,.3g} times {'more' if context.logprob_change.mean[0] > 0 else 'less'} likely."
+            f"{_round(factor)} times {'more' if context.logprob_change.mean[0] > 0 else 'less'} likely."
         )
     else:
         plain = "No task has an answer to compare with."
@@ -143,8 +150,14 @@ def _place(result: Result) -> tuple[str, str]:
             f"{_right(result, 'middle')} in the middle and {_right(result, 'last')} last."
         )
     elif last.logprob_change:
-        better = "last" if last.logprob_change.mean[0] > 0 else "first"
-        plain = f"Among {count} other contexts, it does {abs(last.logprob_change.mean[0]):.2f} nats better {better}."
+        gap = f"{abs(last.logprob_change.mean[0]):.2f} nats"
+        verdict = _verdict(
+            last.logprob_change,
+            f"it does {gap} better last than first",
+            f"it does {gap} better first than last",
+            f"first and last place differ by {gap}, which may be chance",
+        )
+        plain = f"Among {count} other contexts, {verdict}."
     else:
         return "No task has an answer to compare with.", ""
     if not (middle.logprob_change and last.logprob_change):
@@ -171,7 +184,7 @@ def _how_much(result: Result) -> tuple[str, str]:
     if ratio > 1:
         detail += (
             " That unrelated text moves it further is no fault: distance measures how different the input is, not how "
-            "useful. A context on the question's own subject leaves the state near the bare question's, while text "
+            "useful. A context on the question's own subject can leave the state near the bare question's, while text "
             "on another subject pulls it away."
         )
     if np.isnan(context.low[peak]):
@@ -192,6 +205,8 @@ def _where(result: Result) -> tuple[str, str]:
     if len(layers) < len(points):
         details.append(f"After the final norm it is {raw[-1]:.3g}.")
     peak, depth = _peak(result, raw), result.acts.manifest["model"]["depth"]
+    if layers[0] == 0 and raw[0] > raw[peak]:
+        details.append(f"Before the first block it is {raw[0]:.3g}, through the tokens and their positions alone.")
     among = "" if len(layers) > depth else f" among the {len(layers)} layers captured"
     return (
         f"The distance is largest{among} at {_name(points[peak])} of {depth}, where it is {raw[peak]:.3g}.",
@@ -219,6 +234,8 @@ def _being_right(result: Result) -> tuple[str, str]:
         plain, details = "No answers were graded.", []
     if evidence := result.against(result.gain):
         details += sentences(evidence, "a larger gain in the gold answer's log-probability")
+        if not np.isfinite(correct).any():  # then the gain is all there is to say
+            plain, details = details[0], [*details[1:], plain]
     if result.kinds.any():
         details.append(f"Tasks are compared within their {result.kinds.max() + 1} kinds.")
     return plain, " ".join(filter(None, details))
