@@ -23,6 +23,8 @@ PEERS = ("deletion", "context_cite")
 
 def interval(values: Any, form: str = ".2f", over: Any = None) -> str:
     found = estimate(np.array(values, float)[:, None], np.arange(len(values)), over=over)
+    if np.isnan(found.low[0]):
+        return f"{found.mean[0]:{form}}"
     return f"{found.mean[0]:{form}} ({found.low[0]:{form}} to {found.high[0]:{form}})"
 
 
