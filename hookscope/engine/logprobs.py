@@ -12,6 +12,7 @@ from hookscope.engine.job import Advance, Row, no_progress
 from hookscope.engine.tree import sort_keys
 from hookscope.errors import HookscopeError
 from hookscope.hooks.interventions import Intervention
+from hookscope.memory import release_freed
 from hookscope.model.head import head_weights_held
 
 _STATES_AT_ONCE = 16384
@@ -37,6 +38,7 @@ def score_rows(
     for group in _groups(rows):
         chosen = [rows[n] for n in group]
         states = engine.last_states(chosen, interventions, advance)
+        release_freed()  # so that the logits do not come on top of what the blocks have left
         logprobs, best = _at_targets(engine, states, np.concatenate([row.answer for row in chosen]))
         cuts = np.cumsum([len(row.answer) for row in chosen])[:-1]
         for n, own_logprobs, own_best in zip(group, np.split(logprobs, cuts), np.split(best, cuts)):
