@@ -28,7 +28,7 @@ from hookscope.model.compat import RecurrentState
 
 NOT_ONCE = "its last block does not call transformers' attention interface exactly once"
 # Chunks between two returns of freed memory to the system. Each costs page faults, and more so with wide chunks.
-_TRIM_NARROW, _TRIM_WIDE = 4, 128
+_TRIM_NARROW, _TRIM_WIDE = 3, 64
 
 
 @dataclass(frozen=True)

@@ -235,4 +235,4 @@ def _default_sizes(stack: Stack, chunk: int | None, frugal: bool) -> Sizes:
     # Wider weights do not stay in a CPU's cache, and need more tokens at once to be worth reading.
     hidden = getattr(stack.config, "hidden_size", 0)
     narrow = int(np.clip(hidden // 256 * 64, 128, 512)) if frugal else 512
-    return Sizes(chunk or (512 if hidden <= 1024 else 1024), chunk or narrow, 128)
+    return Sizes(chunk or 1024, chunk or narrow, 128)

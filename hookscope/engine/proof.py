@@ -30,7 +30,7 @@ BLOCK_WISE, PADDED = "block-wise", "padded"
 _EXACT = 1e-4
 _LOOSE = {torch.bfloat16: 0.05, torch.float16: 0.01}
 # With `sample_rows`: two chunks, a branch inside a tile, and segments of one token and of several.
-SMALL = Sizes(chunk=11, narrow=11, tile=8)
+SMALL = Sizes(chunk=11, narrow=11, tile=11)
 
 States = dict[Key, Tensor]
 

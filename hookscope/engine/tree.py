@@ -23,6 +23,8 @@ from hookscope.hooks.interventions import Fork
 # A row's ids as bytes, cut at its forks. Each piece comes with the number of the fork that it starts with.
 SortKey = tuple[tuple[int, bytes], ...]
 _ID = np.dtype(">i4")  # big-endian, so that bytes sort as the ids do
+# Ends a piece that a fork follows. It sorts after any id, so a prompt comes whole before its variants.
+_BEFORE_FORK = b"\xff"
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ def sort_keys(rows: Sequence[Row], forks: Sequence[Sequence[Fork]] | None = None
         found = []
         for start, stop in itertools.pairwise([*sorted({0, *(fork.token for fork in own)}), len(row.ids)]):
             causes = frozenset(fork.cause for fork in own if fork.token == start)
-            piece = row.ids[start:stop].astype(_ID).tobytes()
+            piece = row.ids[start:stop].astype(_ID).tobytes() + (_BEFORE_FORK if stop < len(row.ids) else b"")
             found.append((numbers.setdefault(causes, len(numbers)), pieces.setdefault(piece, piece)))
         return tuple(found)
 

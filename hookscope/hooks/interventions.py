@@ -257,6 +257,10 @@ class PlacedKnockOut:
     starts: Indices
     stops: Indices
 
+    def first_hidden(self, low: int, high: int) -> int:
+        """The earliest position that is hidden from any of these tokens of the call. There has to be one."""
+        return int(self.starts.values[low:high][self.stops.values[low:high] > 0].min())
+
     def hides(self, tokens: Tensor, key_positions: Tensor) -> Tensor:
         """[..., tokens, keys], from indices of the call's tokens and the keys' positions, [..., keys]."""
         starts, stops = (ends.on(tokens.device)[tokens, None] for ends in (self.starts, self.stops))

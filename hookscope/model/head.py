@@ -14,7 +14,7 @@ from hookscope.model.blocks import Stack, stream_in, stream_out, with_stream_out
 from hookscope.model.calls import logits_in, run_model
 from hookscope.overrides import replaced
 
-_LOGITS_AT_ONCE = 1 << 21  # numbers
+_LOGITS_AT_ONCE = 1 << 22  # numbers
 
 
 class Head:

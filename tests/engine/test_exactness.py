@@ -10,9 +10,10 @@ from support import EXACT, FAMILIES, alone, branching, random_ids, states_of, ti
 
 import hookscope
 from hookscope.engine import bypass, linear, proof
-from hookscope.engine.job import Job
+from hookscope.engine.job import Job, Row
 from hookscope.engine.mixers import attention, kernels
 from hookscope.engine.tree import Tree
+from hookscope.hooks.interventions import Fork
 
 PADDED = {"bloom", "mamba"}
 if transformers.__version__.startswith("4."):
@@ -73,6 +74,21 @@ def test_random_trees_with_long_stems(family, seed, fused, monkeypatch):
     acts = hookscope.extract(model, prompts, plan="block-wise", chunk_tokens=chunk, tokens=tokens)
     expected = alone(model, prompts) if tokens == "last" else torch.cat([states_of(model, ids) for ids in prompts])
     assert worst(acts.tensor(), expected) < EXACT
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_rows_share_a_token_exactly_when_their_ids_and_forks_agree_up_to_it(seed):
+    rng = np.random.default_rng(seed)
+    rows = [Row.of(n, rng.choice([1, 1, 1, 255], rng.integers(1, 7))) for n in range(25)]
+    forks = [[Fork(n, 0, rng.integers(2)) for n in range(len(row.ids)) if rng.random() < 0.2] for row in rows]
+    tree, index_of, ancestors = Tree.of(rows, forks), {}, {}
+    for row, own, path in zip(rows, forks, tree.paths):
+        for n, index in enumerate(path[:]):
+            history = tuple(row.ids[: n + 1]), tuple(fork for fork in own if fork.token <= n)
+            assert index_of.setdefault(history, index) == index
+            ancestors[index] = path[: n + 1].tolist()
+    assert len(tree) == len(index_of)
+    assert all([j for j in range(i + 1) if i < tree.end[j]] == ancestors[i] for i in range(len(tree)))
 
 
 def wrong_mask(monkeypatch):

@@ -96,6 +96,20 @@ def test_knock_out(family, layers, since):
     assert_all_ways_agree(model, hookscope.knock_out(model, spans=SPANS, layers=layers, since=since), by_hand)
 
 
+@pytest.mark.parametrize("chunk_tokens", [32, None])
+def test_knock_outs_late_in_a_long_prompt_also_from_inside_their_span(chunk_tokens):
+    """The keys before a span go apart from the masked ones, of which a token inside the span sees none."""
+    model, ids = tiny("llama", "eager"), np.random.default_rng(0).integers(3, 60, 200).tolist()
+    spans, since = [(150, 200), (150, 170), (140, 160), (3, 9)], [150, 190, 190, 190]
+    expected = []
+    for span, first in zip(spans, since):
+        with blinded(model, span, first):
+            expected.append(alone(model, [ids])[0, -1])
+    with hookscope.knock_out(model, spans=spans, since=since):
+        found = hookscope.extract(model, [ids] * 4, plan="block-wise", chunk_tokens=chunk_tokens)
+    assert worst(found.layer(-1), torch.stack(expected)) < EXACT
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_knock_out_under_sdpa_with_a_span_of_text(family, tokenizer):
     model, eager, ids = tiny(family, "sdpa"), tiny(family, "eager"), tokenizer.encode("one two three")

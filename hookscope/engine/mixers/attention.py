@@ -7,7 +7,7 @@ ancestors, and the tile's own go after them:
     | seen by all   | seen by some | the tile's own |
       no mask         masked         masked, or plainly causal
 
-Afterwards only the ancestors of the tile's last token stay. So the buffer is as long as the longest row, not the tree.
+Afterwards only the ancestors of later tokens stay. So the buffer is as long as the longest row, not the tree.
 """
 
 import itertools
@@ -37,7 +37,8 @@ class Tile:
     past: int  # the position of its first token
     common: int  # its lowest position: every token sees all before that
     deepest: int  # its highest position
-    survivors: Pick | None  # where it branches: the buffer's places that move, each with its new place
+    branches: bool
+    survivors: Pick | None  # the buffer's places that move afterwards, each with its new place
     wanted: Indices  # among its own tokens
     masks: dict[tuple, Tensor] = field(default_factory=dict)  # that later blocks can use again
 
@@ -100,20 +101,21 @@ class TreeAttention:
         return torch.cat(outputs), torch.cat(shares).to(call.query.dtype) if shares else None
 
     def _cut(self, start: int, stop: int) -> Iterator[Tile]:
-        """A long stretch without a branch is one tile, and needs no mask. Elsewhere small tiles waste less."""
         tree, low = self._tree, start
         while low < stop:
-            later = self._branch_starts[np.searchsorted(self._branch_starts, low, side="right") :]
-            high = min(stop, max(int(later[0]) if len(later) else stop, low + self._tile_tokens))
-            positions, survivors = tree.positions[low:high], None
-            if len(later) and later[0] < high:
-                kept = np.flatnonzero(tree.end[low:high] >= high)
-                survivors = Pick(positions[0] + kept, positions[kept])
-            wanted = self._wanted[slice(*np.searchsorted(self._wanted, [low, high]))] - low
-            yield Tile(
-                low, high, int(positions[0]), int(positions.min()), int(positions.max()), survivors, Indices(wanted)
-            )
+            later = self._branch_starts[slice(*np.searchsorted(self._branch_starts, [low + 1, stop]))]
+            high = self._tile_end(low, [*later.tolist(), stop])
+            positions, branches = tree.positions[low:high], bool((later < high).any())
+            kept = np.flatnonzero(tree.end[low:high] > high)
+            survivors = Pick(positions[0] + kept, positions[kept]) if branches and len(kept) else None
+            wanted = Indices(self._wanted[slice(*np.searchsorted(self._wanted, [low, high]))] - low)
+            past, common, deepest = int(positions[0]), int(positions.min()), int(positions.max())
+            yield Tile(low, high, past, common, deepest, branches, survivors, wanted)
             low = high
+
+    def _tile_end(self, low: int, branch_ends: list[int]) -> int:
+        """As many whole branches as fit, or else one of any length, which needs no mask. Few keys then outlive it."""
+        return max((end for end in branch_ends if end - low <= self._tile_tokens), default=branch_ends[0])
 
     def _buffer(self, number: int, call: AttentionCall) -> tuple[Tensor, Tensor]:
         """Keys and values, each [key heads, 1, room, width]. Blocks of one shape use the same."""
@@ -140,8 +142,9 @@ class TreeAttention:
         """[key heads, group, queries, width], for all of the tile's tokens or those in `asking`."""
         query = query if asking is None else query[:, :, asking]
         first = max(0, call.rule.first_visible(tile.common))
-        restricted = bool(hiding) or call.rule.first_visible(tile.deepest) > 0
-        causal = not restricted and asking is None and tile.survivors is None
+        windowed = call.rule.first_visible(tile.deepest) > 0
+        restricted = bool(hiding) or windowed
+        causal = not restricted and asking is None and not tile.branches
 
         def mask(from_position: int) -> Tensor:
             rule = call.rule if restricted else None
@@ -158,8 +161,10 @@ class TreeAttention:
             return kernels.accelerator_flash(call, query, *visible, None if causal else mask(first))
 
         # The keys that the whole tile sees go apart, without a mask, where there are enough of them to gain.
-        apart = not restricted and (causal or tile.common >= self._tile_tokens)
-        split = tile.common if apart else first
+        # One of them stays with the rest under a knock-out, which may hide all of those from a token, itself too.
+        seen_by_all = min([tile.common, *(one.first_hidden(tile.low, tile.high) - 1 for one in hiding)])
+        apart = not windowed and (causal or seen_by_all >= self._tile_tokens)
+        split = seen_by_all if apart else first
         near = keys[:, :, split:], values[:, :, split:]
         flash = kernels.on_cpu(query) and not call.cap and keys.shape[-1] == values.shape[-1]
         if flash:
