@@ -39,9 +39,9 @@ def shared_contexts(vocabulary: int) -> Pairs:
 
 
 def at_best_size(name: str, way: Callable[[int], Any], sizes: tuple[int, ...]) -> dict[str, Callable[[], Any]]:
-    """Each batch size gets one try."""
-    times, _ = timing.race({str(size): partial(way, size) for size in sizes}, 1)
-    best = int(min(times, key=times.__getitem__))
+    """Each batch size gets two tries, and its quicker one counts."""
+    times, _ = timing.race({str(size): partial(way, size) for size in sizes}, 2)
+    best = int(min(times, key=lambda size: min(times[size])))
     return {f"{name} of {best}": partial(way, best)}
 
 
@@ -59,7 +59,7 @@ def extract(model: Any, _tokenizer: Any, args: Namespace) -> Any:
     ways.extract(model, [[1, 2, 3]])
     mixed, pairs = mixed_lengths(model.config.vocab_size), shared_contexts(model.config.vocab_size)
     shared = [context + question for context, question in pairs]
-    on_mixed = at_best_size("sorted batches", partial(baselines.states_in_batches, model, mixed), (4, 8, 16))
+    on_mixed = at_best_size("sorted batches", partial(baselines.states_in_batches, model, mixed), (2, 4, 8, 16))
     on_shared = at_best_size("sorted batches", partial(baselines.states_in_batches, model, shared), (4, 16))
     on_shared |= at_best_size(
         "reused cache, batches", partial(baselines.states_with_reused_cache, model, pairs), (8, 16)

@@ -5,6 +5,8 @@ import re
 import sys
 from pathlib import Path
 
+import psutil
+
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
@@ -14,13 +16,27 @@ def release_freed() -> None:
         _LIBC.malloc_trim(0)  # type: ignore[union-attr]
 
 
+class Heap:
+    """Watches a loop whose steps need alike. A heap that has settled reuses its pages, so releasing them only costs."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._needed: int | None = None  # resident bytes, one step after a release
+
+    def after_step(self, slack_bytes: int) -> None:
+        resident = self._process.memory_info().rss
+        if self._needed is None:
+            self._needed = resident
+        elif resident > self._needed + slack_bytes:
+            release_freed()
+            self._needed = None
+
+
 def peak_resident() -> int:
     """Bytes."""
     if sys.platform == "linux":  # getrusage would count the parent process too
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     if sys.platform == "win32":
-        import psutil
-
         return psutil.Process().memory_info().peak_wset
     import resource
 

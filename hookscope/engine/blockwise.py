@@ -20,15 +20,15 @@ from hookscope.engine.tree import Tree, TreePath
 from hookscope.hooks.positions import Pick
 from hookscope.hooks.sites import ATTENTION
 from hookscope.hooks.step import Read, Step
-from hookscope.memory import release_freed
+from hookscope.memory import Heap, release_freed
 from hookscope.model import compat
 from hookscope.model.blocks import stream_out, with_stream_in
 from hookscope.model.calls import Stop
 from hookscope.model.compat import RecurrentState
 
 NOT_ONCE = "its last block does not call transformers' attention interface exactly once"
-# Chunks between two returns of freed memory to the system. Each costs page faults, and more so with wide chunks.
-_TRIM_NARROW, _TRIM_WIDE = 3, 64
+# How far the heap may grow before freed pages are released, in multiples of a chunk's part of the stream.
+_SLACK_NARROW, _SLACK_WIDE = 8, 16
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Blockwise:
         self._recurrent = recurrent_modules(model)
         self._stream = torch.empty(0)  # [tokens, hidden]
         self._tokens = sum(len(row.ids) for row in job.rows)
-        self._chunks_done = 0
+        self._heap = Heap()
 
     def run(self) -> None:
         before: Tree | None = None
@@ -231,10 +231,9 @@ class Blockwise:
         return next(self._model.stack.blocks[n].parameters(), torch.empty(0)).is_meta
 
     def _advance(self, stage: Stage, chunk: Chunk) -> None:
-        self._chunks_done += 1
-        trim_every = _TRIM_NARROW if stage.few_long_rows else _TRIM_WIDE
-        if self._chunks_done % trim_every == 0 and self._stream.is_cpu:
-            release_freed()
+        if self._stream.is_cpu:
+            slack = _SLACK_NARROW if stage.few_long_rows else _SLACK_WIDE
+            self._heap.after_step(slack * stage.chunk_tokens * self._stream[0].nbytes)
         self._job.advance(self._tokens * len(chunk) / len(stage.tree) / self._sites.deepest)
 
 

@@ -1,3 +1,4 @@
+import itertools
 import shutil
 
 import pytest
@@ -46,6 +47,17 @@ def test_a_study(visit, study):
     assert page.evaluate(places) != before
     page.select_option("#view", "UMAP 3D")
     assert page.evaluate("document.getElementById('scatter').data[1].type") == "scatter3d"
+
+
+@pytest.mark.parametrize("width", [400, 1200])
+def test_an_axis_title_lies_between_its_ticks_and_the_legend(visit, study, width):
+    page = visit(study.report)
+    page.set_viewport_size({"width": width, "height": 800})
+    plots = visit(study.report).locator("#drift .js-plotly-plot, #controls .js-plotly-plot").all()
+    assert plots
+    for plot in plots:
+        boxes = [plot.locator(part).first.bounding_box() for part in (".xtick", ".xtitle", ".legend")]
+        assert all(upper["y"] + upper["height"] <= lower["y"] + 1 for upper, lower in itertools.pairwise(boxes))
 
 
 def test_a_plain_capture_coloured_by_a_column(visit, cli, model, tmp_path):

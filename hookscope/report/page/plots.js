@@ -26,6 +26,9 @@ const title = (text) => ({ text, font: { size: 14 }, x: 0.02, y: 0.97, yanchor: 
 // Under the plot, where it can wrap without covering the title.
 const legend = { orientation: "h", x: 0, y: 0, yref: "container", yanchor: "bottom" };
 
+// With room of its own, or the legend would push it onto the ticks.
+const labelled = (text) => ({ title: { text, standoff: 8 }, automargin: true });
+
 // `final` has no layer number of its own. It stands after the last one, far enough for its label.
 function layerAxis(points) {
   const layers = points.filter((name) => name !== "final").map(Number);
@@ -33,7 +36,7 @@ function layerAxis(points) {
   const x = points.map((name) => (name === "final" ? last + Math.max(1, span / 6) : Number(name)));
   const ticks = [];
   x.forEach((place, n) => { if (!ticks.length || place - x[ticks.at(-1)] >= span / 6 - 1e-9) ticks.push(n); });
-  return [x, { title: { text: "Layer" }, tickvals: ticks.map((n) => x[n]), ticktext: ticks.map((n) => points[n]), tickangle: 0, zeroline: false }];
+  return [x, { ...labelled("Layer"), tickvals: ticks.map((n) => x[n]), ticktext: ticks.map((n) => points[n]), tickangle: 0, zeroline: false }];
 }
 
 function curveTraces(x, labels, { name, mean, low, high }) {
