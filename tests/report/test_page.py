@@ -51,8 +51,7 @@ def test_a_study(visit, study):
 
 @pytest.mark.parametrize("width", [400, 1200])
 def test_an_axis_title_lies_between_its_ticks_and_the_legend(visit, study, width):
-    page = visit(study.report)
-    page.set_viewport_size({"width": width, "height": 800})
+    visit(study.report).set_viewport_size({"width": width, "height": 800})
     plots = visit(study.report).locator("#drift .js-plotly-plot, #controls .js-plotly-plot").all()
     assert plots
     for plot in plots:
