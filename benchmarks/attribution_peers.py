@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from reading import Question
 
-from hookscope.explain.sources import Sources
+from hookscope.text.sources import Sources
 
 
 class Plain:

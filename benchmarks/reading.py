@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from hookscope.inputs.readers import read_records
+from hookscope.text.readers import read_records
 
 _FACTS = [
     (

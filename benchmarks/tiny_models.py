@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
-from hookscope.errors import first_line
+from hookscope.core.errors import first_line
 
 VOCABULARY = 300
 _SIZES = {

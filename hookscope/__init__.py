@@ -3,24 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from hookscope.errors import HookscopeError, HookscopeWarning
+from hookscope.core.errors import HookscopeError, HookscopeWarning
 
 if TYPE_CHECKING:
-    from hookscope.analysis.drifting import drift
-    from hookscope.analysis.probing import Probe, load_probe, probe
+    from hookscope.analysis.drift import drift
+    from hookscope.analysis.probes import Probe, load_probe, probe
     from hookscope.analysis.projections import project
-    from hookscope.capturing import capture
+    from hookscope.api.capture import capture
+    from hookscope.api.edits import knock_out, patch, steer
+    from hookscope.api.extract import extract
+    from hookscope.api.generate import Reply, generate
+    from hookscope.api.lens import Lens, logit_lens
+    from hookscope.api.score import score
     from hookscope.engine.logprobs import Scores
-    from hookscope.explain.attributing import attribute
-    from hookscope.explain.attribution import Attribution
-    from hookscope.explain.tracing import Trace, trace
-    from hookscope.extracting import extract
-    from hookscope.generating import Reply, generate
-    from hookscope.intervening import knock_out, patch, steer
-    from hookscope.lens import Lens, logit_lens
-    from hookscope.runs.activations import Activations, load
-    from hookscope.scoring import score
-    from hookscope.study.experiment import run_study
+    from hookscope.explain.attribute import attribute
+    from hookscope.explain.result import Attribution
+    from hookscope.explain.trace import Trace, trace
+    from hookscope.report.run_study import run_study
+    from hookscope.store.activations import Activations, load
     from hookscope.study.studies import Comparison, Study, load_study
 
 __version__ = "0.2.0"
@@ -57,21 +57,21 @@ __all__ = [
 
 # Imported on first use, so that `import hookscope` and `--help` do not wait for torch.
 _MODULES = {
-    "analysis.drifting": ["drift"],
-    "analysis.probing": ["Probe", "load_probe", "probe"],
+    "analysis.drift": ["drift"],
+    "analysis.probes": ["Probe", "load_probe", "probe"],
     "analysis.projections": ["project"],
-    "capturing": ["capture"],
+    "api.capture": ["capture"],
     "engine.logprobs": ["Scores"],
-    "explain.attributing": ["attribute"],
-    "explain.attribution": ["Attribution"],
-    "explain.tracing": ["Trace", "trace"],
-    "extracting": ["extract"],
-    "generating": ["Reply", "generate"],
-    "intervening": ["knock_out", "patch", "steer"],
-    "lens": ["Lens", "logit_lens"],
-    "runs.activations": ["Activations", "load"],
-    "scoring": ["score"],
-    "study.experiment": ["run_study"],
+    "explain.attribute": ["attribute"],
+    "explain.result": ["Attribution"],
+    "explain.trace": ["Trace", "trace"],
+    "api.extract": ["extract"],
+    "api.generate": ["Reply", "generate"],
+    "api.edits": ["knock_out", "patch", "steer"],
+    "api.lens": ["Lens", "logit_lens"],
+    "store.activations": ["Activations", "load"],
+    "api.score": ["score"],
+    "report.run_study": ["run_study"],
     "study.studies": ["Comparison", "Study", "load_study"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

@@ -8,9 +8,9 @@ from sklearn.decomposition import PCA
 from sklearn.neighbors import NearestNeighbors
 from threadpoolctl import threadpool_limits
 
-from hookscope.errors import HookscopeError
-from hookscope.options import check_count
-from hookscope.runs.activations import Activations
+from hookscope.core.errors import HookscopeError
+from hookscope.core.options import check_count
+from hookscope.store.activations import Activations
 
 MIN_UMAP_ROWS = 10
 _COMPONENTS = 50  # that UMAP starts from

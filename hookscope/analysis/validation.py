@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from threadpoolctl import threadpool_limits
 
 from hookscope.analysis.distances import scale_of
-from hookscope.errors import HookscopeError, listing
+from hookscope.core.errors import HookscopeError, listing
 
 _FOLDS = 5
 _SMALL = 128  # dimensions, up to which Newton's method is the quickest

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from hookscope.errors import HookscopeError
+from hookscope.core.errors import HookscopeError
 
 WAYS = {
     "usual": "the LM with output_hidden_states=True",

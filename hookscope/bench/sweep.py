@@ -14,8 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from hookscope.bench.cases import Case, Measurement, measure, worst_error
-from hookscope.progress import bar
-from hookscope.runs.files import write_bytes, write_json
+from hookscope.core.progress import bar
+from hookscope.store.files import write_bytes, write_json
 
 TOLERANCES = {"float64": 1e-4, "float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}
 _COLORS = {"usual": "#D55E00", "headless": "#E69F00", "hooks": "#CC79A7", "capture": "#56B4E9", "extract": "#0072B2"}

@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from hookscope.bench import ways
 from hookscope.bench.cases import SHAPES, WAYS, Case
-from hookscope.memory import peak_resident, release_freed
+from hookscope.core.memory import peak_resident, release_freed
 
 
 def build(case: Case) -> Any:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from hookscope.cli.parser import build_parser
-from hookscope.errors import HookscopeError, HookscopeWarning
+from hookscope.core.errors import HookscopeError, HookscopeWarning
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -17,12 +17,12 @@ import hookscope
 from hookscope.cli.parser import chosen_options
 from hookscope.cli.printing import printable, show, show_findings
 from hookscope.cli.questions import show_attributions
-from hookscope.errors import HookscopeError, listing
-from hookscope.inputs.readers import read_prompts
-from hookscope.layers import format_layers
-from hookscope.memory import format_bytes, peak_resident
-from hookscope.options import Options
-from hookscope.runs.team import launched_team
+from hookscope.core.errors import HookscopeError, listing
+from hookscope.core.layers import format_layers
+from hookscope.core.memory import format_bytes, peak_resident
+from hookscope.core.options import Options
+from hookscope.store.team import launched_team
+from hookscope.text.readers import read_prompts
 
 
 def capture(args: Namespace) -> None:
@@ -30,9 +30,9 @@ def capture(args: Namespace) -> None:
     found = itertools.islice(read_prompts(args.input, args.text_column, args.span_column, args.format), args.limit)
     first = next(found)  # a missing file or column shows before torch is imported
 
-    from hookscope.inputs.prompts import Prompt
     from hookscope.model.loading import Source
-    from hookscope.runs.extraction import check_token_choice, run_extraction
+    from hookscope.store.extraction import check_token_choice, run_extraction
+    from hookscope.text.prompts import Prompt
 
     check_token_choice(options, args.span_column is not None)
     with launched_team(options.device) as team:
@@ -47,8 +47,8 @@ def capture(args: Namespace) -> None:
 
 
 def inspect(args: Namespace) -> None:
-    from hookscope.runs.manifest import read_manifest
-    from hookscope.runs.upkeep import verify
+    from hookscope.store.manifest import read_manifest
+    from hookscope.store.upkeep import verify
 
     manifest, faults = read_manifest(args.run), verify(args.run) if args.verify else []
     if args.json:
@@ -64,7 +64,7 @@ def inspect(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
-    from hookscope.runs import upkeep
+    from hookscope.store import upkeep
 
     rows = upkeep.export(hookscope.load(args.run), args.out, args.overwrite)
     show([("Tensors", f"{args.out} ({format_bytes(args.out.stat().st_size)})"), ("Rows", rows)])
@@ -80,8 +80,8 @@ def report(args: Namespace) -> None:
 def _write_report(args: Namespace) -> None:
     from hookscope.report import build
     from hookscope.report.attributions import write_attributions
-    from hookscope.runs.files import names_in
-    from hookscope.runs.names import ATTRIBUTION
+    from hookscope.store.files import names_in
+    from hookscope.store.names import ATTRIBUTION
     from hookscope.study.findings import all_findings
     from hookscope.study.studies import MODELS, Comparison, Study
 
@@ -107,7 +107,7 @@ def _write_report(args: Namespace) -> None:
 
 
 def probe(args: Namespace) -> None:
-    from hookscope.report.probing import write_probes
+    from hookscope.report.probes import write_probes
 
     measure = "R²" if args.numeric else "Balanced accuracy"
     table = Table("Site", "Best layer", measure, "Shuffled labels", "Rows", title=Text(printable(args.label)))
@@ -124,7 +124,7 @@ def bench(args: Namespace) -> None:
     import torch
 
     from hookscope.bench import cases, sweep
-    from hookscope.runs.files import make_folder
+    from hookscope.store.files import make_folder
 
     ways = list(dict.fromkeys(way.strip() for way in args.ways.split(",")))
     if unknown := [way for way in ways if way not in cases.WAYS]:
@@ -148,7 +148,7 @@ def bench(args: Namespace) -> None:
 
 
 def _summary(folder: Path, manifest: Any) -> list[tuple[str, Any]]:
-    from hookscope.runs.activations import precision
+    from hookscope.store.activations import precision
 
     acts, model, plan = hookscope.load(folder, partial=True), manifest["model"], manifest["plan"]
     sizes = [path.lstat().st_size for path in folder.glob("shard-*.safetensors")]

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import hookscope
-from hookscope.inputs.readers import FORMATS
-from hookscope.options import ATTRIBUTING, DTYPES, MAX_NEW_TOKENS, METHODS, Options
+from hookscope.core.options import ATTRIBUTING, DTYPES, MAX_NEW_TOKENS, METHODS, Options
 from hookscope.study import DEFAULT_MODEL, STUDY_OPTIONS
+from hookscope.text.readers import FORMATS
 
 
 def build_parser() -> argparse.ArgumentParser:

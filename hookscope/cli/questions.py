@@ -9,12 +9,12 @@ from typing import Any
 import hookscope
 from hookscope.cli.parser import chosen_options
 from hookscope.cli.printing import printable, show, show_findings
-from hookscope.errors import HookscopeError
-from hookscope.inputs.questions import Columns
-from hookscope.inputs.readers import parse_json, read_text
-from hookscope.options import Options
-from hookscope.runs.team import launched_team
+from hookscope.core.errors import HookscopeError
+from hookscope.core.options import Options
+from hookscope.store.team import launched_team
 from hookscope.study import DEFAULT_MODEL
+from hookscope.text.questions import Columns
+from hookscope.text.readers import parse_json, read_text
 
 _STUDY_FLAGS = ("max_new_tokens", "limit", "causal", "seed", "format", "system", "distractors", "report")
 _COLUMN_FLAGS = ("prompt_column", "context_column", "answer_column")
@@ -25,7 +25,7 @@ def study(args: Namespace) -> None:
     options |= {name: getattr(args, name) for name in (*_STUDY_FLAGS, *_COLUMN_FLAGS)}
     models = args.model or [DEFAULT_MODEL]
     from hookscope.model.compat import kernels_compiled_on_use
-    from hookscope.study.experiment import Observer
+    from hookscope.report.run_study import Observer
 
     class Printer(Observer):
         def columns_found(self, columns: Columns) -> None:
@@ -78,14 +78,14 @@ def _attribute_one(args: Namespace) -> None:
 
 
 def _attribute_file(args: Namespace) -> None:
-    from hookscope.study.tasks import read_tasks, sample
+    from hookscope.text.tasks import read_tasks, sample
 
     tasks = read_tasks(args.tasks, args.format, Columns(*(getattr(args, name) for name in _COLUMN_FLAGS)))
     show([("Columns", tasks[0].found_in)])
     from hookscope.explain.batch import Settings, attribute_tasks
     from hookscope.model.loading import Source
     from hookscope.report.attributions import write_attributions
-    from hookscope.runs.writer import RunWriter
+    from hookscope.store.writer import RunWriter
 
     options = Options(**chosen_options(args), progress=True)
     settings = Settings(**{name: getattr(args, name) for name in Settings.__struct_fields__})

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hookscope.core.memory import Heap, release_freed
+from hookscope.core.positions import Pick
 from hookscope.engine.bypass import Bypass
 from hookscope.engine.job import HookedModel, Job, Unsupported
 from hookscope.engine.linear import fastest_linear
@@ -17,10 +19,8 @@ from hookscope.engine.mixers.recurrent import RecurrentModule, TreeRecurrence, r
 from hookscope.engine.mixers.routing import AttentionCall, Handler, attention_routed, handled_by, positions_as_cache
 from hookscope.engine.stages import Chunk, Sizes, Stage, even_ranges, growing_trees
 from hookscope.engine.tree import Tree, TreePath
-from hookscope.hooks.positions import Pick
 from hookscope.hooks.sites import ATTENTION
 from hookscope.hooks.step import Read, Step
-from hookscope.memory import Heap, release_freed
 from hookscope.model import compat
 from hookscope.model.blocks import stream_out, with_stream_in
 from hookscope.model.calls import Stop

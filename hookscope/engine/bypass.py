@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookscope.core.overrides import replaced
 from hookscope.engine.job import Unsupported
 from hookscope.model import compat
 from hookscope.model.blocks import Stack, stream_in, with_stream_in, with_stream_out
 from hookscope.model.calls import Stop, run_model
-from hookscope.overrides import replaced
 
 BlockArguments = tuple[tuple, dict[str, Any]]  # with None in the stream's place
 

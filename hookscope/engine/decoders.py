@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookscope.core.overrides import replaced
+from hookscope.core.positions import Indices, Placement
 from hookscope.engine.blockwise import Prefill
 from hookscope.engine.engine import Engine
 from hookscope.engine.job import Row, Unsupported
@@ -18,14 +20,12 @@ from hookscope.engine.mixers import kernels
 from hookscope.engine.mixers.recurrent import RecurrentModule, map_token_tensors
 from hookscope.engine.mixers.routing import AttentionCall, attention_routed, handled_by, positions_as_cache
 from hookscope.hooks.interventions import Intervention, PlacedKnockOut, place_all
-from hookscope.hooks.positions import Indices, Placement
 from hookscope.hooks.step import Step, first_output
 from hookscope.model import compat
 from hookscope.model.blocks import with_stream_out
 from hookscope.model.calls import Argument, input_device, logits_in, run_model
 from hookscope.model.compat import RecurrentState
 from hookscope.model.head import no_head
-from hookscope.overrides import replaced
 
 
 class Decoder(Protocol):

@@ -9,20 +9,20 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
+from hookscope.core.errors import HookscopeError
+from hookscope.core.layers import Key
+from hookscope.core.positions import slot_offsets
 from hookscope.engine.blockwise import Blockwise, Prefill
 from hookscope.engine.job import Advance, HookedModel, Job, Readout, Row, Unsupported, no_progress
 from hookscope.engine.padded import run_padded
 from hookscope.engine.proof import BLOCK_WISE, Proof, mismatch, prove, sample_rows
 from hookscope.engine.stages import Sizes
 from hookscope.engine.tree import split_by_size
-from hookscope.errors import HookscopeError
 from hookscope.hooks import readiness
 from hookscope.hooks.harness import Harness
 from hookscope.hooks.interventions import Intervention
-from hookscope.hooks.positions import slot_offsets
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers, first_output
-from hookscope.layers import Key
 from hookscope.model import compat, identity
 from hookscope.model.blocks import Stack
 from hookscope.model.calls import input_device, logits_in, run_model

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from hookscope.core.positions import Path, Pick, Placement, Range, RowInfo, slot_offsets
 from hookscope.hooks.interventions import Fork, Intervention
-from hookscope.hooks.positions import Path, Pick, Placement, Range, RowInfo, slot_offsets
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Sink
 from hookscope.hooks.taps import Taps

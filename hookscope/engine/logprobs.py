@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookscope.core.errors import HookscopeError
+from hookscope.core.memory import release_freed
 from hookscope.engine.engine import Engine
 from hookscope.engine.job import Advance, Row, no_progress
 from hookscope.engine.tree import sort_keys
-from hookscope.errors import HookscopeError
 from hookscope.hooks.interventions import Intervention
-from hookscope.memory import release_freed
 from hookscope.model.head import head_weights_held
 
 _STATES_AT_ONCE = 16384

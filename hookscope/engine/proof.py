@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hookscope.core.errors import HookscopeError, HookscopeWarning, first_line
+from hookscope.core.layers import Key
 from hookscope.engine.blockwise import NOT_ONCE, Blockwise, Traits
 from hookscope.engine.job import HookedModel, Job, Readout, Row, Unsupported
 from hookscope.engine.padded import run_padded
 from hookscope.engine.stages import Sizes
-from hookscope.errors import HookscopeError, HookscopeWarning, first_line
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers
-from hookscope.layers import Key
 from hookscope.model import compat, identity
 from hookscope.model.calls import input_device
 

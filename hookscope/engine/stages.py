@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hookscope.core.positions import Indices, Pick, Range
 from hookscope.engine.bypass import BlockArguments
 from hookscope.engine.job import Job
 from hookscope.engine.mixers.attention import SpanReads
 from hookscope.engine.tree import Tree
 from hookscope.hooks.interventions import KnockOut, PlacedEdit, StateEdit, place_all
-from hookscope.hooks.positions import Indices, Pick, Range
 
 
 @dataclass

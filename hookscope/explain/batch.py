@@ -12,18 +12,18 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from hookscope.errors import HookscopeError, listing
-from hookscope.explain.attributing import Explainer, NothingToExplain
-from hookscope.explain.attribution import Attribution
+from hookscope.core.errors import HookscopeError, listing
+from hookscope.core.options import Options
+from hookscope.core.progress import bar
+from hookscope.explain.attribute import Explainer, NothingToExplain
 from hookscope.explain.question import Question
-from hookscope.explain.sources import Sources
+from hookscope.explain.result import Attribution
 from hookscope.model.loading import Source
-from hookscope.options import Options
-from hookscope.progress import bar
-from hookscope.runs.files import PARTIAL, DamagedFile, names_in, read_json, reading, write_json
-from hookscope.runs.names import ATTRIBUTION, ATTRIBUTION_FILES, LOCK
-from hookscope.runs.writer import START_ANEW, RunWriter
-from hookscope.study.tasks import DEFAULT_CONTEXT, Task
+from hookscope.store.files import PARTIAL, DamagedFile, names_in, read_json, reading, write_json
+from hookscope.store.names import ATTRIBUTION, ATTRIBUTION_FILES, LOCK
+from hookscope.store.writer import START_ANEW, RunWriter
+from hookscope.text.sources import Sources
+from hookscope.text.tasks import DEFAULT_CONTEXT, Task
 
 _ARRAYS = {"per_token": float, "measured": bool, "ranking": int, "by_layer": float}
 

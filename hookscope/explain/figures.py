@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from hookscope.analysis.plots import NotebookFigure, literal
-from hookscope.explain.attribution import Attribution
+from hookscope.explain.result import Attribution
 
 
 def plot_attribution(found: Attribution, shown: list[int]) -> Figure:

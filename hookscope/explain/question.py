@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from hookscope.core.errors import HookscopeError
+from hookscope.core.positions import Range
 from hookscope.engine.job import Row
-from hookscope.errors import HookscopeError
-from hookscope.explain.sources import BLANK_LINE, Sources
-from hookscope.hooks.positions import Range
-from hookscope.inputs.asking import ask
-from hookscope.inputs.encoding import Encoder
-from hookscope.inputs.prompts import Prompt
-from hookscope.inputs.texts import Text
+from hookscope.text.asking import ask
+from hookscope.text.encoding import Encoder
+from hookscope.text.prompts import Prompt
+from hookscope.text.sources import BLANK_LINE, Sources
+from hookscope.text.texts import Text
 
 
 @dataclass

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from hookscope.errors import HookscopeError
+from hookscope.core.errors import HookscopeError
 
 
 @dataclass

@@ -12,13 +12,13 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from hookscope.errors import HookscopeError
+from hookscope.core.errors import HookscopeError
+from hookscope.core.overrides import replaced
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.passes import Generation, History, Pass, read_pass
 from hookscope.hooks.step import Read, Step
 from hookscope.hooks.taps import Taps
 from hookscope.model.blocks import Stack, stream_in
-from hookscope.overrides import replaced
 
 Frame = dict[str, Any]  # the named arguments of a call under way
 

@@ -6,11 +6,11 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from hookscope.core.overrides import replaced
 from hookscope.hooks.following import Follower
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.taps import Taps
 from hookscope.model.blocks import Stack
-from hookscope.overrides import replaced
 
 _open: dict[tuple[int, ...], "Harness"] = {}
 _registry_lock = threading.Lock()

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hookscope.errors import HookscopeError
-from hookscope.hooks.positions import OPEN_END, Indices, Pick, Placement, Range, RowInfo, Span, Tokens, checked_span
-from hookscope.layers import Key
+from hookscope.core.errors import HookscopeError
+from hookscope.core.layers import Key
+from hookscope.core.positions import OPEN_END, Indices, Pick, Placement, Range, RowInfo, Span, Tokens, checked_span
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hookscope.errors import HookscopeError
+from hookscope.core.errors import HookscopeError
 from hookscope.hooks.interventions import PlacedKnockOut
 
 

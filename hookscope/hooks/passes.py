@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hookscope.errors import HookscopeError
-from hookscope.hooks.positions import Placement, RowInfo
+from hookscope.core.errors import HookscopeError
+from hookscope.core.positions import Placement, RowInfo
 
 
 @dataclass

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor, nn
 
-from hookscope.errors import HookscopeError, first_line
+from hookscope.core.errors import HookscopeError, first_line
+from hookscope.core.layers import Key
+from hookscope.core.positions import Pick, Placement, RowInfo
 from hookscope.hooks.harness import Harness
 from hookscope.hooks.interventions import Intervention, KnockOut, StateEdit
-from hookscope.hooks.positions import Pick, Placement, RowInfo
 from hookscope.hooks.sites import BRANCHES
 from hookscope.hooks.step import Buffers, Read, Step
-from hookscope.layers import Key
 from hookscope.model import compat
 from hookscope.model.blocks import Stack
 from hookscope.model.calls import run_model

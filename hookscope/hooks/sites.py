@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from hookscope.errors import HookscopeError
-from hookscope.layers import Key, Layers, resolve_layers
+from hookscope.core.errors import HookscopeError
+from hookscope.core.layers import Key, Layers, resolve_layers
 from hookscope.model.blocks import Stack, match_modules
 
 SiteNames = str | Iterable[str]

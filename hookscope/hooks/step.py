@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hookscope.errors import HookscopeError
+from hookscope.core.errors import HookscopeError
+from hookscope.core.layers import Key
+from hookscope.core.positions import Indices, Pick, Placement
 from hookscope.hooks.interventions import Intervention, PlacedEdit, PlacedKnockOut, place_all
-from hookscope.hooks.positions import Indices, Pick, Placement
-from hookscope.layers import Key
 from hookscope.model.calls import Stop
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from hookscope.errors import HookscopeError
+from hookscope.core.errors import HookscopeError
+from hookscope.core.layers import Key
 from hookscope.hooks.branches import BranchSearch
 from hookscope.hooks.masks import closed_mask
 from hookscope.hooks.sites import BRANCHES, Sites
 from hookscope.hooks.step import Step, first_output, flatten
-from hookscope.layers import Key
 from hookscope.model.blocks import Stack, stream_in, stream_out, with_stream_in, with_stream_out
 from hookscope.model.calls import Argument
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hookscope.errors import HookscopeError, listing
+from hookscope.core.errors import HookscopeError, listing
 from hookscope.model import compat
 
 Blocks = str | Iterable[str | nn.Module] | None

@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from hookscope.overrides import replaced
+from hookscope.core.overrides import replaced
 
 # The names under which models take and return their cache.
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "past_key_value", "state")

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from hookscope.errors import HookscopeError
+from hookscope.core.errors import HookscopeError
+from hookscope.core.overrides import replaced
 from hookscope.model import compat
 from hookscope.model.blocks import Stack, stream_in, stream_out, with_stream_out
 from hookscope.model.calls import logits_in, run_model
-from hookscope.overrides import replaced
 
 _LOGITS_AT_ONCE = 1 << 22  # numbers
 

@@ -14,11 +14,11 @@ import transformers
 from safetensors import SafetensorError
 from torch import nn
 
-from hookscope.errors import HookscopeError, first_line, listing
+from hookscope.core.errors import HookscopeError, first_line, listing
+from hookscope.core.options import Options
 from hookscope.model import compat, identity, streaming
 from hookscope.model.blocks import Stack, find_stack
 from hookscope.model.spec import ModelSpec
-from hookscope.options import Options
 
 Model = nn.Module | str | Path
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from hookscope.errors import HookscopeError
-from hookscope.memory import format_bytes
+from hookscope.core.errors import HookscopeError
+from hookscope.core.memory import format_bytes
 from hookscope.model.blocks import Stack
 
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from hookscope.analysis.distances import METRICS
-from hookscope.analysis.labels import column
 from hookscope.analysis.projections import MIN_UMAP_ROWS, Projector
-from hookscope.layers import Key
-from hookscope.progress import bar
+from hookscope.core.layers import Key
+from hookscope.core.progress import bar
 from hookscope.report.pages import write_page
 from hookscope.report.sheets import write_table
-from hookscope.runs.activations import Activations, check_whole, precision, read_vectors
-from hookscope.runs.shards import PREFIX, Record
+from hookscope.store.activations import Activations, check_whole, precision, read_vectors
+from hookscope.store.columns import column
+from hookscope.store.shards import PREFIX, Record
 from hookscope.study.findings import all_findings, cut_off_notes
 from hookscope.study.result import Result, main_points, with_answers
 from hookscope.study.studies import Comparison, Study

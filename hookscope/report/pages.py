@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from hookscope.runs.files import write_bytes
+from hookscope.store.files import write_bytes
 
 _PAGE = Path(__file__).parent / "page"
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from hookscope.runs.files import write_bytes
+from hookscope.store.files import write_bytes
 
 
 def cell(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """The context study: a design of texts, its measurement on a model, and the numbers that come of it."""
 
-from hookscope.options import LOADING
+from hookscope.core.options import LOADING
 
 DEFAULT_MODEL = "Qwen/Qwen2.5-1.5B-Instruct"
 # Those options of `extract` that a study passes on.

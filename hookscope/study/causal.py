@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookscope.core.positions import Tokens
 from hookscope.engine.engine import Engine
 from hookscope.engine.job import Row
 from hookscope.engine.logprobs import distributions
 from hookscope.hooks.interventions import Intervention, StateEdit
-from hookscope.hooks.positions import Tokens
 from hookscope.hooks.sites import Sites
 from hookscope.study.stored import Effects
 

@@ -6,10 +6,11 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
-from hookscope.errors import HookscopeError
-from hookscope.study.graders import contains
-from hookscope.study.tasks import DATA, DEFAULT_CONTEXT, Task
+from hookscope.core.errors import HookscopeError
+from hookscope.text.graders import contains
+from hookscope.text.tasks import DEFAULT_CONTEXT, Task
 
 _NEAREST = 6  # a control is drawn from this many texts, the nearest in length
 _MOST_TRIED = 1000  # for one context, so that the time grows no faster than the file
@@ -73,7 +74,9 @@ def choose_controls(
 ) -> dict[str, Controls]:
     """Two texts for each context of `tasks`: from the contexts of `pool` where it has enough, else shipped ones."""
     contexts, rng, used = kind(tasks, pool, length, seed), random.Random(seed), Counter[str]()
-    neutral = {text: length(text) for text in json.loads((DATA / "neutral.json").read_bytes())}
+    neutral = {
+        text: length(text) for text in json.loads((Path(__file__).parent / "data" / "neutral.json").read_bytes())
+    }
     controls = {}
     for context in contexts.answers:
         chosen = [] if context == DEFAULT_CONTEXT else _from_pool(contexts, context, used, rng)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from hookscope.inputs.chats import Messages
-from hookscope.runs.shards import Record
+from hookscope.store.shards import Record
 from hookscope.study.controls import ContextPool, Controls, FirstReleasePool, choose_controls, choose_distractors
-from hookscope.study.tasks import DEFAULT_CONTEXT, Task
 from hookscope.study.templates import Template, as_chat, check_templates, fill
+from hookscope.text.chats import Messages
+from hookscope.text.tasks import DEFAULT_CONTEXT, Task
 
 BUILT_IN = ("bare", "context", "control", "control2")
 PLACES = ("first", "middle", "last")  # of the context among its distractors

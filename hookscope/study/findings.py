@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hookscope.analysis import stats
-from hookscope.layers import Key, format_layers
+from hookscope.core.layers import Key, format_layers
 from hookscope.study.result import CausalResult, Result
 
 _TOO_FEW = f"too few tasks for a test: it takes {stats.MIN_CLUSTERS} with different contexts"

@@ -7,27 +7,27 @@ from pathlib import Path
 
 import msgspec
 
+from hookscope.api.generate import reply_to
+from hookscope.core.errors import HookscopeError, first_line
+from hookscope.core.options import Options
+from hookscope.core.progress import bar
 from hookscope.engine.engine import Engine
 from hookscope.engine.job import Row
 from hookscope.engine.logprobs import score_rows
-from hookscope.errors import HookscopeError, first_line
-from hookscope.generating import reply_to
 from hookscope.hooks.harness import active_interventions
-from hookscope.inputs.asking import ask
-from hookscope.inputs.chats import has_template
-from hookscope.inputs.encoding import Encoder
-from hookscope.inputs.prompts import Prompt
 from hookscope.model.head import require_head
 from hookscope.model.loading import Source
-from hookscope.options import Options
-from hookscope.progress import bar
-from hookscope.runs.extraction import run_extraction, stored_date
-from hookscope.runs.files import write_json
-from hookscope.runs.team import Team
-from hookscope.runs.writer import RunWriter
+from hookscope.store.extraction import run_extraction, stored_date
+from hookscope.store.files import write_json
+from hookscope.store.team import Team
+from hookscope.store.writer import RunWriter
 from hookscope.study import stored
 from hookscope.study.causal import EDITS, CausalTest
 from hookscope.study.design import Design, Trial
+from hookscope.text.asking import ask
+from hookscope.text.chats import has_template
+from hookscope.text.encoding import Encoder
+from hookscope.text.prompts import Prompt
 
 _ANSWERS_AT_ONCE = 192  # between two saves
 _ANY_ANSWER = "?"  # for a task without one, since edits are measured where an answer would start

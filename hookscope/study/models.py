@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
-from hookscope.errors import HookscopeError, listing
+from hookscope.core.errors import HookscopeError, listing
 from hookscope.model import compat
-from hookscope.runs.files import PARTIAL, DamagedFile, make_folder, names_in, read_json, write_json
-from hookscope.runs.manifest import NAME, read_manifest
-from hookscope.runs.names import LOCK, OWN
-from hookscope.runs.writer import START_ANEW, RunWriter
+from hookscope.store.files import PARTIAL, DamagedFile, make_folder, names_in, read_json, write_json
+from hookscope.store.manifest import NAME, read_manifest
+from hookscope.store.names import LOCK, OWN
+from hookscope.store.writer import START_ANEW, RunWriter
 from hookscope.study.studies import MODELS, ModelList
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from hookscope.runs.files import DamagedFile, names_in, read_json, write_json
+from hookscope.store.files import DamagedFile, names_in, read_json, write_json
 
 T = TypeVar("T")
 

@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 from msgspec import Struct
 
 from hookscope.analysis.plots import plot_curves
-from hookscope.errors import HookscopeError
-from hookscope.runs.activations import load
-from hookscope.runs.files import names_in, read_json
+from hookscope.core.errors import HookscopeError
+from hookscope.store.activations import load
+from hookscope.store.files import names_in, read_json
 from hookscope.study import tables
 from hookscope.study.findings import Finding, all_findings, quick_findings
 from hookscope.study.result import Result

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from hookscope.analysis.stats import Estimate
-from hookscope.errors import HookscopeError, listing
+from hookscope.core.errors import HookscopeError, listing
 from hookscope.study.result import Result
 
 _ANSWER_COLUMNS = ("task", "condition", "answer", "expected", "correct", "cut_off", "logprob")

@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from hookscope.errors import HookscopeError, HookscopeWarning, listing
-from hookscope.inputs.chats import Messages, is_chat
-from hookscope.study.tasks import Task
+from hookscope.core.errors import HookscopeError, HookscopeWarning, listing
+from hookscope.text.chats import Messages, is_chat
+from hookscope.text.tasks import Task
 
 Template = str | Messages
 _FIELD = re.compile(r"\{([^{}\n]+)\}")

@@ -10,7 +10,7 @@ from support import EXACT, random_ids, read_csv, tiny
 
 import hookscope
 from hookscope import HookscopeError
-from hookscope.runs.shards import Shard
+from hookscope.store.shards import Shard
 
 
 def rows(count, seed=0):

@@ -4,7 +4,7 @@ from support import HOSTILE, blinded, byte_tokenizer, chat_ids, greedy_by_hand, 
 
 import hookscope
 from hookscope import HookscopeError, HookscopeWarning
-from hookscope.explain.sources import Sources
+from hookscope.text.sources import Sources
 
 SENTENCES = ["The owl is 20.", "Dr. Fox is older.", "An eel swims!", "Yaks are slow.", "Bees hum."]
 CONTEXT, QUESTION, ANSWER = " ".join(SENTENCES), "How old?", "It is 20. Yes."

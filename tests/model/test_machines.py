@@ -16,13 +16,13 @@ from support import EXACT, alone, branching, tiny, worst
 import hookscope
 from hookscope import HookscopeError
 from hookscope.cli import commands
+from hookscope.core.positions import Indices, Pick, Tokens
 from hookscope.engine.blockwise import Blockwise
 from hookscope.engine.mixers import kernels
 from hookscope.hooks.interventions import StateEdit
-from hookscope.hooks.positions import Indices, Pick, Tokens
 from hookscope.model import compat
-from hookscope.runs import writer
-from hookscope.runs.team import launched_team
+from hookscope.store import writer
+from hookscope.store.team import launched_team
 
 
 @pytest.mark.parametrize("precision", ["tf32", "ieee"])

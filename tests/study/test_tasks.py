@@ -3,7 +3,7 @@ from support import TASKS
 
 from hookscope.model.loading import Source
 from hookscope.study.controls import choose_controls
-from hookscope.study.tasks import read_tasks, sample
+from hookscope.text.tasks import read_tasks, sample
 
 PASSAGES = [
     {

@@ -18,17 +18,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hookscope.core.overrides import replaced
+from hookscope.core.positions import Range
 from hookscope.engine.job import HookedModel, Unsupported
 from hookscope.engine.mixers.routing import AttentionCall, handled_by
 from hookscope.engine.tree import Tree
-from hookscope.hooks.positions import Range
 from hookscope.hooks.step import first_output
 from hookscope.model import compat
 from hookscope.model.blocks import stream_in, with_stream_out
 from hookscope.model.calls import Argument
 from hookscope.model.compat import RecurrentState
 from hookscope.model.spec import holds_recurrence
-from hookscope.overrides import replaced
 
 _NO_CACHE = "its blocks mix tokens through a state or a convolution that transformers' cache does not carry"
 

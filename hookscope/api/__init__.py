@@ -1,0 +1,1 @@
+"""The public calls that run a model: a file each, named for its call."""

@@ -1,0 +1,200 @@
+"""`capture`: record the passes that the caller runs."""
+
+import functools
+import hashlib
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hookscope.core.errors import HookscopeError, HookscopeWarning
+from hookscope.core.layers import Key, Layers
+from hookscope.core.positions import Pick, Range, Tokens, checked_span, slot_offsets
+from hookscope.hooks import pitfalls
+from hookscope.hooks.harness import Harness
+from hookscope.hooks.passes import Generation, Pass
+from hookscope.hooks.sites import SiteNames, Sites
+from hookscope.hooks.step import Buffers, Read
+from hookscope.model import identity
+from hookscope.model.blocks import Blocks, Stack, find_stack
+from hookscope.model.calls import input_device
+from hookscope.store.activations import Activations, first_non_finite
+from hookscope.store.collector import Collector
+from hookscope.store.manifest import new_manifest
+from hookscope.store.shards import PREFIX, Record, dtype_name
+from hookscope.store.writer import RunWriter
+
+
+@contextmanager
+def capture(
+    model: nn.Module,
+    *,
+    layers: Layers = None,
+    blocks: Blocks = None,
+    rows: int | None = None,
+    out: str | Path | None = None,
+    sites: SiteNames = ("resid",),
+    tokens: str | int = "last",
+    spans: Sequence[tuple[int, int]] | None = None,
+    overwrite: bool = False,
+) -> Iterator["Capture"]:
+    """Watch the model's passes and keep a row for each prompt. Outputs and gradients stay as they are.
+
+        with torch.inference_mode(), hookscope.capture(model) as cap:
+            model(**batch, use_cache=False, logits_to_keep=1)
+        cap.activations.tensor()  # [rows, layers, hidden]
+
+    `blocks` names the blocks where they cannot be found. `rows` sizes the buffer once. `out` streams to a run
+    folder. `spans` has a (start, stop) of real tokens for each row, over all calls.
+    """
+    choice = Tokens.parse(tokens)
+    choice.check_spans(spans is not None)
+    if rows is not None and (not isinstance(rows, int) or rows < 1):
+        raise HookscopeError(f"rows= is the number of rows to make room for, at least 1, not {rows!r}.")
+    stack = find_stack(model, blocks)
+    chosen = Sites(stack, sites, layers)
+    if chosen.attention_layers:
+        raise HookscopeError("The site 'attention' needs hookscope to run the attention. Use hookscope.extract.")
+    with ExitStack() as held:
+        writer = None if out is None else held.enter_context(RunWriter(out, overwrite=overwrite))
+        if writer:
+            writer.check({})
+        collector = Collector(rows, writer)
+        watcher = _Watcher(stack, chosen, choice, spans, collector)
+        harness = held.enter_context(Harness.on(stack))
+        harness.taps.prepare_sites(chosen)
+        held.callback(collector.close)  # after an exception too: finished rows reach the disk
+        harness.follower.listeners.append(watcher)
+        held.callback(harness.follower.listeners.remove, watcher)
+        yield Capture(collector)
+        collector.finish()
+
+
+class Capture:
+    """What `with hookscope.capture(model) as cap` gives."""
+
+    def __init__(self, collector: Collector) -> None:
+        self._collector = collector
+
+    @property
+    def activations(self) -> Activations:
+        """The rows so far."""
+        return self._collector.activations()
+
+    def annotate(self, records: Iterable[Record]) -> None:
+        """Give columns to the rows of the latest calls: a dict for each row."""
+        self._collector.annotate(list(records))
+
+
+class _Watcher:
+    """Turns the passes that the follower reports into rows."""
+
+    def __init__(
+        self, stack: Stack, sites: Sites, tokens: Tokens, spans: Sequence[Range] | None, collector: Collector
+    ) -> None:
+        self._stack, self._keys = stack, dict.fromkeys(sites.keys)
+        self._autocast: str | None = None
+        self._tokens, self._spans, self._collector = tokens, spans, collector
+        self._buffers, self._offsets = Buffers(0), np.zeros(1, np.int64)
+        self._lengths: list[int] = []
+        self._digest = b""
+        self._steps: list[dict[Key, Tensor]] = []
+        self._warned: set[str] = set()
+
+    def pass_began(self, found: Pass) -> Read | None:
+        generated = self._tokens.name == "generated"
+        if found.step and not generated:
+            return None
+        self._refuse_ambiguous(found, generated)
+        placements = found.placements[:: 1 if generated else found.repeats]
+        if found.step:
+            paths = [placement.path[:] for placement in placements]
+        else:
+            paths = [placement.between(0, placement.row.prompt_length)[1] for placement in placements]
+            self._note_prompts(found, paths)
+        ranges = [self._range(len(path), len(self._collector) + n) for n, path in enumerate(paths)]
+        self._offsets = slot_offsets(ranges, self._tokens.pooled)
+        self._buffers = Buffers(int(self._offsets[-1]))
+        wanted = [path[start:stop] for path, (start, stop) in zip(paths, ranges)]
+        return Read(self._keys, Pick.of(wanted, self._offsets[:-1], self._tokens.pooled), self._buffers)
+
+    def _note_prompts(self, found: Pass, paths: list[np.ndarray]) -> None:
+        self._lengths, self._steps = [len(path) for path in paths], []
+        self._autocast = identity.autocast_dtype(input_device(self._stack))
+        ids = b"" if found.ids is None else found.ids.ravel()[np.concatenate(paths)].astype("<i8").tobytes()
+        self._digest = hashlib.sha256(ids).digest()
+        if "padding" not in self._warned and (effect := pitfalls.padding_effect(self._stack, found)):
+            remedy = "Pad on the right, or use hookscope.extract."
+            self._warn("padding", f"These states differ from those of each prompt alone: {effect}. {remedy}")
+        training = self._stack.blocks[0].training and not found.gradients
+        if training and "dropout" not in self._warned and pitfalls.drops_out(self._stack):
+            self._warn("dropout", "The model is in training mode, so dropout makes these states random. Call eval().")
+
+    def pass_ended(self) -> None:
+        if self._tokens.name == "generated":
+            self._steps.append(self._buffers.drain())
+        else:
+            self._add(self._buffers.drain(), self._offsets)
+
+    def generation_ended(self, generation: Generation, output: Any) -> None:
+        steps, self._steps = self._steps, []
+        if steps:
+            counts = np.minimum(generation.new_tokens(output), len(steps))
+            kept = torch.from_numpy(np.arange(len(steps)) < counts[:, None])  # [rows, steps]
+            tensors = {key: torch.stack([step[key] for step in steps], 1)[kept] for key in steps[0]}
+            self._add(tensors, np.cumsum([0, *counts]))
+
+    def _refuse_ambiguous(self, found: Pass, generated: bool) -> None:
+        generation = found.generation
+        if generated and generation is None:
+            raise HookscopeError("tokens='generated' records model.generate(...), and this is a plain forward call.")
+        if generated and generation:
+            searches = (generation.option("num_beams") or 1) > 1 or generation.option("penalty_alpha")
+            if searches or generation.drafts or generation.option("guidance_scale") not in (None, 1):
+                raise HookscopeError(
+                    "Beams, drafts and guidance run tokens that are never generated, so tokens='generated' "
+                    "cannot follow them. Generate greedily or by sampling."
+                )
+        elif found.continued and generation is None:
+            raise HookscopeError(
+                "This call continues the cache of an earlier one, so it may be the rest of a prompt or a "
+                "generated token. Use model.generate, or enter capture around the one call that you want."
+            )
+        elif found.cached and self._tokens.name != "last":
+            raise HookscopeError("Part of this prompt is in the cache already. Use tokens='last', or no cache.")
+
+    def _range(self, length: int, row: int) -> Range:
+        if self._spans is None:
+            return self._tokens.range_in_prompt(length)
+        if row >= len(self._spans):
+            raise HookscopeError(f"Row {row} has no span: spans= holds {len(self._spans)}. Give one for each row.")
+        return self._tokens.range_in_prompt(length, checked_span(self._spans[row], length, f"Row {row}"))
+
+    def _add(self, tensors: dict[Key, Tensor], offsets: np.ndarray) -> None:
+        first = len(self._collector)
+        if not first:
+            dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors.values()))
+            self._collector.manifest = new_manifest(
+                identity.describe(self._stack),
+                dtype_name(dtype),
+                {key: tensors[key].shape[1] for key in self._keys},
+                self._tokens.name,
+                self._tokens.ragged,
+                plan={"name": "capture", "reason": "the caller ran the model"},
+                autocast=self._autocast,
+            )
+        records = [{f"{PREFIX}row": first + n, f"{PREFIX}tokens": length} for n, length in enumerate(self._lengths)]
+        self._collector.add(tensors, offsets, records, self._digest)
+        for key, values in tensors.items():
+            if message := first_non_finite(key, values, np.arange(len(values)), offsets, first):
+                self._warn("finite", message)
+
+    def _warn(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(message, HookscopeWarning, stacklevel=2)

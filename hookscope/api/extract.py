@@ -1,0 +1,48 @@
+"""`extract`: each prompt's hidden states, in memory or in a run."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from hookscope.core.layers import Layers
+from hookscope.core.options import Options
+from hookscope.hooks.sites import SiteNames
+from hookscope.model.loading import Model, Source
+from hookscope.store.activations import Activations
+from hookscope.store.extraction import check_token_choice, run_extraction
+from hookscope.store.shards import Record
+from hookscope.text.prompts import zip_prompts
+
+
+def extract(
+    model: Model,
+    prompts: Iterable[Any],
+    *,
+    tokenizer: Any = None,
+    layers: Layers = None,
+    chat: bool = False,
+    out: str | Path | None = None,
+    sites: SiteNames = ("resid",),
+    tokens: str | int = "last",
+    spans: Iterable[str | tuple[int, int]] | None = None,
+    records: Iterable[Record] | None = None,
+    **options: Any,
+) -> Activations:
+    """Each prompt's hidden states, equal to those of that prompt run alone.
+
+        acts = hookscope.extract("HuggingFaceTB/SmolLM2-135M-Instruct", ["Paris is in", "Rome is in"])
+        acts.tensor()  # [rows, layers, hidden]
+
+    `model` is a loaded model, a hub name or a folder. A prompt is text, a list of chat messages or a list of
+    token ids. `spans` and `records` have an entry for each prompt. With `out`, the run is written as it goes,
+    and the same call resumes it.
+
+    `options` are the other flags of `hookscope capture`: generation_prompt, continue_message, template_args,
+    max_length, truncate, blocks, dtype, device, revision, trust_remote_code, stream_weights, plan, chunk_tokens,
+    shard_rows, overwrite; and progress.
+    """
+    settings = Options(layers=layers, chat=chat, out=out, sites=sites, tokens=tokens, **options)
+    check_token_choice(settings, spans is not None)
+    return run_extraction(
+        Source(model, tokenizer, settings), zip_prompts(prompts, spans=spans, records=records), settings
+    )

@@ -1,0 +1,156 @@
+"""`generate`: a model's replies to many prompts."""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from hookscope.core.errors import HookscopeError
+from hookscope.core.options import MAX_NEW_TOKENS, RUNNING, Options, check_count
+from hookscope.core.progress import bar
+from hookscope.engine.engine import Engine
+from hookscope.engine.generation import Choose, generate_rows, greedy
+from hookscope.engine.job import Advance, Row, no_progress
+from hookscope.hooks.harness import active_interventions
+from hookscope.hooks.interventions import Intervention
+from hookscope.model.head import require_head
+from hookscope.model.loading import Model, Source
+from hookscope.text import thoughts
+from hookscope.text.encoding import Encoder
+from hookscope.text.prompts import zip_prompts
+
+
+@dataclass
+class Reply:
+    """What `hookscope.generate` gives for one prompt."""
+
+    text: str  # without the thought, and up to a stop string; empty where there is no tokenizer
+    ids: list[int]  # all that was generated, but for the end token
+    cut_off: bool  # by `max_new_tokens`, or by the model's limit
+    thought: str = ""
+    still_thinking: bool = False  # it ended inside its thought, and so has no answer
+
+
+def generate(
+    model: Model,
+    prompts: Iterable[Any],
+    max_new_tokens: int = MAX_NEW_TOKENS,
+    stop: str | Iterable[str] | None = None,
+    *,
+    tokenizer: Any = None,
+    chat: bool = False,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    **options: Any,
+) -> list[Reply]:
+    """A reply to each prompt, in their order, as if each had run alone.
+
+        replies = hookscope.generate(model, ["Name a river."], chat=True, stop="\\n")
+        replies[0].text, replies[0].ids, replies[0].cut_off, replies[0].thought
+
+    Each token is the one with the largest logit, whatever the checkpoint's generation config says. With a
+    `temperature` it is sampled, from the `top_k` or `top_p` likeliest if those are given; a row's draws depend on
+    `seed` and its number alone. `model`, `prompts` and the `options` that apply are as for `extract`.
+    """
+    settings = Options.only(RUNNING, "generate", chat=chat, **options)
+    check_count("max_new_tokens", max_new_tokens)
+    stops = [stop] if isinstance(stop, str) else list(stop or ())
+    if not all(isinstance(text, str) and text for text in stops):
+        raise HookscopeError(f"stop= is a text that is not empty, or a list of those, not {stop!r:.80}.")
+    choose = _sampler(temperature, top_k, top_p, seed)
+    source = Source(model, tokenizer, settings)
+    require_head(source.outline)
+    interventions = active_interventions(source.outline)
+    rows = Encoder(source, settings, interventions).rows(zip_prompts(prompts))
+    found_tokenizer = source.tokenizer if stops or tokenizer is not None else None
+    with suppress(HookscopeError):  # ids need none
+        found_tokenizer = source.tokenizer
+    with (
+        Engine.on(source.stack, settings.plan, settings.chunk_tokens) as engine,
+        bar(settings.progress, "Generating", len(rows), "replies") as advance,
+    ):
+        return reply_to(engine, found_tokenizer, rows, max_new_tokens, interventions, stops, choose, advance)
+
+
+def reply_to(
+    engine: Engine,
+    tokenizer: Any,
+    rows: list[Row],
+    new_tokens: int,
+    interventions: Sequence[Intervention] = (),
+    stops: Sequence[str] = (),
+    choose: Choose = greedy,
+    advance: Advance = no_progress,
+) -> list[Reply]:
+    def has_stopped(row: Row, ids: list[int]) -> bool:
+        return bool(stops) and any(map(_read(tokenizer, row, ids).answer.__contains__, stops))
+
+    ends, replies = _end_tokens(engine.model.stack.model, tokenizer), []
+    for row, found in zip(
+        rows, generate_rows(engine, rows, new_tokens, ends, interventions, choose, has_stopped, advance)
+    ):
+        split = _read(tokenizer, row, found.ids)
+        end = min((split.answer.index(stop) for stop in stops if stop in split.answer), default=None)
+        replies.append(Reply(split.answer[:end], found.ids, found.cut_off, split.thought, split.unfinished))
+    return replies
+
+
+def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
+    config = getattr(model, "generation_config", None) or getattr(model, "config", None)
+    named = [getattr(owner, "eos_token_id", None) for owner in (config, tokenizer)]
+    return sorted({int(token) for tokens in named if tokens is not None for token in np.ravel(tokens)})
+
+
+def _read(tokenizer: Any, row: Row, ids: list[int]) -> thoughts.Split:
+    """Thoughts may be marked by special tokens, so those go only after the split."""
+    if tokenizer is None:
+        return thoughts.Split("", "")
+    opened = thoughts.closing_tag(tokenizer.decode(row.ids[-16:].tolist())) is not None
+    split = thoughts.split_thought(tokenizer.decode(ids), opened)
+    if split is None:
+        return thoughts.Split("", tokenizer.decode(ids, skip_special_tokens=True))
+    for token in set(ids):
+        if not tokenizer.decode([token], skip_special_tokens=True) and (special := tokenizer.decode([token])):
+            split.thought, split.answer = split.thought.replace(special, ""), split.answer.replace(special, "")
+    return split
+
+
+def _sampler(temperature: float, top_k: int | None, top_p: float | None, seed: int | None) -> Choose:
+    if not isinstance(temperature, int | float) or not 0 <= temperature < np.inf:
+        raise HookscopeError(f"temperature is a number from 0 on, not {temperature!r}.")
+    if not temperature:
+        if top_k is not None or top_p is not None:
+            raise HookscopeError("top_k and top_p apply to sampling. Give a temperature too, such as 1.")
+        return greedy
+    filters = []
+    if top_k is not None:
+        check_count("top_k", top_k)
+        filters.append(TopKLogitsWarper(top_k))
+    if top_p is not None:
+        if not 0 < top_p <= 1:
+            raise HookscopeError(f"top_p is a share above 0 and up to 1, not {top_p!r}.")
+        filters.append(TopPLogitsWarper(top_p))
+    seed = secrets.randbits(63) if seed is None else seed
+    check_count("seed", seed, 0)
+    generators: dict[int, np.random.Generator] = {}
+
+    def sample(logits: Tensor, rows: list[Row]) -> np.ndarray:
+        logits = logits.float() / temperature
+        for keep_likeliest in filters:
+            logits = keep_likeliest(None, logits)
+        for row in rows:
+            if row.number not in generators:
+                generators[row.number] = np.random.default_rng([seed, row.number])
+        cumulative = logits.softmax(1).cpu().double().cumsum(1)
+        draws = torch.tensor([generators[row.number].random() for row in rows], dtype=torch.float64)
+        return torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)[:, 0].numpy()
+
+    return sample

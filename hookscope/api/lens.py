@@ -1,0 +1,146 @@
+"""`logit_lens`: what a model would say from each layer's states."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+
+from hookscope.analysis.plots import plot_curves
+from hookscope.core.errors import HookscopeError
+from hookscope.core.options import LOADING, Options, check_count
+from hookscope.engine.engine import Engine
+from hookscope.engine.logprobs import distributions
+from hookscope.model.head import require_head
+from hookscope.model.loading import Model, Source
+from hookscope.store.activations import Activations, read_vectors
+
+
+@dataclass(repr=False)
+class Lens:
+    """Arrays are [rows, layers], and those of the top tokens [rows, layers, top]."""
+
+    layers: list[int]
+    top_ids: np.ndarray
+    top_logprobs: np.ndarray
+    answer_ids: np.ndarray  # [rows]: the token that is followed through the layers
+    logprob: np.ndarray  # of that token
+    rank: np.ndarray  # of that token, from 1
+    tokenizer: Any
+    logits: torch.Tensor | None = None  # [rows, layers, vocabulary], if they were asked for
+
+    def __repr__(self) -> str:
+        first = (np.median(self.rank, 0) == 1).nonzero()[0]
+        leads = f"first from layer {self.layers[first[0]]}" if len(first) else "never first"
+        return f"<Lens: {len(self.rank)} rows, {len(self.layers)} layers; the typical answer is {leads}>"
+
+    def frame(self) -> pd.DataFrame:
+        """A line for each row and layer: the top token, and the answer's token with its log-probability and rank."""
+        rows, layers = self.rank.shape
+        return pd.DataFrame(
+            {
+                "row": np.repeat(np.arange(rows), layers),
+                "layer": np.tile(self.layers, rows),
+                "top": self._texts(self.top_ids[..., 0].ravel()),
+                "top_logprob": self.top_logprobs[..., 0].ravel(),
+                "answer": self._texts(np.repeat(self.answer_ids, layers)),
+                "logprob": self.logprob.ravel(),
+                "rank": self.rank.ravel(),
+            }
+        )
+
+    def plot(self) -> Figure:
+        """The answers' median rank by layer, in a band that holds half the rows."""
+        low, median, high = np.quantile(self.rank, [0.25, 0.5, 0.75], axis=0)
+        table = pd.DataFrame({"layer": self.layers, "rank": median, "low": low, "high": high})
+        figure = plot_curves(table, "layer", "rank", "Rank of the answer's first token")
+        figure.axes[0].set_yscale("log")
+        figure.axes[0].invert_yaxis()
+        return figure
+
+    def _texts(self, ids: np.ndarray) -> list[Any]:
+        names = {id: self.tokenizer.decode([id]) if self.tokenizer else id for id in set(ids.tolist())}
+        return [names[id] for id in ids.tolist()]
+
+
+def logit_lens(
+    model: Model,
+    acts: Activations,
+    answers: Iterable[Any] | None = None,
+    *,
+    tokenizer: Any = None,
+    top: int = 5,
+    keep_logits: bool = False,
+    **options: Any,
+) -> Lens:
+    """Put each layer's states through the model's own final norm, head, scale and cap.
+
+        lens = hookscope.logit_lens(model, acts, answers=[" Paris", " Rome"])
+        lens.rank, lens.frame(), lens.plot()
+
+    Of each row the last vector is taken. An answer is text, whose first token counts (mind a leading space), or a
+    token id; the default is the row's top token at the deepest layer. `keep_logits` keeps rows × layers ×
+    vocabulary numbers, so select a few rows first. `options` are those of `extract` for loading.
+    """
+    check_count("top", top)
+    source = Source(model, tokenizer, Options.only((*LOADING, "blocks"), "logit_lens", **options))
+    require_head(source.outline)
+    layers, width = acts.layers_of("resid"), acts.manifest["sites"]["resid"]["width"]
+    if acts.manifest["model"]["depth"] != source.outline.depth:
+        raise _another_model(acts)
+    followed, found = None if answers is None else _first_tokens(source, answers, len(acts)), {}
+    last_vectors, logits = acts.offsets.numpy()[1:] - 1, list[torch.Tensor]()
+    with Engine.on(source.stack) as engine:
+        engine.require_head_on_stream()
+        proof = engine.proof(engine.last_layer)
+        if width not in proof.widths.values():
+            raise _another_model(acts)
+        for layer in reversed(layers):
+            states = torch.from_numpy(read_vectors(acts, ("resid", layer), last_vectors)).to(proof.dtype)
+            found[layer] = _read_layer(engine, states, followed, top)
+            followed = found[layer][0][:, 0] if followed is None else followed
+            if keep_logits:
+                logits.insert(0, engine.head.logits(states).cpu())
+    top_ids, top_logprobs, logprob, rank = (np.stack(parts, 1) for parts in zip(*(found[layer] for layer in layers)))
+    tokenizer = None
+    with suppress(HookscopeError):  # then tokens stay ids
+        tokenizer = source.tokenizer
+    kept = torch.stack(logits, 1) if keep_logits else None
+    return Lens(layers, top_ids, top_logprobs, np.asarray(followed), logprob, rank, tokenizer, kept)
+
+
+def _another_model(acts: Activations) -> HookscopeError:
+    return HookscopeError(f"These states are from another model, {acts.manifest['model']['name']}. Give that one.")
+
+
+def _read_layer(engine: Engine, states: torch.Tensor, followed: np.ndarray | None, top: int) -> list[np.ndarray]:
+    """The top tokens and their log-probabilities, then the followed token's and its rank."""
+    parts, done = [], 0
+    for logprobs in distributions(engine, states):
+        best = logprobs.topk(min(top, logprobs.shape[1]))
+        tokens = best.indices[:, :1]
+        if followed is not None:
+            tokens = torch.from_numpy(followed[done : done + len(logprobs), None]).to(tokens)
+        own = logprobs.gather(1, tokens)
+        parts.append(
+            [part.cpu().numpy() for part in (best.indices, best.values, own[:, 0], 1 + (logprobs > own).sum(1))]
+        )
+        done += len(logprobs)
+    return [np.concatenate(column) for column in zip(*parts)]
+
+
+def _first_tokens(source: Source, answers: Iterable[Any], rows: int) -> np.ndarray:
+    answers = [answers] * rows if isinstance(answers, str | int) else list(answers)
+    if len(answers) != rows:
+        raise HookscopeError(f"There are {len(answers)} answers for {rows} rows. Give one for each.")
+    firsts = []
+    for row, answer in enumerate(answers):
+        ids = np.ravel(source.tokenizer.encode(answer, add_special_tokens=False) if isinstance(answer, str) else answer)
+        if not len(ids) or ids.dtype.kind not in "iu" or not 0 <= ids[0] < (source.spec.vocabulary or np.inf):
+            raise HookscopeError(f"Row {row}: the answer {answer!r:.60} is empty, or neither text nor a token's id.")
+        firsts.append(int(ids[0]))
+    return np.array(firsts, np.int64)

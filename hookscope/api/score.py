@@ -1,0 +1,47 @@
+"""`score`: how likely a model finds given answers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from hookscope.core.errors import HookscopeError
+from hookscope.core.options import RUNNING, Options
+from hookscope.core.progress import bar
+from hookscope.engine.engine import Engine
+from hookscope.engine.logprobs import Scores, score_rows
+from hookscope.hooks.harness import active_interventions
+from hookscope.model.head import require_head
+from hookscope.model.loading import Model, Source
+from hookscope.text.encoding import Encoder
+from hookscope.text.prompts import zip_prompts
+
+
+def score(
+    model: Model,
+    prompts: Iterable[Any],
+    answers: Iterable[Any],
+    *,
+    tokenizer: Any = None,
+    chat: bool = False,
+    **options: Any,
+) -> Scores:
+    """The log-probability of each answer after its prompt, in total and by token.
+
+        scores = hookscope.score(model, ["The capital of France is"] * 2, [" Paris", " Lyon"])
+        scores.logprob, scores.per_token, scores.greedy
+
+    An answer is text or a list of token ids, and there is one for each prompt. Text that rows have in common is
+    computed once. A text answer is tokenised as it would be at the end of its prompt, and white space at the join
+    belongs to it. `model`, `prompts` and the `options` that apply are as for `extract`.
+    """
+    settings = Options.only(RUNNING, "score", chat=chat, **options)
+    if answers is None:
+        raise HookscopeError("Row 0: there is no answer to score. Give one for each prompt.")
+    source = Source(model, tokenizer, settings)
+    require_head(source.outline)
+    interventions = active_interventions(source.outline)
+    rows = Encoder(source, settings, interventions).rows(zip_prompts(prompts, answers=answers))
+    with (
+        Engine.on(source.stack, settings.plan, settings.chunk_tokens) as engine,
+        bar(settings.progress, "Scoring", sum(len(row.ids) for row in rows), "tokens") as advance,
+    ):
+        return score_rows(engine, rows, interventions, advance)

@@ -1,0 +1,187 @@
+"""Which tokens of a row are meant, and where they lie in a tensor. Reads and interventions share this."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hookscope.core.errors import HookscopeError
+
+Range = tuple[int, int]  # start and stop, among a row's real tokens
+Span = Range | str
+
+OPEN_END = 1 << 62  # the stop of a range that takes in all later tokens, generated ones too
+READABLE = ("last", "mean", "all", "span", "span-last", "span-mean", "generated")
+EDITABLE = ("all", "last", "span", "span-last", "from-last")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A token choice. Each is one range of a row's real tokens, kept whole or averaged."""
+
+    name: str
+
+    @classmethod
+    def parse(cls, tokens: str | int, choices: Collection[str] = READABLE) -> Self:
+        name = f"last:{tokens}" if str(tokens).isdigit() else str(tokens)
+        if name not in choices and not re.fullmatch(r"last:[1-9]\d*", name):
+            raise HookscopeError(f"Unknown token choice {tokens!r}. Choose from last:N, {', '.join(choices)}.")
+        return cls(name)
+
+    @property
+    def pooled(self) -> bool:
+        return self.name.endswith("mean")
+
+    @property
+    def ragged(self) -> bool:
+        """Whether a row may have several vectors."""
+        return not self.name.endswith(("last", "mean"))
+
+    @property
+    def needs_span(self) -> bool:
+        return self.name.startswith("span")
+
+    def check_spans(self, given: bool) -> None:
+        if given != self.needs_span:
+            raise HookscopeError(
+                "The token choices span, span-last and span-mean go together with a span for each row: "
+                "spans= (--span-column). Give both or neither."
+            )
+
+    def range(self, prompt_length: int, span: Range | None = None) -> Range:
+        """The tokens that are meant. A range that goes on past the prompt stops at OPEN_END."""
+        if span is not None and self.needs_span:
+            return (span[1] - 1, span[1]) if self.name == "span-last" else span
+        if self.name.startswith("last:"):
+            return max(0, prompt_length - int(self.name.removeprefix("last:"))), prompt_length
+        if self.name in ("last", "generated"):
+            return prompt_length - 1, prompt_length
+        return (prompt_length - 1 if self.name == "from-last" else 0), OPEN_END
+
+    def range_in_prompt(self, length: int, span: Range | None = None) -> Range:
+        start, stop = self.range(length, span)
+        return start, min(stop, length)
+
+
+def is_pair(span: object) -> bool:
+    values = span.tolist() if isinstance(span, np.ndarray | Tensor) else span
+    return (
+        isinstance(values, tuple | list) and len(values) == 2 and all(isinstance(n, int | np.integer) for n in values)
+    )
+
+
+def checked_span(span: object, length: int, place: str) -> Range:
+    if is_pair(span):
+        start, stop = map(int, span)  # type: ignore[call-overload]
+        if 0 <= start < stop <= length:
+            return start, stop
+    raise HookscopeError(
+        f"{place}: the span {span!r} is not in this row. Give (start, stop) within its {length} tokens."
+    )
+
+
+@dataclass(kw_only=True)
+class RowInfo:
+    """What an intervention needs to know of a row."""
+
+    number: int
+    prompt_length: int  # an answer or generated tokens may follow
+    # Where the interventions' spans are: pieces of text, and pairs that truncation may have moved.
+    located_spans: dict[Span, Range] = field(default_factory=dict)
+
+
+class Path(Protocol):
+    """For some consecutive tokens of a row, their indices in a flattened [batch, tokens]."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, positions: slice, /) -> np.ndarray: ...
+
+
+@dataclass
+class Placement:
+    """Where a row is in one call of the model."""
+
+    row: RowInfo
+    path: Path
+    first: int = 0  # the position of the path's first token; those before are in a cache
+
+    def between(self, start: int, stop: int) -> tuple[int, np.ndarray]:
+        """Those of the positions that this call has: the first of them, and the indices of all."""
+        start = max(start, self.first)
+        return start, self.path[start - self.first : max(0, min(stop - self.first, len(self.path)))]
+
+
+class Indices:
+    """Whole numbers, copied to each device once."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = values.astype(np.int64, copy=False)  # NumPy 1 on Windows makes int32, which torch refuses
+        self._copies: dict[torch.device, Tensor] = {}
+
+    def on(self, device: torch.device) -> Tensor:
+        if device not in self._copies:
+            self._copies[device] = torch.as_tensor(self.values, device=device)
+        return self._copies[device]
+
+
+class Pick:
+    """Pairs of a token (an index into a flattened [batch, tokens]) and a slot (a row of some other tensor).
+
+    With `weights`, a slot gets the weighted sum of its tokens.
+    """
+
+    def __init__(self, index: np.ndarray, slots: np.ndarray, weights: np.ndarray | None = None) -> None:
+        order = np.argsort(index, kind="stable")
+        self.index, self.slots = index[order].astype(np.int64), slots[order].astype(np.int64)
+        self.weights = None if weights is None else weights[order]
+        self._tensors: dict[torch.device, list[Tensor]] = {}
+
+    @classmethod
+    def of(cls, wanted: Sequence[np.ndarray], first_slots: Sequence[int] | np.ndarray, pooled: bool) -> Self:
+        """From each row's wanted tokens and its first slot."""
+        counts = np.array([len(tokens) for tokens in wanted])
+        index, slots = np.concatenate(wanted), np.repeat(first_slots, counts)
+        if pooled:
+            return cls(index, slots, np.repeat(1 / counts, counts).astype(np.float32))
+        place_in_row = np.arange(len(index)) - np.repeat(counts.cumsum() - counts, counts)
+        return cls(index, slots + place_in_row)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def within(self, tokens: np.ndarray) -> "Pick":
+        """The same pairs, for a tensor that holds only `tokens` (ascending)."""
+        near = np.arange(*np.searchsorted(self.index, [tokens[0], tokens[-1] + 1]))
+        places = np.searchsorted(tokens, self.index[near])
+        present = tokens[places] == self.index[near]
+        kept = near[present]
+        return Pick(places[present], self.slots[kept], None if self.weights is None else self.weights[kept])
+
+    def on(self, device: torch.device) -> list[Tensor]:
+        """Index and slots, copied to each device once. With weights: also the bags of `embedding_bag`."""
+        if device not in self._tensors:
+            arrays = [self.index, self.slots]
+            if self.weights is not None:
+                order = np.argsort(self.slots, kind="stable")
+                slots, starts = np.unique(self.slots[order], return_index=True)
+                arrays = [self.index[order], slots, starts.astype(np.int64), self.weights[order]]
+            self._tensors[device] = [torch.as_tensor(array, device=device) for array in arrays]
+        return self._tensors[device]
+
+    def gather(self, flat: Tensor) -> tuple[Tensor, Tensor]:
+        """Slots, and a copy of their values out of `flat`, [tokens, width]."""
+        index, slots, *bags = self.on(flat.device)
+        if not bags:
+            return slots, flat.index_select(0, index)
+        flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
+        starts, weights = bags[0], bags[1].to(flat.dtype)
+        return slots, torch.nn.functional.embedding_bag(index, flat, starts, mode="sum", per_sample_weights=weights)
+
+
+def slot_offsets(ranges: Sequence[Range], pooled: bool) -> np.ndarray:
+    """Where each row's vectors start in the output, [rows + 1]."""
+    return np.cumsum([0] + [1 if pooled else stop - start for start, stop in ranges], dtype=np.int64)

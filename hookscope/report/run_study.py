@@ -1,0 +1,166 @@
+"""`run_study`: freeze a design, measure it on each model, then write tables and report."""
+
+import gc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hookscope.core.errors import HookscopeError
+from hookscope.core.options import MAX_NEW_TOKENS, Options, check_count
+from hookscope.hooks.sites import ATTENTION, SiteNames, site_names
+from hookscope.model.loading import Model, Source
+from hookscope.store.team import Team
+from hookscope.store.writer import RunWriter
+from hookscope.study import DEFAULT_MODEL, STUDY_OPTIONS
+from hookscope.study.design import Design
+from hookscope.study.findings import Finding, all_findings, quick_findings
+from hookscope.study.measure import Measurement, Settings
+from hookscope.study.models import ModelFolders, name_and_revision
+from hookscope.study.studies import Comparison, Study
+from hookscope.text.questions import Columns
+from hookscope.text.tasks import TaskSource, read_tasks, sample
+
+
+class Observer:
+    """Hears of a study's progress. The command line prints it."""
+
+    command: str | None = None
+    team = Team()
+
+    def columns_found(self, columns: Columns) -> None:
+        pass
+
+    def model_begun(self, name: str) -> None:
+        pass
+
+    def found(self, findings: Sequence[Finding]) -> None:
+        pass
+
+
+def run_study(
+    model: Model | Sequence[Model] = DEFAULT_MODEL,
+    tasks: TaskSource = None,
+    *,
+    out: str | Path,
+    tokenizer: Any = None,
+    conditions: Mapping[str, Any] | None = None,
+    system: str | None = None,
+    distractors: int = 0,
+    max_new_tokens: int = MAX_NEW_TOKENS,
+    limit: int | None = None,
+    causal: bool = False,
+    sites: SiteNames = ("resid", "final"),
+    tokens: str = "last",
+    seed: int = 0,
+    format: str | None = None,
+    prompt_column: str | None = None,
+    context_column: str | None = None,
+    answer_column: str | None = None,
+    report: bool = True,
+    progress: bool = False,
+    observer: Observer | None = None,
+    **options: Any,
+) -> Any:
+    """Measure how context changes a model's states, and write a run with tables and report.html.
+
+        study = hookscope.run_study("HuggingFaceTB/SmolLM2-135M-Instruct", out="runs/study")
+        study.findings
+
+    It gives a `Study`; for a list of models, each perhaps as NAME@REVISION, a `Comparison`. `tasks` is a file or a
+    list of dicts; None is the built-in suite. `conditions` maps names to templates: a text or a list of messages,
+    with {prompt}, {context} or any {column}. `options` are layers, template_args, dtype, device, revision,
+    trust_remote_code, stream_weights, plan, chunk_tokens, shard_rows and overwrite, as for `extract`. The same call
+    resumes an unfinished study.
+    """
+    observer = observer or Observer()
+    chosen = replace(Options.only(STUDY_OPTIONS, "run_study", **options), sites=sites, tokens=tokens, progress=progress)
+    if tokens not in ("last", "mean") or ATTENTION in site_names(chosen.sites):
+        raise HookscopeError(
+            f"A study compares one state a prompt: tokens is 'last' or 'mean', not {tokens!r}, and no site is "
+            "'attention'."
+        )
+    for name, count in {"max_new_tokens": max_new_tokens, "seed": seed, "distractors": distractors}.items():
+        check_count(name, count, 0)
+    check_count("limit", 1 if limit is None else limit)
+    if system is not None and not isinstance(system, str):
+        raise HookscopeError(f"system is the text of a system message, not {system!r:.60}.")
+
+    pool = read_tasks(tasks, format, Columns(prompt_column, context_column, answer_column))
+    if tasks is not None:
+        observer.columns_found(pool[0].found_in)
+    templates: Any = {} if conditions is None else conditions
+    design = Design(sample(pool, limit, seed), pool, templates, system, distractors, seed, _origin(tasks))
+    design.check()
+    if causal and len({task.cluster for task in design.tasks}) < 2:
+        raise HookscopeError("--causal takes its mean shifts from other passages' tasks. Give at least two.")
+
+    settings = Settings(chosen, max_new_tokens, causal, observer.command, observer.team)
+    folders = ModelFolders(Path(out).expanduser())
+    if isinstance(model, list | tuple) or folders.exist:
+        models = list(model) if isinstance(model, list | tuple) else [model]
+        return _compare(models, tokenizer, design, settings, folders, report, observer)
+    return _study(model, tokenizer, design, settings, folders.run, report, observer.found)  # type: ignore[arg-type]
+
+
+def _origin(tasks: TaskSource) -> str | None:
+    if tasks is None:
+        return "the built-in suite"
+    return Path(tasks).name if isinstance(tasks, str | Path) and tasks != "-" else None
+
+
+def _study(
+    model: Model,
+    tokenizer: Any,
+    design: Design,
+    settings: Settings,
+    folder: Path,
+    report: bool,
+    announce: Callable[[Sequence[Finding]], None],
+) -> Study | None:
+    """None in all processes but the leading one."""
+    from hookscope.report.build import write_study_report, write_tables
+
+    model, revision = name_and_revision(model)
+    source = Source(model, tokenizer, replace(settings.options, revision=revision or settings.options.revision))
+    with RunWriter(folder, overwrite=settings.options.overwrite, resume=True) as writer:
+        Measurement(source, design, settings, writer).run()
+        del source
+        gc.collect()  # the weights go before the report, or the next model, takes their room
+        if not settings.team.leads:
+            return None
+        study = Study(writer.folder, probed=report)
+        write_tables(study)
+        announce(list(quick_findings(study.result).values()))
+        if report:
+            announce([all_findings(study.result)["probe"]])
+            write_study_report(study, progress=settings.options.progress)
+    return study
+
+
+def _compare(
+    models: list[Any],
+    tokenizer: Any,
+    design: Design,
+    settings: Settings,
+    folders: ModelFolders,
+    report: bool,
+    observer: Observer,
+) -> Comparison | None:
+    from hookscope.report.build import write_comparison
+
+    team, tokenizers = settings.team, tokenizer if isinstance(tokenizer, list | tuple) else [tokenizer] * len(models)
+    if not models or len(tokenizers) != len(models):
+        raise HookscopeError("Give at least one model, and one tokenizer for all or one for each.")
+    planned = team.agreed(folders.plan(models, design.digest(), settings.options.overwrite) if team.leads else None)
+    for model, own_tokenizer, (name, folder) in zip(models, tokenizers, planned.items()):
+        observer.model_begun(name)
+        _study(model, own_tokenizer, design, settings, folder, report, lambda _findings: None)
+        if team.leads:
+            folders.add(name, folder)
+    if not team.leads:
+        return None
+    comparison = Comparison(folders.run, probed=report)
+    observer.found(comparison.summary())
+    write_comparison(comparison, page=report)
+    return comparison

@@ -1,0 +1,246 @@
+"""Activations, in memory or read lazily from a run folder."""
+
+import itertools
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hookscope.core.errors import HookscopeError, listing
+from hookscope.core.layers import Key, format_layers, resolve_layer
+from hookscope.store.columns import as_text, column_name
+from hookscope.store.files import RUN_AGAIN, DamagedFile
+from hookscope.store.manifest import NAME, Manifest, read_manifest
+from hookscope.store.parts import Part, ShardPart, read_parts, select_rows, source_folders
+from hookscope.store.shards import Record, Shard, TensorFile, vector_bytes, widths
+from hookscope.store.writer import RunWriter
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Activations:
+    """Vectors for each row, site and layer, in input order.
+
+        acts = hookscope.load("run")
+        acts.tensor()    # [rows, layers, hidden]
+        acts.layer(12)   # [rows, hidden], and only that is read
+
+    With several tokens a row, the first axis counts tokens, and row i has `offsets[i]:offsets[i + 1]`.
+    """
+
+    def __init__(self, manifest: Manifest, parts: Sequence[Part]) -> None:
+        self.manifest = manifest
+        self._parts = parts
+
+    def __len__(self) -> int:
+        return sum(map(len, self._parts))
+
+    def __repr__(self) -> str:
+        sites = "; ".join(f"{site} {format_layers(layers)}" for site, layers in self.sites.items())
+        return f"<Activations: {len(self)} rows, {sites}, {precision(self.manifest)}, {self.manifest['model']['name']}>"
+
+    @property
+    def sites(self) -> dict[str, list[int]]:
+        """Each site held, with its layers."""
+        return {site: list(held["layers"]) for site, held in self.manifest["sites"].items()}
+
+    @property
+    def layers(self) -> list[int]:
+        """The layers held of the main site."""
+        return self.sites[self.main_site]
+
+    @property
+    def main_site(self) -> str:
+        """`resid`, or the first site where there is no `resid`."""
+        return "resid" if "resid" in self.sites else next(iter(self.sites))
+
+    @cached_property
+    def rows(self) -> list[Record]:
+        """A dict for each row: the input's columns, and hookscope's, which start with "hookscope_"."""
+        return [row for part in self._parts for row in part.rows()]
+
+    @property
+    def offsets(self) -> Tensor:
+        """Where each row's vectors start, [rows + 1]."""
+        return torch.from_numpy(join_offsets(self._parts))
+
+    def tensor(self, site: str = "resid") -> Tensor:
+        """[rows, layers, width], in the stored dtype."""
+        check_whole(self)
+        return self._gather(site, self.layers_of(site), getattr(torch, self.manifest["dtype"]))
+
+    def numpy(self, site: str = "resid") -> np.ndarray:
+        """[rows, layers, width], as float32."""
+        check_whole(self)
+        return self._gather(site, self.layers_of(site), torch.float32).numpy()
+
+    def layer(self, layer: int, site: str = "resid") -> Tensor:
+        """[rows, width], as float32. A negative layer counts from the model's end."""
+        number = resolve_layer(layer, self.manifest["model"]["depth"])
+        if number not in self.layers_of(site):
+            raise HookscopeError(
+                f"Layer {number} of {site!r} was not captured. This run has {format_layers(self.layers_of(site))}."
+            )
+        return self._gather(site, [number], torch.float32)[:, 0]
+
+    def frame(self) -> "pd.DataFrame":
+        """The rows, as a pandas DataFrame."""
+        import pandas as pd
+
+        return pd.DataFrame(self.rows)
+
+    def select(self, rows: Any = None, /, **columns: Any) -> "Activations":
+        """Some rows, still unread: by indices, a mask or a slice, and by columns.
+
+            acts.select(condition="context"), acts.select(mood=["good", "bad"]), acts.select([3, 1])
+
+        A table's cells are text, so 3 also selects "3". Indices give the rows in their order.
+        """
+        chosen = np.arange(len(self))
+        if rows is not None:
+            try:
+                chosen = np.atleast_1d(chosen[rows if isinstance(rows, slice) else np.asarray(rows)])
+            except IndexError as error:
+                raise HookscopeError(f"Cannot select {rows!r:.60} of {len(self)} rows: {error}.") from None
+        records = self.rows if columns else []
+        for given, wanted in columns.items():
+            name = column_name(records, given)
+            values = list(wanted) if isinstance(wanted, list | tuple | set | np.ndarray) else [wanted]
+            texts = {as_text(value.item() if isinstance(value, np.generic) else value) for value in values}
+            chosen = chosen[np.array([as_text(records[n].get(name)) in texts for n in chosen], bool)]
+            if not len(chosen):
+                present = dict.fromkeys(
+                    record.get(name) for record in records if not isinstance(record.get(name), list | dict)
+                )
+                raise HookscopeError(f"No row left has {name}={wanted!r:.60}. The column has {listing(present, 8)}.")
+        if chosen.ndim != 1 or not len(chosen):
+            raise HookscopeError("That selects no row. Give a flat list of indices, or a mask with a true value.")
+        manifest: Any = {name: value for name, value in self.manifest.items() if name not in ("input", "shards")}
+        selected = Activations(manifest | {"rows": len(chosen)}, select_rows(self._parts, chosen))
+        if "rows" in vars(self):
+            selected.rows = [self.rows[n] for n in chosen]
+        return selected
+
+    def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
+        """Write a run folder that `hookscope.load` opens."""
+        with RunWriter(folder, overwrite=overwrite) as writer:
+            if writer.folder.resolve() in source_folders(self._parts) or not self._parts:
+                raise HookscopeError(f"Cannot save to {folder}: these activations are read from it, or have no rows.")
+            kept: Any = {name: value for name, value in self.manifest.items() if name not in ("shards", "rows")}
+            writer.start(kept, self._size())
+            first_row = 0
+            for number, part in enumerate(self._parts):
+                write_part(writer, number, first_row, part)
+                first_row += len(part)
+            writer.finish(len(self._parts))
+
+    def _size(self) -> int:
+        return vector_bytes(self.manifest) * sum(part.vectors for part in self._parts)
+
+    def layers_of(self, site: str) -> list[int]:
+        """The layers held of a site."""
+        if site not in self.sites:
+            raise HookscopeError(f"The site {site!r} was not captured. Pass site= one of {listing(self.sites)}.")
+        return self.sites[site]
+
+    def _gather(self, site: str, layers: list[int], dtype: torch.dtype) -> Tensor:
+        shape = sum(part.vectors for part in self._parts), len(layers), self.manifest["sites"][site]["width"]
+        result = torch.empty(shape, dtype=dtype)
+        for n, layer in enumerate(layers):
+            for start, values in read_parts(self._parts, (site, layer)):
+                result[start : start + len(values), n] = values
+        return result
+
+
+def load(folder: str | Path, *, partial: bool = False) -> Activations:
+    """Open a saved run. Only its manifest and its shards' headers are read until more is asked for.
+
+    An unfinished run is refused, unless `partial` asks for its finished rows, up to the first gap.
+    """
+    folder = Path(folder).expanduser()
+    manifest = read_manifest(folder)
+    folder = folder.resolve()
+    if manifest["complete"]:
+        entries = manifest["shards"]
+    elif partial:
+        shards = (Shard(folder, number) for number in itertools.count())
+        entries = [shard.describe() for shard in itertools.takewhile(lambda shard: shard.path.exists(), shards)]
+    else:
+        raise HookscopeError(
+            f"The run in {folder} is unfinished. Run its command again to go on, or open the finished part "
+            "with load(..., partial=True)."
+        )
+    parts = [ShardPart(Shard(folder, number), entry, manifest) for number, entry in enumerate(entries)]
+    rows = 0
+    for part in parts:
+        part.check_header(rows)
+        rows += len(part)
+    stated = {manifest.get("rows"), manifest.get("input", {}).get("rows", rows)}
+    if manifest["complete"] and stated != {rows}:
+        raise DamagedFile(f"{folder / NAME} is damaged: its shards have {rows:,} rows, which is not all. {RUN_AGAIN}")
+    return Activations(manifest, parts)
+
+
+def precision(manifest: Manifest) -> str:
+    autocast = manifest.get("autocast")
+    return f"{manifest['dtype']} under {autocast} autocast" if autocast else manifest["dtype"]
+
+
+def one_vector_a_row(acts: Activations, what: str) -> None:
+    if acts.manifest["ragged"]:
+        raise HookscopeError(
+            f"{what} needs one vector a row, and this run has several. Capture with tokens last or mean."
+        )
+
+
+def check_whole(acts: Activations) -> None:
+    """For whoever is about to read most of a run."""
+    for part in acts._parts:
+        part.check_whole()
+
+
+def read_vectors(acts: Activations, key: Key, chosen: np.ndarray | None = None) -> np.ndarray:
+    """One layer, or only its `chosen` vectors, as float32. A shard at a time is held, and all must be finite."""
+    chosen = np.arange(sum(part.vectors for part in acts._parts)) if chosen is None else chosen
+    result = torch.empty(len(chosen), acts.manifest["sites"][key[0]]["width"])
+    for start, values in read_parts(acts._parts, key):
+        here = np.flatnonzero((chosen >= start) & (chosen < start + len(values)))
+        result[here] = values[chosen[here] - start].float()
+    if not result.isfinite().all():
+        raise HookscopeError(str(first_non_finite(key, result, chosen, join_offsets(acts._parts), 0)))
+    return result.numpy()
+
+
+def write_part(writer: RunWriter, number: int, first_row: int, part: Part) -> None:
+    with writer.shard(number, first_row, part.rows(), part.offsets(), part.ids_sha256) as file:
+        copy_tensors([part], file, writer.manifest)
+
+
+def join_offsets(parts: Sequence[Part]) -> np.ndarray:
+    return np.concatenate([[0], *(np.diff(part.offsets()) for part in parts)]).astype(np.int64).cumsum()
+
+
+def first_non_finite(key: Key, values: Tensor, slots: np.ndarray, offsets: np.ndarray, first_row: int) -> str | None:
+    """A message about the first NaN or infinity in `values`, whose rows are the output's `slots`."""
+    if not values.numel() or torch.stack(values.aminmax()).isfinite().all():
+        return None
+    slot = slots[int((~values.isfinite().all(1)).nonzero()[0])]
+    row = first_row + int(np.searchsorted(offsets, slot, side="right")) - 1
+    remedy = "float16 overflows on large activations: use bfloat16 or float32."
+    return f"Row {row} is not finite (NaN or infinity) at layer {key[1]} of {key[0]!r}. " + (
+        remedy if values.dtype == torch.float16 else "Check the model's weights, its dtype and any edit."
+    )
+
+
+def copy_tensors(parts: Sequence[Part], file: TensorFile, manifest: Manifest) -> None:
+    start = 0
+    for part in parts:
+        part.check_whole()
+        for key in widths(manifest):
+            file.write(key, start, part.read(key))
+        start += part.vectors

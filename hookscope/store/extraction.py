@@ -1,0 +1,225 @@
+"""Work through an input a window at a time, and keep the states in memory or write them to a run."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from hookscope.core.errors import HookscopeError
+from hookscope.core.layers import Key
+from hookscope.core.options import Options
+from hookscope.core.positions import Pick, Tokens, slot_offsets
+from hookscope.core.progress import bar
+from hookscope.engine.engine import Engine
+from hookscope.engine.job import Advance, Readout, Row
+from hookscope.engine.proof import BLOCK_WISE, PADDED, Proof, tolerance
+from hookscope.hooks.harness import active_interventions
+from hookscope.hooks.interventions import Intervention
+from hookscope.hooks.sites import ATTENTION, Sites, site_names
+from hookscope.model import identity
+from hookscope.model.calls import input_device
+from hookscope.model.loading import Source
+from hookscope.store.activations import Activations, first_non_finite, load
+from hookscope.store.manifest import Manifest, new_manifest
+from hookscope.store.parts import MemoryPart
+from hookscope.store.shards import TensorFile, dtype_name, vector_bytes
+from hookscope.store.spool import Spool, ids_digest
+from hookscope.store.team import Team
+from hookscope.store.windows import windows
+from hookscope.store.writer import RunWriter
+from hookscope.text.encoding import Encoder
+from hookscope.text.prompts import Prompt
+
+
+def check_token_choice(options: Options, has_spans: bool) -> None:
+    tokens = Tokens.parse(options.tokens)
+    if tokens.name == "generated":
+        raise HookscopeError("extract does not generate. Use tokens='generated' under hookscope.capture.")
+    if ATTENTION not in site_names(options.sites):
+        tokens.check_spans(has_spans)
+    elif tokens.name != "last" or not has_spans:
+        raise HookscopeError(
+            "The site 'attention' is the share of the last token's attention that goes to a span. Give spans= "
+            "(--span-column), and leave tokens at 'last'."
+        )
+
+
+def run_extraction(
+    source: Source,
+    prompts: Iterable[Prompt],
+    options: Options,
+    team: Team | None = None,
+    writer: RunWriter | None = None,
+    today: datetime | None = None,
+    **own_options: Any,
+) -> Activations:
+    """Check all that can be checked, load the weights, then work through the windows.
+
+    A caller with more to write into the run passes its own `writer`, and so keeps the folder locked. Its
+    `own_options` go into the manifest. `today` is the date for chat templates.
+    """
+    team = team or Team()
+    Sites(source.outline, options.sites, options.layers)
+    with ExitStack() as held:
+        if writer is None and options.out is not None:
+            writer = held.enter_context(RunWriter(options.out, overwrite=options.overwrite, resume=True))
+        about = source.exact_about if writer else source.about
+        if writer:
+            today = today or team.agreed(stored_date(writer, {"model": about}) if team.leads else None)
+        interventions = active_interventions(source.outline)
+        encoder = Encoder(source, options, interventions, today)
+        rows = held.enter_context(closing(Spool(prompts, encoder, options.progress, source.spec.rope_threshold)))
+        described = _described_input(options, encoder, rows, own_options)
+        if writer and team.leads:
+            writer.check(described | {"tokens": encoder.tokens.name})
+
+        engine = held.enter_context(Engine.on(source.stack, options.plan, options.chunk_tokens))
+        sites = Sites(source.stack, options.sites, options.layers)
+        proof = engine.proof(sites)
+        described["options"] |= {"blocks": source.stack.names[0], "edits_sha256": interventions_digest(interventions)}
+        if writer and source.came_loaded:
+            described["signature"] = {
+                "values": engine.signature(sites.deepest),
+                "tolerance": 10 * tolerance(engine.model),
+            }
+        manifest = new_manifest(
+            about,
+            dtype_name(proof.dtype),
+            proof.widths,
+            encoder.tokens.name,
+            encoder.tokens.ragged,
+            **described,
+            autocast=identity.autocast_dtype(input_device(source.stack)),
+            plan=_described_plan(proof, rows, options),
+        )
+        extraction = _Extraction(engine, sites, interventions, manifest, rows, options)
+        if writer is None:
+            return extraction.in_memory()
+        extraction.on_disk(writer, team)
+        return load(writer.folder)
+
+
+def stored_date(writer: RunWriter, wanted: dict[str, Any]) -> datetime:
+    """The date that chat templates get: that of the run to go on with, else now."""
+    stored = writer.check(wanted)
+    date = stored.get("options", {}).get("date") if stored else None
+    return datetime.fromisoformat(date) if date else datetime.now().replace(microsecond=0)
+
+
+def interventions_digest(interventions: Sequence[Intervention]) -> str | None:
+    return hashlib.sha256(b"".join(one.fingerprint() for one in interventions)).hexdigest() if interventions else None
+
+
+def _described_input(options: Options, encoder: Encoder, rows: Spool, own_options: dict[str, Any]) -> dict[str, Any]:
+    settings = {
+        name: getattr(options, name) for name in ("chat", "generation_prompt", "max_length", "truncate", "shard_rows")
+    }
+    settings["continue_message"] = options.continue_message or None
+    settings["template_args"] = options.template_args or None
+    settings["date"] = encoder.date_used
+    return {
+        "options": settings | own_options,
+        "input": {"rows": rows.count, "tokens": rows.tokens, "sha256": rows.sha256},
+    }
+
+
+def _described_plan(proof: Proof, rows: Spool, options: Options) -> dict[str, str]:
+    name, reason = proof.plan, proof.reason
+    if name == BLOCK_WISE and rows.long:
+        name = PADDED if rows.long == rows.count else f"{BLOCK_WISE} and {PADDED}"
+        reason = f"{rows.long:,} of {rows.count:,} rows pass the length at which rotary tables change, and ran alone"
+    return {"name": name, "reason": reason, "chunk_tokens": str(options.chunk_tokens or "default")}
+
+
+class _Extraction:
+    def __init__(
+        self,
+        engine: Engine,
+        sites: Sites,
+        interventions: Sequence[Intervention],
+        manifest: Manifest,
+        rows: Spool,
+        options: Options,
+    ) -> None:
+        self._engine, self._sites, self._interventions = engine, sites, interventions
+        self._manifest, self._rows, self._options = manifest, rows, options
+        self._tokens = Tokens.parse(options.tokens)
+
+    def in_memory(self) -> Activations:
+        parts = []
+        with bar(self._options.progress, "Capturing", self._rows.tokens, "tokens") as advance:
+            for part in (part for window in self._windows() for part in window):
+                records = [row.record for row in part]
+                parts.append(MemoryPart(self._buffered(part, advance), records, self._offsets(part), ids_digest(part)))
+        return Activations(self._manifest, parts)
+
+    def on_disk(self, writer: RunWriter, team: Team) -> None:
+        if team.leads:
+            writer.start(self._manifest, vector_bytes(self._manifest) * self._rows.vectors)
+        team.wait()
+        if not team.leads:
+            writer.join(self._manifest, team.rank)
+        todo: dict[int, int] = {}  # this process's unfinished windows, with their tokens
+        for number, window in enumerate(self._windows()):
+            rows = [row for part in window for row in part]
+            if team.takes(number) and not writer.has(number, rows[0].number, [row.record for row in rows]):
+                todo[number] = sum(len(row.ids) for row in rows)
+        shown, total = self._options.progress and team.leads, self._rows.tokens
+        with bar(shown, "Capturing", total, "tokens", max(0, total - team.size * sum(todo.values()))) as advance:
+            for number, window in enumerate(self._windows()):
+                if number in todo:
+                    self._write(writer, number, window, lambda tokens: advance(tokens * team.size))
+        team.wait()
+        if team.leads:
+            writer.finish(number + 1)
+        team.wait()
+
+    def _windows(self) -> Iterator[list[list[Row]]]:
+        return windows(self._rows, self._options.shard_rows, vector_bytes(self._manifest), self._tokens.pooled)
+
+    def _offsets(self, rows: list[Row]) -> np.ndarray:
+        return slot_offsets([row.wanted for row in rows], self._tokens.pooled)
+
+    def _write(self, writer: RunWriter, number: int, window: list[list[Row]], advance: Advance) -> None:
+        rows, first = [row for part in window for row in part], 0
+        records = [row.record for row in rows]
+        with writer.shard(number, rows[0].number, records, self._offsets(rows), ids_digest(rows)) as file:
+            for part in window:
+                offsets = self._offsets(part)
+                if self._tokens.ragged:
+                    readout = Readout(self._sites, _FileSink(file, first, offsets, part[0].number))
+                    self._engine.run(part, readout, self._interventions, advance)
+                else:
+                    for key, values in self._buffered(part, advance).items():
+                        file.write(key, first, values)
+                first += int(offsets[-1])
+
+    def _buffered(self, rows: list[Row], advance: Advance) -> dict[Key, Tensor]:
+        tensors = self._engine.states(rows, self._sites, self._interventions, advance, self._tokens.pooled)
+        offsets = self._offsets(rows)
+        for key, values in tensors.items():
+            if message := first_non_finite(key, values, np.arange(offsets[-1]), offsets, rows[0].number):
+                raise HookscopeError(message)
+        return tensors
+
+
+class _FileSink:
+    """Writes vectors straight to their place in a shard, so that even one row may be larger than memory."""
+
+    def __init__(self, file: TensorFile, first: int, offsets: np.ndarray, first_row: int) -> None:
+        self._file, self._first, self._offsets, self._first_row = file, first, offsets, first_row
+
+    def put(self, key: Key, pick: Pick, flat: Tensor) -> None:
+        order, flat = np.argsort(pick.slots), flat.cpu()
+        for run in np.split(order, np.flatnonzero(np.diff(pick.slots[order]) != 1) + 1):
+            values, slots = flat[pick.index[run]], pick.slots[run]
+            if message := first_non_finite(key, values, slots, self._offsets, self._first_row):
+                raise HookscopeError(message)
+            self._file.write(key, self._first + int(slots[0]), values)
+
+    def clear(self) -> None:
+        """What was written will be written over."""

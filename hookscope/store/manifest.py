@@ -1,0 +1,146 @@
+"""`manifest.json`: what a run holds and how it was made."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated, Any, Literal, NotRequired, TypedDict, cast
+
+import msgspec
+
+import hookscope
+from hookscope.core.errors import HookscopeError
+from hookscope.core.layers import Key
+from hookscope.store.files import DamagedFile, names_in, reading
+
+FORMAT_VERSION = 1
+NAME = "manifest.json"
+_MAX_BYTES = 256 << 20
+_version = cache(metadata.version)  # a lookup takes milliseconds
+# What a run to go on with must have in common with the command.
+_IDENTITY = ("model", "dtype", "autocast", "sites", "tokens", "input", "options")
+# Earlier releases did not record these, or not always.
+_MAY_BE_UNKNOWN = ("model weights_xxh3", "model settings_sha256", "model revision")
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class ModelEntry(TypedDict):
+    name: str
+    depth: Count
+    revision: NotRequired[str | None]
+    type: NotRequired[str | None]
+    adapter: NotRequired[str]
+
+
+class SiteEntry(TypedDict):
+    layers: Annotated[list[Count], msgspec.Meta(min_length=1)]
+    width: Count
+
+
+class ShardEntry(TypedDict):
+    first_row: Count
+    rows: Count
+    vectors: Count
+    sha256: str
+    ids_sha256: str
+    rows_sha256: str
+
+
+class Signature(TypedDict):
+    """Numbers that a loaded model gave for a fixed input, and the relative change that rounding explains."""
+
+    values: list[float]
+    tolerance: float
+
+
+class Manifest(TypedDict):
+    """A plain dict, as `Activations.manifest` is. It may have further keys."""
+
+    format_version: int
+    model: ModelEntry
+    dtype: Literal["float64", "float32", "float16", "bfloat16"]
+    sites: Annotated[dict[str, SiteEntry], msgspec.Meta(min_length=1)]
+    tokens: str
+    ragged: bool
+    plan: dict[str, str]
+    autocast: NotRequired[str | None]
+    signature: NotRequired[Signature]
+    input: NotRequired[dict[str, Any]]
+    options: NotRequired[dict[str, Any]]
+    versions: NotRequired[dict[str, str]]
+    complete: NotRequired[bool]
+    rows: NotRequired[Count]
+    shards: NotRequired[list[ShardEntry]]
+
+
+def new_manifest(
+    model: dict[str, Any], dtype: str, widths: dict[Key, int], tokens: str, ragged: bool, **more: Any
+) -> Manifest:
+    sites: dict[str, SiteEntry] = {}
+    for (site, layer), width in widths.items():
+        entry = sites.setdefault(site, {"layers": [], "width": width})
+        if entry["width"] != width:
+            raise HookscopeError(f"The site {site!r} changes width at layer {layer}. Choose layers of one width.")
+        entry["layers"].append(layer)
+    versions = {name: _version(name) for name in ("torch", "transformers", "accelerate", "safetensors")}
+    start = {"format_version": FORMAT_VERSION, "model": model, "dtype": dtype, "sites": sites}
+    end = {"versions": {"hookscope": hookscope.__version__, **versions}}
+    return cast(Manifest, start | {"tokens": tokens, "ragged": ragged} | more | end)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    names = names_in(folder)
+    if NAME not in names:
+        if any(name.startswith("shard-") for name in names):
+            raise DamagedFile(f"{folder} is not a run: it has lost its {NAME}. Run the command that made it again.")
+        cause = f"it has no {NAME}" if folder.exists() else "there is no such folder"
+        raise HookscopeError(f"{folder} is not a run: {cause}. Give the folder that --out named.")
+    with reading(folder / NAME) as path:
+        if path.stat().st_size > _MAX_BYTES:
+            raise ValueError("it is larger than any manifest")
+        manifest = json.loads(path.read_bytes())
+        if not isinstance(manifest, dict) or "format_version" not in manifest:
+            raise DamagedFile(f"{folder} is not a run: its {NAME} is another program's. Choose another folder.")
+        if manifest["format_version"] != FORMAT_VERSION:
+            raise HookscopeError(
+                f"{folder} has format version {manifest['format_version']!r:.20}, and hookscope "
+                f"{hookscope.__version__} reads version {FORMAT_VERSION}. Upgrade hookscope."
+            )
+        msgspec.convert(manifest, Manifest)
+        if manifest["complete"] and not manifest["shards"]:
+            raise ValueError("it lists no shard")
+    return cast(Manifest, manifest)
+
+
+def identity_digest(manifest: Mapping[str, Any]) -> str:
+    """Each shard carries this, so that a run can be told from another even without its manifest."""
+    return hashlib.sha256(json.dumps(_identity(manifest), sort_keys=True).encode()).hexdigest()
+
+
+def differences(stored: Manifest, wanted: Mapping[str, Any]) -> list[str]:
+    """Each setting in `wanted` that the stored run has otherwise."""
+    found = list(dict.fromkeys(_differences(stored, _identity(wanted), "")))
+    if not found and "signature" in stored and "signature" in wanted:
+        then, now = stored["signature"]["values"], wanted["signature"]["values"]
+        if len(then) != len(now) or math.dist(then, now) > stored["signature"]["tolerance"] * math.hypot(*then):
+            found.append("the model gives other numbers, through a hook, a patch or a setting")
+    return found
+
+
+def _identity(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps({name: manifest[name] for name in _IDENTITY if name in manifest}, default=str))
+
+
+def _differences(stored: Any, wanted: Any, path: str) -> Iterator[str]:
+    if isinstance(stored, dict) and isinstance(wanted, dict) and path not in ("sites", "options template_args"):
+        for name, value in wanted.items():
+            yield from _differences(stored.get(name), value, f"{path} {name}".strip())
+    elif stored != wanted and not (stored is None and path in _MAY_BE_UNKNOWN):
+        if path.endswith(("sha256", "xxh3")):
+            yield f"{path.removesuffix('sha256').removesuffix('xxh3').strip(' _')} changed"
+        else:
+            yield f"{path.removeprefix('options ')} was {stored!r:.200}, now {wanted!r:.200}"

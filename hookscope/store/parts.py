@@ -1,0 +1,165 @@
+"""Some consecutive rows of activations: in memory, or in a shard that is checked as it is read."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from hookscope.core.layers import Key
+from hookscope.store.files import RUN_AGAIN, DamagedFile, reading
+from hookscope.store.manifest import Manifest, ShardEntry
+from hookscope.store.shards import Header, Record, Shard, tensor_name, tensor_sum, vector_bytes
+
+
+@dataclass
+class MemoryPart:
+    tensors: dict[Key, Tensor]
+    records: list[Record]
+    starts: np.ndarray  # [rows + 1]
+    ids_sha256: str = ""
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    @property
+    def vectors(self) -> int:
+        return int(self.starts[-1])
+
+    def read(self, key: Key) -> Tensor:
+        return self.tensors[key]
+
+    def rows(self) -> list[Record]:
+        return self.records
+
+    def offsets(self) -> np.ndarray:
+        return self.starts
+
+    def check_whole(self) -> None:
+        pass
+
+
+@dataclass
+class ShardPart:
+    shard: Shard
+    entry: ShardEntry
+    manifest: Manifest
+    _whole: bool = False
+
+    def __len__(self) -> int:
+        return self.entry["rows"]
+
+    @property
+    def vectors(self) -> int:
+        return self.entry["vectors"]
+
+    @property
+    def ids_sha256(self) -> str:
+        return self.entry["ids_sha256"]
+
+    def check_header(self, first_row: int) -> None:
+        """All that can be known without reading the tensors."""
+        with reading(self.shard.path) as path:
+            size = path.stat().st_size
+        if vector_bytes(self.manifest) * self.vectors > size or len(self) > self.vectors or size < self._header.size:
+            raise DamagedFile(f"{self.shard.path} is cut short. {RUN_AGAIN}")
+        found = self._header.first_row, self._header.rows, self._header.vectors, self._header.sha256
+        if found != (first_row, len(self), self.vectors, self.entry["sha256"]):
+            raise DamagedFile(f"{self.shard.path} is not the shard that belongs in this place of the run. {RUN_AGAIN}")
+
+    def check_whole(self) -> None:
+        """Before all is read. A shard with a sum for each tensor is checked in the reading."""
+        if not self._whole and not self._header.tensor_sums:
+            self.shard.header(verify=True)
+        self._whole = True
+
+    def read(self, key: Key) -> Tensor:
+        return self._read(tensor_name(key), self.vectors, self.manifest["sites"][key[0]]["width"])
+
+    def rows(self) -> list[Record]:
+        rows = self.shard.rows()
+        if len(rows) != len(self):
+            raise DamagedFile(f"{self.shard.rows_path} has {len(rows)} rows, not {len(self)}. {RUN_AGAIN}")
+        if self.shard.rows_checksum() != self.entry["rows_sha256"]:
+            raise DamagedFile(f"{self.shard.rows_path} was altered or replaced. {RUN_AGAIN}")
+        return rows
+
+    def offsets(self) -> np.ndarray:
+        return self._read("offsets", len(self) + 1).numpy() if self.manifest["ragged"] else np.arange(len(self) + 1)
+
+    @cached_property
+    def _header(self) -> Header:
+        return self.shard.header()
+
+    def _read(self, name: str, *shape: int) -> Tensor:
+        tensor = self.shard.read(name)
+        if tensor.shape != shape:
+            raise DamagedFile(f"{self.shard.path} is not this run's: {name} is {list(tensor.shape)}. {RUN_AGAIN}")
+        if name in self._header.tensor_sums and tensor_sum(tensor) != self._header.tensor_sums[name]:
+            raise DamagedFile(f"{self.shard.path} is damaged: {name} does not match its checksum. {RUN_AGAIN}")
+        return tensor
+
+
+@dataclass
+class SelectedPart:
+    """Some rows of another part, which is read only when they are."""
+
+    whole: "Part"
+    chosen: np.ndarray
+    ids_sha256: str = ""
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    @property
+    def vectors(self) -> int:
+        return len(self.vector_indices)
+
+    def read(self, key: Key) -> Tensor:
+        return self.whole.read(key)[self.vector_indices]
+
+    def rows(self) -> list[Record]:
+        rows = self.whole.rows()
+        return [rows[n] for n in self.chosen]
+
+    def offsets(self) -> np.ndarray:
+        return np.concatenate([[0], np.diff(self.whole.offsets())[self.chosen].cumsum()])
+
+    def check_whole(self) -> None:
+        self.whole.check_whole()
+
+    @cached_property
+    def vector_indices(self) -> np.ndarray:
+        starts = self.whole.offsets()
+        return np.concatenate([np.arange(starts[n], starts[n + 1]) for n in self.chosen]).astype(np.int64)
+
+
+Part = MemoryPart | ShardPart | SelectedPart
+
+
+def select_rows(parts: Sequence[Part], rows: np.ndarray) -> list[Part]:
+    """The rows in the order given: a part for each stretch of them that lies in one of `parts`."""
+    starts = np.cumsum([0, *map(len, parts)])
+    homes = np.searchsorted(starts, rows, side="right") - 1
+    stretches = np.split(np.arange(len(rows)), np.flatnonzero(np.diff(homes)) + 1)
+    return [SelectedPart(parts[homes[own[0]]], rows[own] - starts[homes[own[0]]]) for own in stretches]
+
+
+def read_parts(parts: Sequence[Part], key: Key) -> Iterator[tuple[int, Tensor]]:
+    """Each part's tensor, with the place of its first vector. A shard that many parts select from is read once."""
+    starts, by_source = np.cumsum([0] + [part.vectors for part in parts]).tolist(), dict[int, list[int]]()
+    for n, part in enumerate(parts):
+        by_source.setdefault(id(getattr(part, "whole", part)), []).append(n)
+    for numbers in by_source.values():
+        first = parts[numbers[0]]
+        tensor = first.whole.read(key) if isinstance(first, SelectedPart) else first.read(key)
+        for n in numbers:
+            part = parts[n]
+            yield starts[n], tensor[part.vector_indices] if isinstance(part, SelectedPart) else tensor
+
+
+def source_folders(parts: Sequence[Part]) -> set[Path]:
+    folders = {part.shard.folder for part in parts if isinstance(part, ShardPart)}
+    return folders.union(*(source_folders([part.whole]) for part in parts if isinstance(part, SelectedPart)))

@@ -1,0 +1,52 @@
+"""Verify a run, and export it."""
+
+import json
+from pathlib import Path
+
+from hookscope.core.errors import HookscopeError
+from hookscope.store.activations import Activations, copy_tensors, join_offsets, load
+from hookscope.store.files import atomic, make_folder
+from hookscope.store.manifest import NAME, read_manifest
+from hookscope.store.shards import Shard, TensorFile, encode_rows, shards_in
+
+
+def verify(folder: Path) -> list[str]:
+    """What is wrong with a run's shards: missing, cut or altered."""
+    manifest, present = read_manifest(folder), shards_in(folder)
+    expected = dict(enumerate(manifest["shards"])) if manifest["complete"] else {one.number: None for one in present}
+    faults = [f"{shard.path} is not part of this run." for shard in present if shard.number not in expected]
+    for number, entry in expected.items():
+        shard = Shard(folder, number)
+        try:
+            found = shard.describe(verify=True)
+        except HookscopeError as error:
+            faults.append(str(error))
+            continue
+        if entry is not None and found != entry:
+            path = shard.rows_path if found["rows_sha256"] != entry["rows_sha256"] else shard.path
+            faults.append(f"{path} was altered or replaced: it does not match the manifest.")
+    if not faults:
+        try:
+            load(folder, partial=True)
+        except HookscopeError as error:
+            faults.append(str(error))
+    return faults
+
+
+def export(acts: Activations, path: Path, overwrite: bool) -> Path:
+    """Join the shards into one file, a tensor at a time. Returns the file of rows written beside it."""
+    if path.suffix != ".safetensors" or (path.name.startswith("shard-") and (path.parent / NAME).exists()):
+        raise HookscopeError(f"Cannot export to {path}. Give a name that ends in .safetensors and is no shard's.")
+    rows_path = path.with_suffix(".rows.jsonl")
+    taken = [one for one in (path, rows_path) if one.exists()]
+    if taken and not overwrite:
+        raise HookscopeError(f"{taken[0]} exists. Choose another name, or replace it with --overwrite.")
+    make_folder(path.parent)
+    about = {name: value for name, value in acts.manifest.items() if name != "shards"}
+    with atomic(path) as file, atomic(rows_path) as rows:
+        tensors = TensorFile(file, acts.manifest, join_offsets(acts._parts), {"manifest": json.dumps(about)})
+        copy_tensors(acts._parts, tensors, acts.manifest)
+        tensors.seal()
+        for part in acts._parts:
+            rows.write(encode_rows(part.rows()))
+    return rows_path

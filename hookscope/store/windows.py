@@ -1,0 +1,61 @@
+"""Cut the input into windows, each of which becomes a shard. That depends on the input and the options alone."""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator
+
+from hookscope.engine.job import Row
+from hookscope.engine.tree import SortKey, shared_tokens, sort_keys
+from hookscope.store.shards import SHARD_BYTES, SHARD_ROWS
+
+_DISTINCT_TOKENS, _ALL_TOKENS = 16384, 1 << 20
+
+
+def windows(rows: Iterable[Row], shard_rows: int | None, vector_bytes: int, pooled: bool) -> Iterator[list[list[Row]]]:
+    """Each shard's rows, in parts that are computed at once."""
+    if shard_rows is None:
+        yield from ([part] for part in _bounded(rows, vector_bytes, pooled))
+        return
+    rows = iter(rows)
+    while window := list(itertools.islice(rows, shard_rows)):
+        yield list(_bounded(window, vector_bytes, pooled))
+
+
+class _Part:
+    def __init__(self) -> None:
+        self.rows: list[Row] = []
+        self._keys: list[SortKey] = []  # sorted
+        self._distinct = self._tokens = self._bytes = 0
+
+    def add(self, row: Row, output_bytes: int) -> bool:
+        """False, and nothing added, if the row does not fit."""
+        (key,), length = sort_keys([row]), len(row.ids)
+        at = bisect.bisect(self._keys, key)
+        new = length - max((shared_tokens(key, other) for other in self._keys[max(at - 1, 0) : at + 1]), default=0)
+        # Questions on one long document stay together, since each adds little to it.
+        fits = (
+            self._distinct + new <= max(_DISTINCT_TOKENS, length + _DISTINCT_TOKENS // 4)
+            and self._tokens + length <= _ALL_TOKENS
+            and self._bytes + output_bytes <= SHARD_BYTES
+            and len(self.rows) < SHARD_ROWS
+        )
+        if self.rows and not fits:
+            return False
+        self.rows.append(row)
+        self._keys.insert(at, key)
+        self._distinct += new
+        self._tokens += length
+        self._bytes += output_bytes
+        return True
+
+
+def _bounded(rows: Iterable[Row], vector_bytes: int, pooled: bool) -> Iterator[list[Row]]:
+    part = _Part()
+    for row in rows:
+        output_bytes = vector_bytes * (1 if pooled else row.wanted[1] - row.wanted[0])
+        if not part.add(row, output_bytes):
+            yield part.rows
+            part = _Part()
+            part.add(row, output_bytes)
+    if part.rows:
+        yield part.rows

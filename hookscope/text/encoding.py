@@ -1,0 +1,226 @@
+"""Turn prompts into rows of token ids, and check every one before any work starts."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hookscope.core.errors import HookscopeError
+from hookscope.core.options import Options
+from hookscope.core.positions import Range, Tokens, checked_span
+from hookscope.engine.job import Row
+from hookscope.hooks.interventions import Intervention
+from hookscope.hooks.sites import ATTENTION, site_names
+from hookscope.model.loading import Source
+from hookscope.store.shards import PREFIX
+from hookscope.text import thoughts
+from hookscope.text.chats import Template, is_chat
+from hookscope.text.prompts import Prompt
+from hookscope.text.texts import Text, common_start
+
+_BATCH_ROWS, _BATCH_CHARACTERS = 256, 1 << 16
+_CUT_IT = "Shorten it, or cut its start with --truncate left (truncate='left'), which keeps the last token."
+
+
+class Encoder:
+    """Numbers its rows from 0. It checks them against `interventions`, and finds the spans of text that those name."""
+
+    def __init__(
+        self,
+        source: Source,
+        options: Options,
+        interventions: Sequence[Intervention] = (),
+        date: datetime | None = None,
+        remedy_for_length: str = _CUT_IT,
+    ) -> None:
+        self._source, self._options, self._interventions = source, options, interventions
+        self._remedy_for_length = remedy_for_length
+        self.date = date or datetime.now().replace(microsecond=0)
+        self.tokens = Tokens.parse(options.tokens)
+        self._needs_span = self.tokens.needs_span or ATTENTION in site_names(options.sites)
+        self._limit = min(filter(None, (options.max_length, source.spec.context_length)), default=None)
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(self._source.tokenizer, self._options, self.date)
+
+    @property
+    def date_used(self) -> str | None:
+        """The date, if a chat template has asked for it."""
+        return self.date.isoformat() if "template" in vars(self) and self.template.asked_for_date else None
+
+    def rows(self, prompts: Iterable[Prompt]) -> list[Row]:
+        return [row for batch in self.batches(prompts) for row in batch]
+
+    def batches(self, prompts: Iterable[Prompt]) -> Iterator[list[Row]]:
+        """Some rows at a time, since tokenizers are faster on many texts."""
+        batch: list[tuple[Prompt, Text | np.ndarray]] = []
+        count = size = 0
+        for prompt in prompts:
+            batch.append((prompt, rendered := self.render(prompt)))
+            size += len(rendered.text if isinstance(rendered, Text) else rendered)
+            if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
+                yield self._rows(batch, count)
+                count, batch, size = count + len(batch), [], 0
+        if batch:
+            yield self._rows(batch, count)
+        if not count + len(batch):
+            raise HookscopeError("There are no prompts. Give at least one.")
+        for intervention in self._interventions:
+            intervention.check_count(count + len(batch))
+
+    def render(self, prompt: Prompt) -> Text | np.ndarray:
+        """The text to tokenise, or ids."""
+        value = prompt.value.tolist() if hasattr(prompt.value, "tolist") else prompt.value
+        if value is None or (isinstance(value, str | list | tuple) and not len(value)):
+            raise HookscopeError(f"{prompt.place}: the prompt is empty. Fill it in, or remove the row.")
+        if isinstance(value, str) and self._options.chat:
+            value = [{"role": "user", "content": value}]
+        if _is_ids(value):
+            return self._checked_ids(value, prompt.place)
+        if isinstance(value, str):
+            return Text(_checked_text(value, prompt.place), prompt.place, self._source.tokenizer)
+        if not is_chat(value):
+            raise HookscopeError(
+                f"{prompt.place}: {value!r:.60} is not a prompt. A prompt is text (in JSON, within quotes), a list "
+                "of messages with 'role' and 'content', or a list of token ids."
+            )
+        rendered = self.template.render(list(value), prompt.place)
+        if not isinstance(rendered, str):
+            return self._checked_ids(rendered, prompt.place)
+        text = _checked_text(rendered, prompt.place)
+        if isinstance(prompt.answer, str) and not thoughts.mentions_thought(prompt.answer):
+            text += self.template.lead_to_answer(list(value), text)
+        return Text(text, prompt.place, self._source.tokenizer, (self.template, list(value), rendered))
+
+    def _rows(self, batch: list[tuple[Prompt, Text | np.ndarray]], first: int) -> list[Row]:
+        encoded: dict[int, Any] = {n: ids for n, (_, ids) in enumerate(batch) if not isinstance(ids, Text)}
+        for special in (True, False):
+            texts = {
+                n: one
+                for n, (_, one) in enumerate(batch)
+                if isinstance(one, Text) and one.gets_special_tokens == special
+            }
+            if texts:
+                strings = [text.text for text in texts.values()]
+                found = self._source.tokenizer(
+                    strings, add_special_tokens=special, return_attention_mask=False, verbose=False
+                )
+                encoded |= zip(texts, found["input_ids"])
+        rows = []
+        for n, (prompt, rendered) in enumerate(batch):
+            if not len(encoded[n]) or max(encoded[n]) >= (self._source.spec.vocabulary or 2**31):
+                raise HookscopeError(f"{prompt.place}: the tokenizer gives no token, or one that the model lacks.")
+            text = rendered if isinstance(rendered, Text) else None
+            rows.append(self._row(first + n, prompt, text, np.asarray(encoded[n], np.int32)))
+        return rows
+
+    def _row(self, number: int, prompt: Prompt, text: Text | None, ids: np.ndarray) -> Row:
+        answer = np.empty(0, np.int32)
+        if prompt.answer is not None:
+            ids, answer = self._with_answer(prompt, text, ids)
+        kept = self._kept_tokens(prompt.place, text, ids, len(answer))
+        row = Row.of(number, ids[kept], answer)
+        row.record = prompt.record
+        row.added_columns = {f"{PREFIX}row": number}
+        if len(kept) < len(ids):
+            row.added_columns[f"{PREFIX}truncated"] = len(ids) - len(kept)
+        row.added_columns[f"{PREFIX}tokens"] = len(kept)
+
+        def located(span: Any) -> Range:
+            if isinstance(span, str) and text is None:
+                raise HookscopeError(f"{prompt.place}: a span of text needs a prompt that is text. Give (start, stop).")
+            found = text.find(span) if isinstance(span, str) and text else span
+            start, stop = checked_span(found, len(ids) + len(answer), prompt.place)
+            remaining = np.concatenate([kept, len(ids) + np.arange(len(answer))])
+            low, high = np.searchsorted(remaining, [start, stop]).tolist()
+            if high - low < stop - start:
+                raise HookscopeError(f"{prompt.place}: the span {span!r:.80} is not in this row once it is truncated.")
+            return low, high
+
+        row.span = located(prompt.span) if self._needs_span else None
+        if prompt.answer is None:
+            row.wanted = self.tokens.range_in_prompt(len(kept), row.span)
+        for intervention in self._interventions:
+            if (span := intervention.given_span(number)) is not None:
+                row.located_spans[span] = located(span)
+            intervention.check_row(row, len(kept) + len(answer), prompt.place)
+        return row
+
+    def _with_answer(self, prompt: Prompt, text: Text | None, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The prompt's tokens and the answer's, as they are in the two texts joined."""
+        answer = prompt.answer.tolist() if hasattr(prompt.answer, "tolist") else prompt.answer
+        if not isinstance(answer, str) and not _is_ids(answer):
+            raise HookscopeError(f"{prompt.place}: the answer {answer!r:.60} is neither text nor a list of token ids.")
+        if not len(answer):
+            raise HookscopeError(f"{prompt.place}: the answer is empty. Give at least one token.")
+        if not isinstance(answer, str):
+            return ids, self._checked_ids(answer, prompt.place)
+        tokenizer, answer = self._source.tokenizer, _checked_text(answer, prompt.place)
+        if text is None:  # the prompt's ids stand, and their end only shows the tokenizer what the answer follows
+            ending = tokenizer.decode(ids[-8:].tolist())
+            before, joined = (tokenizer.encode(one, add_special_tokens=False) for one in (ending, ending + answer))
+            own = joined[len(before) :] if joined[: len(before)] == before else []
+        else:
+            joined = _without_closing_tokens(text, text.text + answer)
+            ends_as_written = text.chat is None or (
+                self._options.continue_message and text.chat[1][-1]["role"] == "assistant"
+            )
+            before = _without_closing_tokens(text, text.text.rstrip()) if ends_as_written else ids.tolist()
+            shared = common_start(before, joined)
+            own = joined[shared:] if shared else []
+            ids = np.array(joined[:shared], np.int32) if own else ids
+        own = own or tokenizer.encode(answer, add_special_tokens=False)
+        if not own:
+            raise HookscopeError(f"{prompt.place}: the answer is empty to this tokenizer. Give at least one token.")
+        return ids, self._checked_ids(own, prompt.place)
+
+    def _kept_tokens(self, place: str, text: Text | None, ids: np.ndarray, answer_tokens: int) -> np.ndarray:
+        """The indices of the prompt's tokens that stay. Special tokens and a chat template's frame always do."""
+        excess = len(ids) + answer_tokens - self._limit if self._limit else 0
+        if excess <= 0:
+            return np.arange(len(ids))
+        what = "prompt and answer have" if answer_tokens else "the prompt has"
+        size = f"{place}: {what} {len(ids) + answer_tokens:,} tokens, and the limit is {self._limit:,}."
+        if self._options.truncate is None:
+            raise HookscopeError(f"{size} {self._remedy_for_length}")
+        own = np.flatnonzero(text.own_tokens(ids) if text else self._ordinary_ids(ids))
+        if excess >= len(own):
+            raise HookscopeError(f"{size} Cutting would leave nothing of the prompt's own text. Allow more tokens.")
+        return np.delete(np.arange(len(ids)), own[:excess] if self._options.truncate == "left" else own[-excess:])
+
+    def _ordinary_ids(self, ids: np.ndarray) -> np.ndarray:
+        """True but at the tokens that the config, or a tokenizer that came with the call, names as special."""
+        config = self._source.outline.config
+        named = [getattr(config, name, None) for name in ("bos_token_id", "eos_token_id")]
+        special = [token for tokens in named if tokens is not None for token in np.ravel(tokens).tolist()]
+        return ~np.isin(ids, special + self._source.known_special_ids)
+
+    def _checked_ids(self, ids: Sequence[int], place: str) -> np.ndarray:
+        vocabulary = self._source.spec.vocabulary
+        if min(ids) < 0 or max(ids) >= (vocabulary or 2**31):
+            raise HookscopeError(f"{place}: a token id is outside the model's {vocabulary} tokens.")
+        return np.array(ids, np.int32)
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(type(id) is int or isinstance(id, np.integer) for id in value)
+
+
+def _checked_text(text: str, place: str) -> str:
+    if re.search("[\ud800-\udfff]", text):
+        raise HookscopeError(f"{place}: the text holds half a character (a lone surrogate). Remove it.")
+    return text
+
+
+def _without_closing_tokens(text: Text, string: str) -> list[int]:
+    """The ids of a text that goes on, so without the end token that some tokenizers add."""
+    ids = text.encode(string)
+    if text.gets_special_tokens:
+        around_a_word = text.encode("a")
+        while ids and around_a_word[-1] in text.tokenizer.all_special_ids and len(around_a_word) > 1:
+            ids, around_a_word = ids[:-1], around_a_word[:-1]
+    return ids

@@ -1,0 +1,37 @@
+"""A prompt as a caller gives it, with all that goes with it."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from hookscope.core.errors import HookscopeError
+from hookscope.store.shards import Record
+
+
+@dataclass
+class Prompt:
+    value: Any  # text, chat messages or token ids
+    place: str  # for messages
+    record: Record = field(default_factory=dict)
+    span: Any = None  # text, or a pair of token positions
+    answer: Any = None  # text or token ids, to be scored
+
+
+def zip_prompts(prompts: Iterable[Any] | str, **beside: Iterable[Any] | None) -> Iterator[Prompt]:
+    """`beside` may have `spans`, `records` and `answers`, each with an entry for every prompt."""
+    given = {"prompts": prompts, **{name: values for name, values in beside.items() if values is not None}}
+    for name, values in given.items():
+        if not isinstance(values, Iterable):
+            raise HookscopeError(f"{name} is a list with an entry for each row, not {values!r:.60}.")
+    columns, missing = [[values] if isinstance(values, str) else values for values in given.values()], object()
+    for number, entries in enumerate(itertools.zip_longest(*columns, fillvalue=missing)):
+        row = dict(zip(given, entries))
+        if ended := [name for name, entry in row.items() if entry is missing]:
+            raise HookscopeError(f"Row {number}: {ended[0]} ends after {number} rows. Give one entry for each prompt.")
+        value = row["prompts"]
+        record: Record = {"prompt": value} if isinstance(value, str) else {}
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            record = {"messages": value}
+        answer = "" if "answers" in row and row["answers"] is None else row.get("answers")
+        yield Prompt(value, f"Row {number}", row.get("records", record), row.get("spans"), answer)

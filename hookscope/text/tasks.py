@@ -1,0 +1,143 @@
+"""Tasks: read, checked by row, and sampled."""
+
+import itertools
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hookscope.core.errors import HookscopeError, listing
+from hookscope.store.shards import Record, check_columns
+from hookscope.text.graders import GRADERS, default_grader, final_answer, objection
+from hookscope.text.questions import NAMES, Columns, answers_of, passages_of, text_of, value_in
+from hookscope.text.readers import read_records
+
+DATA = Path(__file__).parent / "data"
+DEFAULT_CONTEXT = (
+    "You are a careful assistant. Read the question closely, think it through and give an accurate answer."
+)
+_OWN_COLUMNS = ("task", "grader", "topic")
+_OPTIONAL_COLUMNS = ("kind", "control")  # they also travel along
+
+TaskSource = str | Path | Iterable[Record] | None
+
+
+@dataclass
+class Task:
+    name: str
+    prompt: str
+    context: str
+    passages: list[str] | None  # where the context came as a list
+    answers: list[str]  # any one is right
+    grader: str | None  # None where each answer gets its own default
+    topic: str | None
+    kind: str | None
+    control: str | None
+    place: str
+    columns: Record  # the file's others
+    found_in: Columns
+    cluster: int = 0  # tasks that are not independent of each other have the same number
+
+    @property
+    def answer(self) -> str | None:
+        """The one that is scored."""
+        return self.answers[0] if self.answers else None
+
+    @property
+    def gold(self) -> str | None:
+        """The answer as a text that the model could say."""
+        return None if self.grader == "regex" else self.answer
+
+    def is_right(self, reply: str) -> bool | None:
+        if not self.answers:
+            return None
+        return any(GRADERS[self.grader or default_grader(answer)](reply, answer) for answer in self.answers)
+
+
+def read_tasks(source: TaskSource, format: str | None = None, columns: Columns | None = None) -> list[Task]:
+    """From a file, from dicts, or the built-in suite for None."""
+    columns = columns or Columns()
+    if source is None or isinstance(source, str | Path):
+        needed = [columns.prompt] if columns.prompt else NAMES["prompt"]
+        known = ("context", "answer", *_OWN_COLUMNS, *_OPTIONAL_COLUMNS)
+        records = list(read_records(source or DATA / "suite.json", needed, known, format, "--prompt-column"))
+    else:
+        records = [(f"Task {n}", record) for n, record in enumerate(source, 1)]
+    if not records:
+        raise HookscopeError("There are no tasks. Give at least one.")
+    present = list(dict.fromkeys(column for place, record in records for column in check_columns(record, place)))
+    columns = columns.found_among(present, records[0][0])
+    tasks: dict[str, Task] = {}
+    for number, (place, record) in enumerate(records, 1):
+        task = _task(record, columns, place, number)
+        if task.name in tasks:
+            raise HookscopeError(f"{place}: the name {task.name!r} is taken by {tasks[task.name].place}. Rename one.")
+        if source is None:
+            task.kind = task.topic  # the suite's topics are its kinds
+        tasks[task.name] = task
+    _assign_clusters(list(tasks.values()))
+    return list(tasks.values())
+
+
+def sample(tasks: list[Task], limit: int | None, seed: int) -> list[Task]:
+    """One task from each cluster in turn, kept in the file's order."""
+    if limit is None or limit >= len(tasks):
+        return tasks
+    clusters: dict[int, list[Task]] = {}
+    for task in random.Random(seed).sample(tasks, len(tasks)):
+        clusters.setdefault(task.cluster, []).append(task)
+    rounds: Iterator[Task] = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*clusters.values())))
+    chosen = {task.name for task in itertools.islice(rounds, limit)}
+    return [task for task in tasks if task.name in chosen]
+
+
+def _assign_clusters(tasks: list[Task]) -> None:
+    """Questions on one passage are one cluster. An instruction given to all does not join its tasks."""
+    one_for_all = len({task.context for task in tasks}) == 1
+    clusters: dict[tuple[str, str], int] = {}
+    for task in tasks:
+        instructed = one_for_all or task.context == DEFAULT_CONTEXT
+        key = ("prompt", task.prompt) if instructed else ("context", task.context)
+        task.cluster = clusters.setdefault(key, len(clusters))
+
+
+def _task(record: Record, columns: Columns, place: str, number: int) -> Task:
+    def text(column: str | None) -> str | None:
+        return text_of(value_in(record, column, place), column, place)
+
+    prompt = text(columns.prompt)
+    if prompt is None:
+        raise HookscopeError(
+            f"{place}: the task has no {columns.prompt!r} (its columns are {listing(record)}). Fill it in."
+        )
+    context: Any = value_in(record, columns.context, place)
+    passages = passages_of(context, columns.context, place)
+    grader = (text("grader") or "").strip().lower() or None
+    if grader and grader not in GRADERS:
+        raise HookscopeError(f"{place}: the grader {grader!r} is unknown. Choose from {listing(GRADERS)}.")
+    answers = answers_of(value_in(record, columns.answer, place), columns.answer, place)
+    answers = answers if grader == "regex" else list(map(final_answer, answers))
+    for answer in answers:
+        if grader and (reason := objection(grader, answer)):
+            raise HookscopeError(f"{place}: the answer {answer!r:.80} {reason}, which the grader {grader!r} needs.")
+    if grader is None and len(defaults := set(map(default_grader, answers))) == 1:
+        (grader,) = defaults
+    used = {*_OWN_COLUMNS, columns.prompt, columns.context, columns.answer}
+    kind, control = (record.get(column) for column in _OPTIONAL_COLUMNS)
+    return Task(
+        name=(text("task") or f"task-{number}").strip(),
+        prompt=prompt,
+        context="\n\n".join(passages) or DEFAULT_CONTEXT,
+        passages=passages if isinstance(context, list) else None,
+        answers=answers,
+        grader=grader,
+        topic=text("topic"),
+        kind=None if kind is None else str(kind).strip() or None,
+        control="\n\n".join(passages_of(control, "control", place)) or None
+        if isinstance(control, str | list)
+        else None,
+        place=place,
+        columns={column: value for column, value in record.items() if column not in used},
+        found_in=columns,
+    )
