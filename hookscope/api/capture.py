@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from hookscope.core.errors import HookscopeError, HookscopeWarning
 from hookscope.core.layers import Key, Layers
 from hookscope.core.positions import Pick, Range, Tokens, checked_span, slot_offsets
+from hookscope.core.rows import PREFIX, Record
+from hookscope.core.sites import SiteNames
 from hookscope.hooks import pitfalls
 from hookscope.hooks.harness import Harness
 from hookscope.hooks.passes import Generation, Pass
-from hookscope.hooks.sites import SiteNames, Sites
+from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers, Read
 from hookscope.model import identity
 from hookscope.model.blocks import Blocks, Stack, find_stack
@@ -26,7 +28,7 @@ from hookscope.model.calls import input_device
 from hookscope.store.activations import Activations, first_non_finite
 from hookscope.store.collector import Collector
 from hookscope.store.manifest import new_manifest
-from hookscope.store.shards import PREFIX, Record, dtype_name
+from hookscope.store.shards import dtype_name
 from hookscope.store.writer import RunWriter
 
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Layers, resolve_layer, resolve_layers
 from hookscope.core.positions import EDITABLE, Span, Tokens, is_pair
+from hookscope.core.sites import BRANCHES
 from hookscope.hooks.harness import Harness
 from hookscope.hooks.interventions import Intervention, KnockOut, StateEdit
 from hookscope.hooks.readiness import prepare
-from hookscope.hooks.sites import BRANCHES
 from hookscope.model.blocks import Blocks, Stack, find_stack
 
 Spans = Iterable[Span] | Span | None

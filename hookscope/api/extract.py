@@ -6,11 +6,11 @@ from typing import Any
 
 from hookscope.core.layers import Layers
 from hookscope.core.options import Options
-from hookscope.hooks.sites import SiteNames
+from hookscope.core.rows import Record
+from hookscope.core.sites import SiteNames
 from hookscope.model.loading import Model, Source
 from hookscope.store.activations import Activations
 from hookscope.store.extraction import check_token_choice, run_extraction
-from hookscope.store.shards import Record
 from hookscope.text.prompts import zip_prompts
 
 

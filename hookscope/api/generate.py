@@ -14,9 +14,10 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import MAX_NEW_TOKENS, RUNNING, Options, check_count
 from hookscope.core.progress import bar
+from hookscope.core.rows import Row
 from hookscope.engine.engine import Engine
 from hookscope.engine.generation import Choose, generate_rows, greedy
-from hookscope.engine.job import Advance, Row, no_progress
+from hookscope.engine.job import Advance, no_progress
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.interventions import Intervention
 from hookscope.model.head import require_head

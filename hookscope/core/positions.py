@@ -92,6 +92,11 @@ class RowInfo:
     prompt_length: int  # an answer or generated tokens may follow
     # Where the interventions' spans are: pieces of text, and pairs that truncation may have moved.
     located_spans: dict[Span, Range] = field(default_factory=dict)
+    cut: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # the positions that truncation removed
+
+    def after_cut(self, position: int) -> int:
+        """Callers count positions in the row as they gave it. For a token that is gone, the next that stays."""
+        return position - int(np.searchsorted(self.cut, position))
 
 
 class Path(Protocol):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hookscope.core.memory import Heap, release_freed
 from hookscope.core.positions import Pick
+from hookscope.core.sites import ATTENTION
 from hookscope.engine.bypass import Bypass
 from hookscope.engine.job import HookedModel, Job, Unsupported
 from hookscope.engine.linear import fastest_linear
@@ -19,7 +20,6 @@ from hookscope.engine.mixers.recurrent import RecurrentModule, TreeRecurrence, r
 from hookscope.engine.mixers.routing import AttentionCall, Handler, attention_routed, handled_by, positions_as_cache
 from hookscope.engine.stages import Chunk, Sizes, Stage, even_ranges, growing_trees
 from hookscope.engine.tree import Tree, TreePath
-from hookscope.hooks.sites import ATTENTION
 from hookscope.hooks.step import Read, Step
 from hookscope.model import compat
 from hookscope.model.blocks import stream_out, with_stream_in

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from hookscope.core.overrides import replaced
 from hookscope.core.positions import Indices, Placement
+from hookscope.core.rows import Row
 from hookscope.engine.blockwise import Prefill
 from hookscope.engine.engine import Engine
-from hookscope.engine.job import Row, Unsupported
+from hookscope.engine.job import Unsupported
 from hookscope.engine.linear import fastest_linear
 from hookscope.engine.mixers import kernels
 from hookscope.engine.mixers.recurrent import RecurrentModule, map_token_tensors

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
 from hookscope.core.positions import slot_offsets
+from hookscope.core.rows import Row
 from hookscope.engine.blockwise import Blockwise, Prefill
-from hookscope.engine.job import Advance, HookedModel, Job, Readout, Row, Unsupported, no_progress
+from hookscope.engine.job import Advance, HookedModel, Job, Readout, Unsupported, no_progress
 from hookscope.engine.padded import run_padded
 from hookscope.engine.proof import BLOCK_WISE, Proof, mismatch, prove, sample_rows
 from hookscope.engine.stages import Sizes

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookscope.core.rows import Row
 from hookscope.engine.decoders import CacheDecoder, Decoder, RerunDecoder, TreeDecoder, shared_length
 from hookscope.engine.engine import Engine
-from hookscope.engine.job import Advance, Row, forks_of, no_progress
+from hookscope.engine.job import Advance, forks_of, no_progress
 from hookscope.engine.logprobs import not_finite
 from hookscope.engine.proof import BLOCK_WISE, attempt, mismatch, sample_rows
 from hookscope.engine.tree import split_by_size

@@ -1,12 +1,12 @@
 """The work that the engine is given: rows, what to read from them, and what to change."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hookscope.core.positions import Path, Pick, Placement, Range, RowInfo, slot_offsets
+from hookscope.core.positions import Path, Pick, Placement, slot_offsets
+from hookscope.core.rows import Row
 from hookscope.hooks.interventions import Fork, Intervention
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Sink
@@ -30,27 +30,6 @@ class HookedModel:
     stack: Stack
     spec: ModelSpec
     taps: Taps
-
-
-@dataclass(kw_only=True)
-class Row(RowInfo):
-    ids: np.ndarray
-    wanted: Range  # the tokens to read
-    span: Range | None = None  # that the site `attention` looks at
-    answer: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # to score; `ids` has all but its last
-    record: dict[str, Any] = field(default_factory=dict)  # the user's columns
-    added_columns: dict[str, int] = field(default_factory=dict)  # ours
-
-    @classmethod
-    def of(cls, number: int, prompt: Sequence[int] | np.ndarray, answer: Sequence[int] | np.ndarray = ()) -> "Row":
-        """Wanted are the tokens that predict the answer's, or without one the prompt's last."""
-        ids = np.concatenate([prompt, answer[:-1]]).astype(np.int32)
-        wanted = len(prompt) - 1, len(ids)
-        return cls(number=number, prompt_length=len(prompt), ids=ids, wanted=wanted, answer=np.array(answer, np.int32))
-
-    def variant(self, number: int) -> "Row":
-        """The same tokens as another row, for an intervention to tell apart."""
-        return replace(self, number=number)
 
 
 @dataclass

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.memory import release_freed
+from hookscope.core.rows import Row
 from hookscope.engine.engine import Engine
-from hookscope.engine.job import Advance, Row, no_progress
+from hookscope.engine.job import Advance, no_progress
 from hookscope.engine.tree import sort_keys
 from hookscope.hooks.interventions import Intervention
 from hookscope.model.head import head_weights_held

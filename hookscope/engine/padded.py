@@ -7,13 +7,13 @@ import numpy as np
 from torch import Tensor
 
 from hookscope.core.positions import Pick
+from hookscope.core.sites import ATTENTION
 from hookscope.engine.job import HookedModel, Job, Unsupported
 from hookscope.engine.mixers.attention import TreeAttention
 from hookscope.engine.mixers.routing import AttentionCall, attention_routed, handled_by
 from hookscope.engine.stages import span_reads
 from hookscope.engine.tree import Tree
 from hookscope.hooks.interventions import place_all
-from hookscope.hooks.sites import ATTENTION
 from hookscope.hooks.step import Read, Step
 from hookscope.model.calls import Stop, run_model
 

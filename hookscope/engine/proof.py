@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from hookscope.core.errors import HookscopeError, HookscopeWarning, first_line
 from hookscope.core.layers import Key
+from hookscope.core.rows import Row
 from hookscope.engine.blockwise import NOT_ONCE, Blockwise, Traits
-from hookscope.engine.job import HookedModel, Job, Readout, Row, Unsupported
+from hookscope.engine.job import HookedModel, Job, Readout, Unsupported
 from hookscope.engine.padded import run_padded
 from hookscope.engine.stages import Sizes
 from hookscope.hooks.sites import Sites

@@ -17,7 +17,7 @@ from typing import Self
 
 import numpy as np
 
-from hookscope.engine.job import Row
+from hookscope.core.rows import Row
 from hookscope.hooks.interventions import Fork
 
 # A row's ids as bytes, cut at its forks. Each piece comes with the number of the fork that it starts with.

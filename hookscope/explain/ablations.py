@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from hookscope.core.positions import Range
+from hookscope.core.rows import Row
 from hookscope.engine.engine import Engine
-from hookscope.engine.job import Row
 from hookscope.engine.logprobs import score_rows
 from hookscope.explain.question import Question
 from hookscope.hooks.interventions import Intervention, KnockOut

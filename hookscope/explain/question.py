@@ -7,7 +7,7 @@ import numpy as np
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.positions import Range
-from hookscope.engine.job import Row
+from hookscope.core.rows import Row
 from hookscope.text.asking import ask
 from hookscope.text.encoding import Encoder
 from hookscope.text.prompts import Prompt

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hookscope.core.errors import HookscopeError
+from hookscope.core.html import render
 from hookscope.core.positions import Span, checked_span
 from hookscope.text.sources import split_sentences
 
@@ -106,8 +107,6 @@ class Attribution:
         return "\n".join([*lines, f"Nats lost without each source, of {len(self.sources)}.{estimates}", *self.remarks])
 
     def _repr_html_(self) -> str:
-        from hookscope.report.pages import render
-
         return render("notebook.html", found=self)
 
     def frame(self) -> "pd.DataFrame":

@@ -13,12 +13,13 @@ from hookscope.core.layers import Layers
 from hookscope.core.options import RUNNING, Options
 from hookscope.core.positions import Range, Span, Tokens, is_pair
 from hookscope.core.progress import bar
+from hookscope.core.rows import Row
+from hookscope.core.sites import BRANCHES
 from hookscope.engine.engine import Engine
-from hookscope.engine.job import Row
 from hookscope.engine.logprobs import score_rows
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.interventions import StateEdit
-from hookscope.hooks.sites import BRANCHES, Sites
+from hookscope.hooks.sites import Sites
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, Source
 from hookscope.text.encoding import Encoder

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from hookscope.core.errors import HookscopeError, first_line
 from hookscope.core.layers import Key
 from hookscope.core.positions import Pick, Placement, RowInfo
+from hookscope.core.sites import BRANCHES
 from hookscope.hooks.harness import Harness
 from hookscope.hooks.interventions import Intervention, KnockOut, StateEdit
-from hookscope.hooks.sites import BRANCHES
 from hookscope.hooks.step import Buffers, Read, Step
 from hookscope.model import compat
 from hookscope.model.blocks import Stack

@@ -1,19 +1,11 @@
 """The places in a model that can be read, by name."""
 
 import re
-from collections.abc import Iterable
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key, Layers, resolve_layers
+from hookscope.core.sites import ATTENTION, BRANCHES, SiteNames, site_names
 from hookscope.model.blocks import Stack, match_modules
-
-SiteNames = str | Iterable[str]
-BRANCHES = ("attn", "mlp")  # what a block adds to the stream
-ATTENTION = "attention"  # each head's share of attention to a span
-
-
-def site_names(sites: SiteNames) -> list[str]:
-    return list(dict.fromkeys(site.strip() for site in (sites.split(",") if isinstance(sites, str) else sites)))
 
 
 class Sites:

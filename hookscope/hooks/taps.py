@@ -10,9 +10,10 @@ from torch import nn
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
+from hookscope.core.sites import BRANCHES
 from hookscope.hooks.branches import BranchSearch
 from hookscope.hooks.masks import closed_mask
-from hookscope.hooks.sites import BRANCHES, Sites
+from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Step, first_output, flatten
 from hookscope.model.blocks import Stack, stream_in, stream_out, with_stream_in, with_stream_out
 from hookscope.model.calls import Argument

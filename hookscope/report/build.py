@@ -9,11 +9,11 @@ from hookscope.analysis.distances import METRICS
 from hookscope.analysis.projections import MIN_UMAP_ROWS, Projector
 from hookscope.core.layers import Key
 from hookscope.core.progress import bar
+from hookscope.core.rows import PREFIX, Record
 from hookscope.report.pages import write_page
 from hookscope.report.sheets import write_table
 from hookscope.store.activations import Activations, check_whole, precision, read_vectors
 from hookscope.store.columns import column
-from hookscope.store.shards import PREFIX, Record
 from hookscope.study.findings import all_findings, cut_off_notes
 from hookscope.study.result import Result, main_points, with_answers
 from hookscope.study.studies import Comparison, Study

@@ -3,17 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
+from hookscope.core.html import render
 from hookscope.store.files import write_bytes
-
-_PAGE = Path(__file__).parent / "page"
-
-
-def render(template: str, **values: Any) -> str:
-    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(_PAGE), autoescape=True, trim_blocks=True)
-    return environment.get_template(template).render(**values)
 
 
 def write_page(path: Path, template: str, data: Any = None, **values: Any) -> None:

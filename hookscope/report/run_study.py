@@ -8,7 +8,7 @@ from typing import Any
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import MAX_NEW_TOKENS, Options, check_count
-from hookscope.hooks.sites import ATTENTION, SiteNames, site_names
+from hookscope.core.sites import ATTENTION, SiteNames, site_names
 from hookscope.model.loading import Model, Source
 from hookscope.store.team import Team
 from hookscope.store.writer import RunWriter

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.layers import Key, format_layers, resolve_layer
+from hookscope.core.rows import Record
 from hookscope.store.columns import as_text, column_name
 from hookscope.store.files import RUN_AGAIN, DamagedFile
 from hookscope.store.manifest import NAME, Manifest, read_manifest
 from hookscope.store.parts import Part, ShardPart, read_parts, select_rows, source_folders
-from hookscope.store.shards import Record, Shard, TensorFile, vector_bytes, widths
+from hookscope.store.shards import Shard, TensorFile, vector_bytes, widths
 from hookscope.store.writer import RunWriter
 
 if TYPE_CHECKING:

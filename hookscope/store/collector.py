@@ -8,11 +8,12 @@ from torch import Tensor
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
+from hookscope.core.rows import Record, check_columns
 from hookscope.store.activations import Activations, write_part
 from hookscope.store.files import write_bytes
 from hookscope.store.manifest import Manifest
 from hookscope.store.parts import MemoryPart, Part, ShardPart
-from hookscope.store.shards import SHARD_BYTES, SHARD_ROWS, Record, Shard, check_columns, encode_rows, vector_bytes
+from hookscope.store.shards import SHARD_BYTES, SHARD_ROWS, Shard, encode_rows, vector_bytes
 from hookscope.store.writer import RunWriter
 
 

@@ -14,12 +14,14 @@ from hookscope.core.layers import Key
 from hookscope.core.options import Options
 from hookscope.core.positions import Pick, Tokens, slot_offsets
 from hookscope.core.progress import bar
+from hookscope.core.rows import Row
+from hookscope.core.sites import ATTENTION, site_names
 from hookscope.engine.engine import Engine
-from hookscope.engine.job import Advance, Readout, Row
+from hookscope.engine.job import Advance, Readout
 from hookscope.engine.proof import BLOCK_WISE, PADDED, Proof, tolerance
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.interventions import Intervention
-from hookscope.hooks.sites import ATTENTION, Sites, site_names
+from hookscope.hooks.sites import Sites
 from hookscope.model import identity
 from hookscope.model.calls import input_device
 from hookscope.model.loading import Source

@@ -9,9 +9,10 @@ import numpy as np
 from torch import Tensor
 
 from hookscope.core.layers import Key
+from hookscope.core.rows import Record
 from hookscope.store.files import RUN_AGAIN, DamagedFile, reading
 from hookscope.store.manifest import Manifest, ShardEntry
-from hookscope.store.shards import Header, Record, Shard, tensor_name, tensor_sum, vector_bytes
+from hookscope.store.shards import Header, Shard, tensor_name, tensor_sum, vector_bytes
 
 
 @dataclass

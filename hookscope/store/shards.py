@@ -15,18 +15,15 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
+from hookscope.core.rows import Record
 from hookscope.store.files import names_in, reading
 from hookscope.store.manifest import Manifest, ShardEntry
 
-PREFIX = "hookscope_"  # of the columns that hookscope adds to a row
 DTYPES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64"}
 SHARD_ROWS, SHARD_BYTES = 512, 256 << 20  # where a shard ends, unless the user says otherwise
 _BLANK = b"0" * 64
 _READ_BYTES = 1 << 20
-
-Record = dict[str, Any]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -50,16 +47,6 @@ def encode_rows(rows: Iterable[Record]) -> bytes:
     """JSON Lines. Arrays become lists; dates and other values that JSON lacks become text."""
     encoder = json.JSONEncoder(default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
     return "".join(encoder.encode(row) + "\n" for row in rows).encode()
-
-
-def check_columns(record: Any, place: str) -> Record:
-    if not isinstance(record, dict) or not all(isinstance(column, str) for column in record):
-        raise HookscopeError(f"{place}: a row's columns must be a dict with text keys, not {record!r:.80}.")
-    if reserved := [column for column in record if column.startswith(PREFIX)]:
-        raise HookscopeError(
-            f"{place}: the column {reserved[0]!r} starts with {PREFIX!r}, which is reserved. Rename it."
-        )
-    return record
 
 
 def tensor_sum(tensor: Tensor) -> str:

@@ -11,8 +11,8 @@ import numpy as np
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.progress import bar
-from hookscope.engine.job import Row
-from hookscope.store.shards import check_columns, encode_rows
+from hookscope.core.rows import Row, check_columns
+from hookscope.store.shards import encode_rows
 from hookscope.text.encoding import Encoder
 from hookscope.text.prompts import Prompt
 

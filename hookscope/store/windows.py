@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections.abc import Iterable, Iterator
 
-from hookscope.engine.job import Row
+from hookscope.core.rows import Row
 from hookscope.engine.tree import SortKey, shared_tokens, sort_keys
 from hookscope.store.shards import SHARD_BYTES, SHARD_ROWS
 

@@ -11,10 +11,11 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from hookscope.core.errors import HookscopeError, listing
+from hookscope.core.rows import Record
 from hookscope.store.files import PARTIAL, DamagedFile, atomic, names_in, write_bytes, write_json
 from hookscope.store.manifest import NAME, Manifest, differences, identity_digest, read_manifest
 from hookscope.store.names import LOCK, OWN
-from hookscope.store.shards import Record, Shard, TensorFile, encode_rows, shards_in
+from hookscope.store.shards import Shard, TensorFile, encode_rows, shards_in
 
 START_ANEW = "Choose another folder, or start anew with --overwrite (overwrite=True)."
 _MANIFEST_START = b'{\n "format_version": '

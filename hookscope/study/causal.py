@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hookscope.core.positions import Tokens
+from hookscope.core.rows import Row
 from hookscope.engine.engine import Engine
-from hookscope.engine.job import Row
 from hookscope.engine.logprobs import distributions
 from hookscope.hooks.interventions import Intervention, StateEdit
 from hookscope.hooks.sites import Sites

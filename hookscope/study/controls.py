@@ -72,7 +72,7 @@ class FirstReleasePool(ContextPool):
 def choose_controls(
     tasks: list[Task], pool: list[Task], length: Callable[[str], int], seed: int, kind: type[ContextPool] = ContextPool
 ) -> dict[str, Controls]:
-    """Two texts for each context of `tasks`: from the contexts of `pool` where it has enough, else shipped ones."""
+    """Two texts for each context of `tasks`: from the contexts of `pool` if it has enough, else shipped ones."""
     contexts, rng, used = kind(tasks, pool, length, seed), random.Random(seed), Counter[str]()
     neutral = {
         text: length(text) for text in json.loads((Path(__file__).parent / "data" / "neutral.json").read_bytes())

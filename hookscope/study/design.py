@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from hookscope.store.shards import Record
+from hookscope.core.rows import Record
 from hookscope.study.controls import ContextPool, Controls, FirstReleasePool, choose_controls, choose_distractors
 from hookscope.study.templates import Template, as_chat, check_templates, fill
 from hookscope.text.chats import Messages

@@ -11,8 +11,8 @@ from hookscope.api.generate import reply_to
 from hookscope.core.errors import HookscopeError, first_line
 from hookscope.core.options import Options
 from hookscope.core.progress import bar
+from hookscope.core.rows import Row
 from hookscope.engine.engine import Engine
-from hookscope.engine.job import Row
 from hookscope.engine.logprobs import score_rows
 from hookscope.hooks.harness import active_interventions
 from hookscope.model.head import require_head

@@ -4,18 +4,16 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Options
-from hookscope.core.positions import Range, Tokens, checked_span
-from hookscope.engine.job import Row
-from hookscope.hooks.interventions import Intervention
-from hookscope.hooks.sites import ATTENTION, site_names
+from hookscope.core.positions import Range, RowInfo, Span, Tokens, checked_span
+from hookscope.core.rows import PREFIX, Row
+from hookscope.core.sites import ATTENTION, site_names
 from hookscope.model.loading import Source
-from hookscope.store.shards import PREFIX
 from hookscope.text import thoughts
 from hookscope.text.chats import Template, is_chat
 from hookscope.text.prompts import Prompt
@@ -25,6 +23,14 @@ _BATCH_ROWS, _BATCH_CHARACTERS = 256, 1 << 16
 _CUT_IT = "Shorten it, or cut its start with --truncate left (truncate='left'), which keeps the last token."
 
 
+class RowCheck(Protocol):
+    """An intervention, as far as it concerns the rows."""
+
+    def given_span(self, number: int) -> Span | None: ...
+    def check_row(self, row: RowInfo, length: int, place: str) -> None: ...
+    def check_count(self, rows: int) -> None: ...
+
+
 class Encoder:
     """Numbers its rows from 0. It checks them against `interventions`, and finds the spans of text that those name."""
 
@@ -32,7 +38,7 @@ class Encoder:
         self,
         source: Source,
         options: Options,
-        interventions: Sequence[Intervention] = (),
+        interventions: Sequence[RowCheck] = (),
         date: datetime | None = None,
         remedy_for_length: str = _CUT_IT,
     ) -> None:
@@ -127,7 +133,8 @@ class Encoder:
         row.record = prompt.record
         row.added_columns = {f"{PREFIX}row": number}
         if len(kept) < len(ids):
-            row.added_columns[f"{PREFIX}truncated"] = len(ids) - len(kept)
+            row.cut = np.setdiff1d(np.arange(len(ids)), kept)
+            row.added_columns[f"{PREFIX}truncated"] = len(row.cut)
         row.added_columns[f"{PREFIX}tokens"] = len(kept)
 
         def located(span: Any) -> Range:
@@ -135,8 +142,7 @@ class Encoder:
                 raise HookscopeError(f"{prompt.place}: a span of text needs a prompt that is text. Give (start, stop).")
             found = text.find(span) if isinstance(span, str) and text else span
             start, stop = checked_span(found, len(ids) + len(answer), prompt.place)
-            remaining = np.concatenate([kept, len(ids) + np.arange(len(answer))])
-            low, high = np.searchsorted(remaining, [start, stop]).tolist()
+            low, high = row.after_cut(start), row.after_cut(stop)
             if high - low < stop - start:
                 raise HookscopeError(f"{prompt.place}: the span {span!r:.80} is not in this row once it is truncated.")
             return low, high

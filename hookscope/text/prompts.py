@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hookscope.core.errors import HookscopeError
-from hookscope.store.shards import Record
+from hookscope.core.rows import Record
 
 
 @dataclass

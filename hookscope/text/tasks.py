@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hookscope.core.errors import HookscopeError, listing
-from hookscope.store.shards import Record, check_columns
+from hookscope.core.rows import Record, check_columns
 from hookscope.text.graders import GRADERS, default_grader, final_answer, objection
 from hookscope.text.questions import NAMES, Columns, answers_of, passages_of, text_of, value_in
 from hookscope.text.readers import read_records

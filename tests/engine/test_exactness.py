@@ -9,8 +9,9 @@ import transformers
 from support import EXACT, FAMILIES, alone, branching, random_ids, states_of, tiny, worst
 
 import hookscope
+from hookscope.core.rows import Row
 from hookscope.engine import bypass, linear, proof
-from hookscope.engine.job import Job, Row
+from hookscope.engine.job import Job
 from hookscope.engine.mixers import attention, kernels
 from hookscope.engine.tree import Tree
 from hookscope.hooks.interventions import Fork

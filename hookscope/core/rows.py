@@ -1,0 +1,44 @@
+"""A row: one prompt as tokens, with its columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from hookscope.core.errors import HookscopeError
+from hookscope.core.positions import Range, RowInfo
+
+PREFIX = "hookscope_"  # of the columns that hookscope adds to a row
+Record = dict[str, Any]
+
+
+@dataclass(kw_only=True)
+class Row(RowInfo):
+    ids: np.ndarray
+    wanted: Range  # the tokens to read
+    span: Range | None = None  # that the site `attention` looks at
+    answer: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # to score; `ids` has all but its last
+    record: Record = field(default_factory=dict)  # the user's columns
+    added_columns: dict[str, int] = field(default_factory=dict)  # ours
+
+    @classmethod
+    def of(cls, number: int, prompt: Sequence[int] | np.ndarray, answer: Sequence[int] | np.ndarray = ()) -> "Row":
+        """Wanted are the tokens that predict the answer's, or without one the prompt's last."""
+        ids = np.concatenate([prompt, answer[:-1]]).astype(np.int32)
+        wanted = len(prompt) - 1, len(ids)
+        return cls(number=number, prompt_length=len(prompt), ids=ids, wanted=wanted, answer=np.array(answer, np.int32))
+
+    def variant(self, number: int) -> "Row":
+        """The same tokens as another row, for an intervention to tell apart."""
+        return replace(self, number=number)
+
+
+def check_columns(record: Any, place: str) -> Record:
+    if not isinstance(record, dict) or not all(isinstance(column, str) for column in record):
+        raise HookscopeError(f"{place}: a row's columns must be a dict with text keys, not {record!r:.80}.")
+    if reserved := [column for column in record if column.startswith(PREFIX)]:
+        raise HookscopeError(
+            f"{place}: the column {reserved[0]!r} starts with {PREFIX!r}, which is reserved. Rename it."
+        )
+    return record

@@ -1,0 +1,53 @@
+"""Where in a model a state is."""
+
+from collections.abc import Iterable
+from typing import Literal, Self
+
+from hookscope.core.errors import HookscopeError
+
+Side = Literal["input", "output"]
+_NAMED = ("resid", "attn", "mlp", "final", "attention")
+
+
+class Site(str):
+    """Where a state is, for reads and edits alike: one of hookscope's names, or a glob over modules and their side.
+
+        site = hookscope.Site("*.layers.*.mlp", side="input")
+        hookscope.extract(model, prompts, sites=site).layer(2, site=site)
+
+    It is also the text that names it in a run and on the command line, here "*.layers.*.mlp:input".
+    """
+
+    __slots__ = ()
+
+    def __new__(cls, name: str, side: Side | None = None) -> Self:
+        if not isinstance(name, str):
+            raise HookscopeError(f"A site is a name such as 'resid', or a glob over modules' names, not {name!r:.60}.")
+        module, colon, written = name.strip().partition(":")
+        sides = {*([written] if colon else []), *([] if side is None else [side])}
+        if len(sides) > 1 or not sides <= {"input", "output"}:
+            raise HookscopeError(f"The site {name!r} is at one side of its modules: 'input' or 'output'.")
+        if "input" in sides and module in _NAMED:
+            raise HookscopeError(f"The site {module!r} has no sides. Name modules by a glob, such as '*.mlp:input'.")
+        return super().__new__(cls, f"{module}:input" if "input" in sides else module)
+
+    @property
+    def side(self) -> Side:
+        return "input" if self.endswith(":input") else "output"
+
+    @property
+    def glob(self) -> str | None:
+        """None for one of hookscope's names, whose modules are found in each model."""
+        return None if self in _NAMED else self.removesuffix(":input")
+
+
+RESID = Site("resid")  # the residual stream
+ATTN, MLP = BRANCHES = Site("attn"), Site("mlp")  # what a block adds to the stream
+FINAL = Site("final")  # the last layer after the final norm
+ATTENTION = Site("attention")  # each head's share of attention to a span
+
+SiteNames = str | Iterable[str]
+
+
+def site_names(sites: SiteNames) -> list[Site]:
+    return list(dict.fromkeys(map(Site, sites.split(",") if isinstance(sites, str) else sites)))
