@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from hookscope.api.generate import Reply, generate
     from hookscope.api.lens import Lens, logit_lens
     from hookscope.api.score import score
+    from hookscope.core.sites import Site
     from hookscope.engine.logprobs import Scores
     from hookscope.explain.attribute import attribute
     from hookscope.explain.result import Attribution
@@ -34,6 +35,7 @@ __all__ = [
     "Probe",
     "Reply",
     "Scores",
+    "Site",
     "Study",
     "Trace",
     "attribute",
@@ -61,6 +63,7 @@ _MODULES = {
     "analysis.probes": ["Probe", "load_probe", "probe"],
     "analysis.projections": ["project"],
     "api.capture": ["capture"],
+    "core.sites": ["Site"],
     "engine.logprobs": ["Scores"],
     "explain.attribute": ["attribute"],
     "explain.result": ["Attribution"],

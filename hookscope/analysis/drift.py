@@ -10,6 +10,7 @@ from hookscope.analysis import stats
 from hookscope.analysis.distances import METRICS, distances
 from hookscope.analysis.plots import plot_curves
 from hookscope.core.errors import HookscopeError, listing
+from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, resolve_layers
 from hookscope.store.activations import Activations, one_vector_a_row, read_vectors
 from hookscope.store.columns import column
@@ -27,6 +28,7 @@ class DriftTable(pd.DataFrame):
         return plot_curves(self, "layer", "mean", f"Distance ({self.metric})")
 
 
+@public
 def drift(
     a: Activations,
     b: Activations,

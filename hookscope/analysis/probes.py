@@ -23,6 +23,7 @@ from hookscope.analysis.drift import groups_of
 from hookscope.analysis.plots import literal, plot_curves
 from hookscope.analysis.validation import CannotProbe, CrossValidation, linear_model
 from hookscope.core.errors import HookscopeError, first_line, listing
+from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, format_layers, resolve_layers
 from hookscope.core.progress import bar
 from hookscope.store.activations import Activations, one_vector_a_row, read_vectors
@@ -111,6 +112,7 @@ class Probe:
         return "R²" if self.classes is None else "balanced accuracy"
 
 
+@public
 def probe(
     acts: Activations,
     label: str | Sequence[Any],
@@ -165,6 +167,7 @@ def probe(
     )
 
 
+@public
 def load_probe(path: str | Path) -> Probe:
     """Open what `Probe.save` wrote."""
     try:

@@ -9,6 +9,7 @@ from sklearn.neighbors import NearestNeighbors
 from threadpoolctl import threadpool_limits
 
 from hookscope.core.errors import HookscopeError
+from hookscope.core.keywords import public
 from hookscope.core.options import check_count
 from hookscope.store.activations import Activations
 
@@ -16,6 +17,7 @@ MIN_UMAP_ROWS = 10
 _COMPONENTS = 50  # that UMAP starts from
 
 
+@public
 def project(
     acts: Activations, layer: int, method: str = "pca", dims: int = 2, *, site: str | None = None, seed: int = 0
 ) -> np.ndarray:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hookscope.core.errors import HookscopeError, HookscopeWarning
+from hookscope.core.keywords import public
 from hookscope.core.layers import Key, Layers
 from hookscope.core.positions import Pick, Range, Tokens, checked_span, slot_offsets
 from hookscope.core.rows import PREFIX, Record
@@ -32,6 +33,7 @@ from hookscope.store.shards import dtype_name
 from hookscope.store.writer import RunWriter
 
 
+@public
 @contextmanager
 def capture(
     model: nn.Module,

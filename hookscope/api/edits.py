@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hookscope.core.errors import HookscopeError
+from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, resolve_layer, resolve_layers
 from hookscope.core.positions import EDITABLE, Span, Tokens, is_pair
 from hookscope.core.sites import BRANCHES
@@ -20,6 +21,7 @@ from hookscope.model.blocks import Blocks, Stack, find_stack
 Spans = Iterable[Span] | Span | None
 
 
+@public
 def steer(
     model: nn.Module,
     *,
@@ -45,6 +47,7 @@ def steer(
     return intervening(stack, StateEdit(operation="add", scale=float(scale), **target, **_vectors(vector)))
 
 
+@public
 def patch(
     model: nn.Module,
     *,
@@ -67,6 +70,7 @@ def patch(
     return intervening(stack, StateEdit(operation="replace", **target, **_vectors(state)))
 
 
+@public
 def knock_out(
     model: nn.Module,
     *,

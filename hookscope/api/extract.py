@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
+from hookscope.core.keywords import public
 from hookscope.core.layers import Layers
-from hookscope.core.options import Options
+from hookscope.core.options import Extracting, Options
 from hookscope.core.rows import Record
 from hookscope.core.sites import SiteNames
 from hookscope.model.loading import Model, Source
@@ -14,6 +15,7 @@ from hookscope.store.extraction import check_token_choice, run_extraction
 from hookscope.text.prompts import zip_prompts
 
 
+@public
 def extract(
     model: Model,
     prompts: Iterable[Any],
@@ -26,7 +28,7 @@ def extract(
     tokens: str | int = "last",
     spans: Iterable[str | tuple[int, int]] | None = None,
     records: Iterable[Record] | None = None,
-    **options: Any,
+    **options: Unpack[Extracting],
 ) -> Activations:
     """Each prompt's hidden states, equal to those of that prompt run alone.
 

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from hookscope.core.errors import HookscopeError
-from hookscope.core.options import MAX_NEW_TOKENS, RUNNING, Options, check_count
+from hookscope.core.keywords import public
+from hookscope.core.options import MAX_NEW_TOKENS, Options, Running, check_count
 from hookscope.core.progress import bar
 from hookscope.core.rows import Row
 from hookscope.engine.engine import Engine
@@ -38,6 +39,7 @@ class Reply:
     still_thinking: bool = False  # it ended inside its thought, and so has no answer
 
 
+@public
 def generate(
     model: Model,
     prompts: Iterable[Any],
@@ -50,7 +52,7 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int | None = None,
-    **options: Any,
+    **options: Unpack[Running],
 ) -> list[Reply]:
     """A reply to each prompt, in their order, as if each had run alone.
 
@@ -61,7 +63,7 @@ def generate(
     `temperature` it is sampled, from the `top_k` or `top_p` likeliest if those are given; a row's draws depend on
     `seed` and its number alone. `model`, `prompts` and the `options` that apply are as for `extract`.
     """
-    settings = Options.only(RUNNING, "generate", chat=chat, **options)
+    settings = Options(chat=chat, **options)
     check_count("max_new_tokens", max_new_tokens)
     stops = [stop] if isinstance(stop, str) else list(stop or ())
     if not all(isinstance(text, str) and text for text in stops):

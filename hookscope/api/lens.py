@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 
 from hookscope.analysis.plots import plot_curves
 from hookscope.core.errors import HookscopeError
-from hookscope.core.options import LOADING, Options, check_count
+from hookscope.core.keywords import public
+from hookscope.core.options import Opening, Options, check_count
 from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import distributions
 from hookscope.model.head import require_head
@@ -67,6 +68,7 @@ class Lens:
         return [names[id] for id in ids.tolist()]
 
 
+@public
 def logit_lens(
     model: Model,
     acts: Activations,
@@ -75,7 +77,7 @@ def logit_lens(
     tokenizer: Any = None,
     top: int = 5,
     keep_logits: bool = False,
-    **options: Any,
+    **options: Unpack[Opening],
 ) -> Lens:
     """Put each layer's states through the model's own final norm, head, scale and cap.
 
@@ -87,7 +89,7 @@ def logit_lens(
     vocabulary numbers, so select a few rows first. `options` are those of `extract` for loading.
     """
     check_count("top", top)
-    source = Source(model, tokenizer, Options.only((*LOADING, "blocks"), "logit_lens", **options))
+    source = Source(model, tokenizer, Options(**options))
     require_head(source.outline)
     layers, width = acts.layers_of("resid"), acts.manifest["sites"]["resid"]["width"]
     if acts.manifest["model"]["depth"] != source.outline.depth:

@@ -1,10 +1,11 @@
 """`score`: how likely a model finds given answers."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Unpack
 
 from hookscope.core.errors import HookscopeError
-from hookscope.core.options import RUNNING, Options
+from hookscope.core.keywords import public
+from hookscope.core.options import Options, Running
 from hookscope.core.progress import bar
 from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import Scores, score_rows
@@ -15,6 +16,7 @@ from hookscope.text.encoding import Encoder
 from hookscope.text.prompts import zip_prompts
 
 
+@public
 def score(
     model: Model,
     prompts: Iterable[Any],
@@ -22,7 +24,7 @@ def score(
     *,
     tokenizer: Any = None,
     chat: bool = False,
-    **options: Any,
+    **options: Unpack[Running],
 ) -> Scores:
     """The log-probability of each answer after its prompt, in total and by token.
 
@@ -33,7 +35,7 @@ def score(
     computed once. A text answer is tokenised as it would be at the end of its prompt, and white space at the join
     belongs to it. `model`, `prompts` and the `options` that apply are as for `extract`.
     """
-    settings = Options.only(RUNNING, "score", chat=chat, **options)
+    settings = Options(chat=chat, **options)
     if answers is None:
         raise HookscopeError("Row 0: there is no answer to score. Give one for each prompt.")
     source = Source(model, tokenizer, settings)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import hookscope
-from hookscope.core.options import ATTRIBUTING, DTYPES, MAX_NEW_TOKENS, METHODS, Options
-from hookscope.study import DEFAULT_MODEL, STUDY_OPTIONS
+from hookscope.core.options import DTYPES, MAX_NEW_TOKENS, METHODS, Attributing, Options, Studying
+from hookscope.study import DEFAULT_MODEL
 from hookscope.text.readers import FORMATS
 
 
@@ -98,7 +98,7 @@ def _add_study(study: argparse.ArgumentParser) -> None:
     add("--no-report", dest="report", action="store_false", help="findings and tables only, without probe and page")
     add("--sites", default="resid,final", help="as for capture (default: %(default)s)")
     add("--tokens", default="last", choices=("last", "mean"), help="default: %(default)s")
-    _add_options(study, STUDY_OPTIONS)
+    _add_options(study, Studying.__annotations__)
 
 
 def _add_attribute(attribute: argparse.ArgumentParser) -> None:
@@ -118,7 +118,7 @@ def _add_attribute(attribute: argparse.ArgumentParser) -> None:
     add("--method", choices=METHODS, default="auto", help="default: screen by knock-out, then delete the best few")
     add("--by-layer", action="store_true", help="also find the blocks in which the best sources are read")
     _add_question_flags(attribute, "in a reply")
-    _add_options(attribute, (*ATTRIBUTING, "overwrite"))
+    _add_options(attribute, (*Attributing.__annotations__, "overwrite"))
 
 
 def _add_question_flags(parser: argparse.ArgumentParser, about_tokens: str) -> None:

@@ -1,29 +1,60 @@
 """The options of a run, declared once for Python and the command line."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, TypedDict
 
 from hookscope.core.errors import HookscopeError, listing
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 MAX_NEW_TOKENS = 96
 METHODS = ("auto", "delete", "knock-out")  # of attribution
-# The options that say how a model is loaded and run, and with them those that say how a prompt becomes tokens.
-LOADING = ("dtype", "device", "revision", "trust_remote_code", "stream_weights", "plan", "chunk_tokens")
-RUNNING = (
-    *LOADING,
-    "blocks",
-    "progress",
-    "chat",
-    "generation_prompt",
-    "continue_message",
-    "template_args",
-    "max_length",
-    "truncate",
-)
-ATTRIBUTING = (*LOADING, "blocks", "progress", "template_args", "max_length")
+
+
+class Loading(TypedDict, total=False):
+    """The keywords that say how a model is loaded and run. `Options` has their defaults and meanings."""
+
+    dtype: Any
+    device: Any
+    revision: str | None
+    trust_remote_code: bool
+    stream_weights: bool
+    plan: str
+    chunk_tokens: int | None
+
+
+class Opening(Loading, total=False):
+    blocks: Any
+
+
+class Attributing(Opening, total=False):
+    progress: bool
+    template_args: dict[str, Any] | None
+    max_length: int | None
+
+
+class Running(Attributing, total=False):
+    """With all that say how a prompt becomes tokens."""
+
+    generation_prompt: bool | None
+    continue_message: bool
+    truncate: str | None
+
+
+class Writing(TypedDict, total=False):
+    shard_rows: int | None
+    overwrite: bool
+
+
+class Extracting(Running, Writing, total=False):
+    pass
+
+
+class Studying(Loading, Writing, total=False):
+    layers: Any
+    template_args: dict[str, Any] | None
 
 
 def _option(default: Any, help: str, **flag: Any) -> Any:
@@ -61,13 +92,6 @@ class Options:
     shard_rows: int | None = _option(None, "rows in a window, and so in a shard (default: up to 512)", type=int)
     overwrite: bool = _option(False, "start anew where the folder holds a run", action="store_true")
 
-    @classmethod
-    def only(cls, allowed: Collection[str], function: str, **given: Any) -> Self:
-        """For a function to which only some options apply."""
-        if unknown := [name for name in given if name not in allowed]:
-            raise TypeError(f"{function}() got an unexpected keyword argument {unknown[0]!r}")
-        return cls(**given)
-
     def __post_init__(self) -> None:
         if not isinstance(self.sites, str):
             self.sites = tuple(self.sites)
@@ -86,5 +110,5 @@ class Options:
 
 
 def check_count(name: str, value: Any, least: int = 1) -> None:
-    if not isinstance(value, int) or value < least:
+    if not isinstance(value, Integral) or int(value) < least:
         raise HookscopeError(f"{name} (--{name.replace('_', '-')}) is a whole number from {least} on, not {value!r}.")

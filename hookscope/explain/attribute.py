@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from hookscope.api.generate import Reply, reply_to
 from hookscope.core.errors import HookscopeError, HookscopeWarning, listing
-from hookscope.core.options import ATTRIBUTING, MAX_NEW_TOKENS, METHODS, Options, check_count
+from hookscope.core.keywords import public
+from hookscope.core.options import MAX_NEW_TOKENS, METHODS, Attributing, Options, check_count
 from hookscope.engine.engine import Engine
 from hookscope.engine.proof import BLOCK_WISE
 from hookscope.explain import search
@@ -32,6 +33,7 @@ class NothingToExplain(HookscopeError):
     """The model's reply has no answer."""
 
 
+@public
 def attribute(
     model: Model,
     question: str,
@@ -44,7 +46,7 @@ def attribute(
     chat: bool | None = None,
     system: str | None = None,
     max_new_tokens: int = MAX_NEW_TOKENS,
-    **options: Any,
+    **options: Unpack[Attributing],
 ) -> Attribution:
     """Say which sources of a context the model's own greedy reply, or a given `answer`, rests on.
 
@@ -59,7 +61,7 @@ def attribute(
     `options` are those of `extract` for loading, and template_args and max_length.
     """
     sources = Sources.of(context)
-    source = Source(model, tokenizer, settings := Options.only(ATTRIBUTING, "attribute", **options))
+    source = Source(model, tokenizer, settings := Options(**options))
     explainer = Explainer(source, settings, method, by_layer, max_new_tokens, chat, system)
     asked = explainer.question(question, sources, answer, "The question")
     with explainer.running():

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import torch
 
 from hookscope.core.errors import HookscopeError
+from hookscope.core.keywords import public
 from hookscope.core.layers import Layers
-from hookscope.core.options import RUNNING, Options
+from hookscope.core.options import Options, Running
 from hookscope.core.positions import Range, Span, Tokens, is_pair
 from hookscope.core.progress import bar
 from hookscope.core.rows import Row
@@ -77,6 +78,7 @@ class Trace:
         return axes.figure
 
 
+@public
 def trace(
     model: Model,
     source: Any,
@@ -89,7 +91,7 @@ def trace(
     layers: Layers = None,
     tokenizer: Any = None,
     chat: bool = False,
-    **options: Any,
+    **options: Unpack[Running],
 ) -> Trace:
     """Activation patching: the answer's log-probability after `target`, with one state at a time from `source`.
 
@@ -104,7 +106,7 @@ def trace(
     choice.check_spans(spans is not None)
     if site not in ("resid", *BRANCHES):
         raise HookscopeError(f"trace patches the site 'resid', 'attn' or 'mlp', not {site!r}.")
-    settings = replace(Options.only(RUNNING, "trace", chat=chat, **options), tokens=choice.name)
+    settings = Options(chat=chat, tokens=choice.name, **options)
     opened = Source(model, tokenizer, settings)
     require_head(opened.outline)
     Sites(opened.outline, site, layers)

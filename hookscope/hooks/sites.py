@@ -16,6 +16,7 @@ class Sites:
         self.modules: dict[Key, str] = {}
         self.keys: list[Key] = []
         chosen = resolve_layers(layers, stack.depth)
+        found: list[Key]
         for site in site_names(sites):
             if site == "final":
                 found = [(site, stack.depth)]

@@ -4,15 +4,16 @@ import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from hookscope.core.errors import HookscopeError
-from hookscope.core.options import MAX_NEW_TOKENS, Options, check_count
+from hookscope.core.keywords import public
+from hookscope.core.options import MAX_NEW_TOKENS, Options, Studying, check_count
 from hookscope.core.sites import ATTENTION, SiteNames, site_names
 from hookscope.model.loading import Model, Source
 from hookscope.store.team import Team
 from hookscope.store.writer import RunWriter
-from hookscope.study import DEFAULT_MODEL, STUDY_OPTIONS
+from hookscope.study import DEFAULT_MODEL
 from hookscope.study.design import Design
 from hookscope.study.findings import Finding, all_findings, quick_findings
 from hookscope.study.measure import Measurement, Settings
@@ -38,6 +39,7 @@ class Observer:
         pass
 
 
+@public
 def run_study(
     model: Model | Sequence[Model] = DEFAULT_MODEL,
     tasks: TaskSource = None,
@@ -60,7 +62,7 @@ def run_study(
     report: bool = True,
     progress: bool = False,
     observer: Observer | None = None,
-    **options: Any,
+    **options: Unpack[Studying],
 ) -> Any:
     """Measure how context changes a model's states, and write a run with tables and report.html.
 
@@ -74,7 +76,7 @@ def run_study(
     resumes an unfinished study.
     """
     observer = observer or Observer()
-    chosen = replace(Options.only(STUDY_OPTIONS, "run_study", **options), sites=sites, tokens=tokens, progress=progress)
+    chosen = Options(sites=sites, tokens=tokens, progress=progress, **options)
     if tokens not in ("last", "mean") or ATTENTION in site_names(chosen.sites):
         raise HookscopeError(
             f"A study compares one state a prompt: tokens is 'last' or 'mean', not {tokens!r}, and no site is "

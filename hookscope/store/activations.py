@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hookscope.core.errors import HookscopeError, listing
+from hookscope.core.keywords import public
 from hookscope.core.layers import Key, format_layers, resolve_layer
 from hookscope.core.rows import Record
 from hookscope.store.columns import as_text, column_name
@@ -158,6 +159,7 @@ class Activations:
         return result
 
 
+@public
 def load(folder: str | Path, *, partial: bool = False) -> Activations:
     """Open a saved run. Only its manifest and its shards' headers are read until more is asked for.
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from hookscope.analysis.plots import plot_curves
 from hookscope.core.errors import HookscopeError
+from hookscope.core.keywords import public
 from hookscope.store.activations import load
 from hookscope.store.files import names_in, read_json
 from hookscope.study import tables
@@ -146,6 +147,7 @@ class Comparison:
         return pd.concat(parts, names=["model"]).reset_index(0).reset_index(drop=True)
 
 
+@public
 def load_study(folder: str | Path) -> Study | Comparison:
     """Open what `run_study` or `hookscope study` wrote, without the model."""
     folder = Path(folder).expanduser()
