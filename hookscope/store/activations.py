@@ -1,7 +1,7 @@
 """Activations, in memory or read lazily from a run folder."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.keywords import public
 from hookscope.core.layers import Key, format_layers, resolve_layer
 from hookscope.core.rows import Record
+from hookscope.store.batches import epoch
 from hookscope.store.columns import as_text, column_name
 from hookscope.store.files import RUN_AGAIN, DamagedFile
 from hookscope.store.manifest import NAME, Manifest, read_manifest
@@ -83,12 +84,30 @@ class Activations:
 
     def layer(self, layer: int, site: str = "resid") -> Tensor:
         """[rows, width], as float32. A negative layer counts from the model's end."""
-        number = resolve_layer(layer, self.manifest["model"]["depth"])
-        if number not in self.layers_of(site):
-            raise HookscopeError(
-                f"Layer {number} of {site!r} was not captured. This run has {format_layers(self.layers_of(site))}."
-            )
-        return self._gather(site, [number], torch.float32)[:, 0]
+        return self._gather(site, [held_layer(self, layer, site)], torch.float32)[:, 0]
+
+    def batches(
+        self,
+        layer: int,
+        site: str = "resid",
+        size: int = 4096,
+        shuffle: bool = True,
+        skip_first: int = 1,
+        seed: int = 0,
+    ) -> Iterator[Tensor]:
+        """One epoch of float32 batches, [size, width], from a run of any size. The last may be smaller.
+
+        Where rows have several vectors, each row's first `skip_first` are left out: a text's first token has a state
+        far larger than all others. The same `seed` gives the same order, so give each epoch its own.
+        """
+        for name, value, least in ("size", size, 1), ("skip_first", skip_first, 0), ("seed", seed, 0):
+            if not isinstance(value, int | np.integer) or value < least:
+                raise HookscopeError(f"{name} is a whole number from {least} on, not {value!r}.")
+        key, skipped = (site, held_layer(self, layer, site)), int(skip_first) if self.manifest["ragged"] else 0
+        if not any(np.diff(part.offsets()).max() > skipped for part in self._parts):
+            raise HookscopeError(f"No row has a vector left after skip_first={skip_first}. Skip fewer.")
+        rng = np.random.default_rng(seed) if shuffle else None
+        return epoch(self._parts, self.manifest, key, int(size), skipped, rng)
 
     def frame(self) -> "pd.DataFrame":
         """The rows, as a pandas DataFrame."""
@@ -192,6 +211,15 @@ def load(folder: str | Path, *, partial: bool = False) -> Activations:
 def precision(manifest: Manifest) -> str:
     autocast = manifest.get("autocast")
     return f"{manifest['dtype']} under {autocast} autocast" if autocast else manifest["dtype"]
+
+
+def held_layer(acts: Activations, layer: int, site: str) -> int:
+    number = resolve_layer(layer, acts.manifest["model"]["depth"])
+    if number not in acts.layers_of(site):
+        raise HookscopeError(
+            f"Layer {number} of {site!r} was not captured. This run has {format_layers(acts.layers_of(site))}."
+        )
+    return number
 
 
 def one_vector_a_row(acts: Activations, what: str) -> None:

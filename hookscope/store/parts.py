@@ -1,18 +1,21 @@
 """Some consecutive rows of activations: in memory, or in a shard that is checked as it is read."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hookscope.core.layers import Key
 from hookscope.core.rows import Record
 from hookscope.store.files import RUN_AGAIN, DamagedFile, reading
 from hookscope.store.manifest import Manifest, ShardEntry
-from hookscope.store.shards import Header, Shard, tensor_name, tensor_sum, vector_bytes
+from hookscope.store.shards import Header, Shard, next_sum, tensor_name, tensor_sum, vector_bytes
+
+Pieces = list[list[int]]  # each has its first vector, its length and its place in a buffer of bytes, [vectors, bytes]
 
 
 @dataclass
@@ -41,6 +44,14 @@ class MemoryPart:
     def check_whole(self) -> None:
         pass
 
+    def check(self, key: Key) -> None:
+        pass
+
+    def copy_to(self, buffer: np.ndarray, key: Key, pieces: Pieces) -> None:
+        held = self.tensors[key].contiguous().view(torch.uint8).numpy()
+        for first, count, place in pieces:
+            buffer[place : place + count] = held[first : first + count]
+
 
 @dataclass
 class ShardPart:
@@ -48,6 +59,7 @@ class ShardPart:
     entry: ShardEntry
     manifest: Manifest
     _whole: bool = False
+    _checked: set[Key] = field(default_factory=set)
 
     def __len__(self) -> int:
         return self.entry["rows"]
@@ -75,6 +87,29 @@ class ShardPart:
         if not self._whole and not self._header.tensor_sums:
             self.shard.header(verify=True)
         self._whole = True
+
+    def check(self, key: Key) -> None:
+        """Before a tensor is read in pieces, which have no sums of their own."""
+        name, width = tensor_name(key), self.manifest["sites"][key[0]]["width"]
+        if key in self._checked:
+            return
+        self.check_whole()
+        with reading(self.shard.path) as path, path.open("rb", buffering=0) as file:
+            start, stop = self._header.extents[name]
+            if stop - start != self.vectors * width * getattr(torch, self.manifest["dtype"]).itemsize:
+                raise ValueError(f"{name} has another size than the manifest says")
+            file.seek(start)
+            if name in self._header.tensor_sums and next_sum(file, stop - start) != self._header.tensor_sums[name]:
+                raise ValueError(f"{name} does not match its checksum")
+        self._checked.add(key)
+
+    def copy_to(self, buffer: np.ndarray, key: Key, pieces: Pieces) -> None:
+        start, size, target = self._header.extents[tensor_name(key)][0], buffer.shape[1], buffer.data.cast("B")
+        with reading(self.shard.path) as path, path.open("rb", buffering=0) as file:
+            for first, count, place in pieces:
+                file.seek(start + first * size)
+                if file.readinto(target[place * size : (place + count) * size]) != count * size:
+                    raise ValueError("it is cut short")
 
     def read(self, key: Key) -> Tensor:
         return self._read(tensor_name(key), self.vectors, self.manifest["sites"][key[0]]["width"])

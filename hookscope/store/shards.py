@@ -53,6 +53,14 @@ def tensor_sum(tensor: Tensor) -> str:
     return xxhash.xxh3_64_hexdigest(tensor.contiguous().view(torch.uint8).numpy().data)
 
 
+def next_sum(file: Any, size: int) -> str:
+    """`tensor_sum` of a file's next `size` bytes."""
+    digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(size, _READ_BYTES)))
+    for start in range(0, size, _READ_BYTES):
+        digest.update(buffer[: file.readinto(buffer[: size - start])])
+    return digest.hexdigest()
+
+
 class TensorFile:
     """Writes safetensors piece by piece, which the library cannot: it needs every tensor in memory at once."""
 
@@ -85,12 +93,7 @@ class TensorFile:
     def seal(self) -> None:
         """Put each tensor's checksum into the header, and then the whole file's."""
         self._file.seek(len(self._header))
-        sums = []
-        for size in self._sizes.values():
-            digest = xxhash.xxh3_64()
-            for start in range(0, size, _READ_BYTES):
-                digest.update(self._file.read(min(_READ_BYTES, size - start)))
-            sums.append(digest.hexdigest())
+        sums = [next_sum(self._file, size) for size in self._sizes.values()]
         self._file.seek(self._header.index(f'"{self._blank_sums}"'.encode()) + 1)
         self._file.write(" ".join(sums).encode())
         self._file.seek(0)
@@ -109,6 +112,7 @@ class Header:
     size: int  # that the file must have
     run_sha256: str | None  # the run's identity; shards of the first release lack it, and the next too
     tensor_sums: dict[str, str]
+    extents: dict[str, list[int]]  # where in the file each tensor starts and stops
 
 
 @dataclass
@@ -153,15 +157,17 @@ class Shard:
                 digest = hashlib.sha256(start + text.replace(about["sha256"].encode(), _BLANK, 1))
                 if hashlib.file_digest(file, lambda: digest).hexdigest() != about["sha256"]:
                     raise ValueError("it was cut or altered: the checksum does not match")
+            extents = {name: [8 + len(text) + n for n in tensor["data_offsets"]] for name, tensor in tensors.items()}
             return Header(
                 first_row=int(about["first_row"]),
                 rows=int(about["rows"]),
                 vectors=int(about["vectors"]),
                 sha256=about["sha256"],
                 ids_sha256=about["ids_sha256"],
-                size=len(start) + len(text) + max(tensor["data_offsets"][1] for tensor in tensors.values()),
+                size=max(stop for _, stop in extents.values()),
                 run_sha256=about.get("run_sha256"),
                 tensor_sums=dict(zip(tensors, about.get("tensors_xxh3", "").split())),
+                extents=extents,
             )
 
     def describe(self, verify: bool = False) -> ShardEntry:
