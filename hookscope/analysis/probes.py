@@ -1,9 +1,8 @@
 """`probe`: a linear readout of a column from each layer, which can be used again on other runs."""
 
 import json
-import numbers
+import math
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,24 +14,29 @@ import safetensors
 import safetensors.numpy
 import torch
 from matplotlib.figure import Figure
+from scipy.special import logsumexp, softmax
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import r2_score, roc_auc_score
 
 from hookscope.analysis import stats
 from hookscope.analysis.distances import scale_of
 from hookscope.analysis.drift import groups_of
+from hookscope.analysis.labels import Label, as_targets, class_numbers, labelled_rows
 from hookscope.analysis.plots import literal, plot_curves
 from hookscope.analysis.validation import CannotProbe, CrossValidation, linear_model
-from hookscope.core.errors import HookscopeError, first_line, listing
+from hookscope.core.errors import HookscopeError, HookscopeWarning, first_line, listing
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, format_layers, resolve_layers
 from hookscope.core.progress import bar
-from hookscope.store.activations import Activations, one_vector_a_row, read_vectors
-from hookscope.store.columns import as_text, column_name
+from hookscope.store.activations import Activations, held_layer, read_vectors
 from hookscope.store.files import write_bytes
 
 _SHUFFLES = 3
-_MOST_CLASSES = 10  # a column of more different numbers than this is a quantity
 _SAME_MODEL = ("type", "depth", "revision", "weights_xxh3", "adapter_sha256")
+# A generated token comes from the state of the last token so far.
+_SAME_TOKENS = {"generated": "last", "last:1": "last"}
+
+States = Activations | torch.Tensor | np.ndarray
 
 
 class _About(msgspec.Struct):
@@ -42,6 +46,7 @@ class _About(msgspec.Struct):
     classes: list[Any] | None
     model: dict[str, Any]
     scores: dict[str, list[float | None]]
+    tokens: str | None = None
 
 
 @dataclass(repr=False)
@@ -49,7 +54,7 @@ class Probe:
     """A linear model on the layer where it scored best.
 
     probe.scores    # DataFrame: layer, score, low, high, shuffled, n
-    probe.predict(other), probe.direction(), probe.plot(), probe.save("p.safetensors")
+    probe.probabilities(other), probe.evaluate(other, "mood"), probe.direction(), probe.save("p.safetensors")
     """
 
     label: str
@@ -61,6 +66,7 @@ class Probe:
     weight: np.ndarray  # [outputs, width], on the states as they are; one output for two classes or numbers
     bias: np.ndarray
     means: np.ndarray  # [classes, width]; for numbers, one row: how the state moves as the number grows by 1
+    tokens: str | None = None  # the token choice of the run that it was fitted on; None in files that do not say
 
     def __repr__(self) -> str:
         best = self.scores.set_index("layer").loc[self.layer]
@@ -70,14 +76,33 @@ class Probe:
             f"shuffled {best.shuffled:.2f}, {best.n:.0f} rows>"
         )
 
-    def predict(self, acts: Activations) -> np.ndarray:
-        """A class or a number for each vector of a run of the same model."""
-        if change := _other_model(self.model, dict(acts.manifest["model"])):
-            raise HookscopeError(f"This probe was fitted on another model: {change}. Fit one on this model's states.")
-        outputs = acts.layer(self.layer, self.site).numpy() @ self.weight.T + self.bias
+    def probabilities(self, x: States) -> np.ndarray:
+        """[..., classes], in the order of `classes`: for a run of the same model, or for states, [..., hidden]."""
         if self.classes is None:
-            return outputs[:, 0]
-        return np.array(self.classes)[(outputs[:, 0] > 0).astype(int) if len(self.classes) == 2 else outputs.argmax(1)]
+            raise HookscopeError(f"The probe for {self.label!r} gives numbers, not classes. Use predict.")
+        return softmax(self._logits(self._states(x)), axis=-1)
+
+    def predict(self, acts: States) -> np.ndarray:
+        """A class or a number for each vector of a run of the same model, or for each of some states."""
+        logits = self._logits(self._states(acts))
+        return logits[..., 0] if self.classes is None else np.array(self.classes)[logits.argmax(-1)]
+
+    def evaluate(self, acts: Activations, label: Label | None = None) -> pd.Series:
+        """How well it does on another run: `balanced_accuracy`, `auroc` and `n`; for numbers, `r2` and `n`.
+
+        `label` is a column (default: the one that it was fitted on), or a value for each row.
+        """
+        name, kept, values = labelled_rows(acts, self.label if label is None else label)
+        logits = self._logits(self._states(acts, kept))
+        if self.classes is None:
+            return pd.Series({"r2": r2_score(as_targets(values, name, True)[0], logits[:, 0]), "n": len(kept)})
+        truth = class_numbers(values, self.classes)
+        present = np.unique(truth)
+        recalls = [np.mean(logits[truth == n].argmax(1) == n) for n in present]
+        # Odds keep the rows in order where probabilities have all rounded to 0 or 1, as on unfamiliar text.
+        odds = {n: logits[:, n] - logsumexp(np.delete(logits, n, 1), axis=1) for n in present}
+        auroc = np.mean([roc_auc_score(truth == n, odds[n]) for n in present]) if len(present) > 1 else np.nan
+        return pd.Series({"balanced_accuracy": np.mean(recalls), "auroc": auroc, "n": len(kept)})
 
     def direction(self, toward: Any = None) -> torch.Tensor:
         """A vector for `steer` at `layer`: from the mean state of the other classes to that of `toward`.
@@ -88,21 +113,25 @@ class Probe:
         if self.classes is None:
             return torch.tensor(self.means[0], dtype=torch.float32)
         toward = self.classes[1] if toward is None and len(self.classes) == 2 else toward
-        if toward not in self.classes:
-            raise HookscopeError(f"Name the class to steer toward: one of {listing(self.classes)}.")
-        n = self.classes.index(toward)
+        try:
+            (n,) = class_numbers([toward], self.classes)
+        except HookscopeError:
+            raise HookscopeError(f"Name the class to steer toward: one of {listing(self.classes)}.") from None
         return torch.tensor(self.means[n] - np.delete(self.means, n, 0).mean(0), dtype=torch.float32)
 
     def plot(self) -> Figure:
         """The score by layer, beside that of shuffled labels."""
         figure = plot_curves(self.scores, "layer", "score", f"{literal(self.label)}: {self._measure}")
         figure.axes[0].plot(self.scores.layer, self.scores.shuffled, ".:", color="0.5", label="shuffled labels")
+        for column in self.scores.columns.intersection(["test_balanced_accuracy", "test_r2"]):
+            figure.axes[0].plot(self.scores.layer, self.scores[column], ".--", color="C1", label="test run")
         figure.axes[0].legend(frameon=False)
         return figure
 
     def save(self, path: str | Path) -> None:
         """Write a safetensors file that `hookscope.load_probe` opens."""
-        about = _About(self.label, self.site, self.layer, self.classes, self.model, self.scores.to_dict("list"))
+        scores = self.scores.to_dict("list")
+        about = _About(self.label, self.site, self.layer, self.classes, self.model, scores, self.tokens)
         tensors = {name: np.ascontiguousarray(getattr(self, name)) for name in ("weight", "bias", "means")}
         metadata = {"hookscope_probe": msgspec.json.encode(about).decode()}
         write_bytes(Path(path).expanduser(), safetensors.numpy.save(tensors, metadata))
@@ -111,17 +140,41 @@ class Probe:
     def _measure(self) -> str:
         return "R²" if self.classes is None else "balanced accuracy"
 
+    def _states(self, x: States, chosen: np.ndarray | None = None) -> np.ndarray:
+        if isinstance(x, Activations):
+            check_use(self, dict(x.manifest["model"]), x.manifest["tokens"])
+            return read_vectors(x, (self.site, held_layer(x, self.layer, self.site)), chosen)
+        if not isinstance(x, torch.Tensor | np.ndarray | list):
+            raise HookscopeError(f"A probe reads Activations or a tensor of states, not {type(x).__name__}.")
+        states = x.detach().cpu().double().numpy() if isinstance(x, torch.Tensor) else np.asarray(x)
+        width = self.weight.shape[1]
+        if self.site == "heads" and states.shape[-1:] != (width,) and math.prod(states.shape[-2:]) == width:
+            states = states.reshape(*states.shape[:-2], width)
+        if states.shape[-1:] != (width,):
+            raise HookscopeError(
+                f"This probe reads vectors of {width} numbers, and these states are {list(states.shape)}. "
+                f"Give layer {self.layer} of {self.site!r} from {self.model['name']}, as [..., {width}]."
+            )
+        return states
+
+    def _logits(self, states: np.ndarray) -> np.ndarray:
+        """[..., classes], or [..., 1] for numbers."""
+        outputs = states @ self.weight.T + self.bias
+        two = self.classes is not None and len(self.classes) == 2
+        return np.concatenate([np.zeros_like(outputs), outputs], -1) if two else outputs
+
 
 @public
 def probe(
     acts: Activations,
-    label: str | Sequence[Any],
+    label: Label,
     group: str | None = None,
     *,
     numeric: bool | None = None,
     layers: Layers = None,
     site: str | None = None,
     seed: int = 0,
+    test: Activations | None = None,
     progress: bool = False,
 ) -> Probe:
     """Fit a linear probe at each layer, cross-validated, and keep the best.
@@ -130,15 +183,13 @@ def probe(
 
     `label` is a column, or a value for each row; rows without one are left out. Rows with the same `group` stay in
     one fold. A label is taken for a number, not a class, where it has fractions or more than ten different numbers;
-    `numeric` overrules that. The best layer's score is a little too high, for being the best of many.
+    `numeric` overrules that. The best layer's score is a little too high, for being the best of many. With `test`,
+    each layer's probe is also evaluated on that run, in the columns `test_...` of `scores`; the best is chosen without.
     """
-    one_vector_a_row(acts, "A probe")
-    name = column_name(acts.rows, label) if isinstance(label, str) else "label"
-    values = [row.get(name) for row in acts.rows] if isinstance(label, str) else pd.Series(label).tolist()
-    if len(values) != len(acts):
-        raise HookscopeError(f"There are {len(values)} labels for {len(acts)} rows. Give one for each.")
-    kept = np.flatnonzero([value is not pd.NA and as_text(value) is not None for value in values])
-    labels, numeric = _labels([values[n] for n in kept], name, numeric)
+    name, kept, values = labelled_rows(acts, label)
+    labels, numeric = as_targets(values, name, numeric)
+    if test is not None and not isinstance(label, str):
+        raise HookscopeError("With test=, the label is the name of a column that both runs have.")
     try:
         validation = CrossValidation(labels, groups_of(acts, group, kept), _SHUFFLES, seed, numeric=numeric)
     except CannotProbe as reason:
@@ -149,22 +200,19 @@ def probe(
     chosen = [layer for layer in acts.layers_of(site) if layer in wanted]
     if not chosen:
         raise HookscopeError(f"None of these layers was captured. This run has {format_layers(acts.layers_of(site))}.")
+    classes, model = None if numeric else validation.classes.tolist(), dict(acts.manifest["model"])
+
+    def fitted(layer: int) -> Probe:
+        weights = _fit(read_vectors(acts, (site, layer), kept).astype(float), validation.targets[:, 0], numeric)
+        return Probe(name, site, layer, pd.DataFrame(rows), classes, model, *weights, acts.manifest["tokens"])
+
     with bar(progress, "Probing", len(chosen), "layers") as advance:
         for layer in chosen:
-            rows.append({"layer": layer, **_scores(validation, read_vectors(acts, (site, layer), kept), seed)})
+            tested = {} if test is None else fitted(layer).evaluate(test).add_prefix("test_").to_dict()
+            scores = _scores(validation, read_vectors(acts, (site, layer), kept), seed)
+            rows.append({"layer": layer, **scores, **tested})
             advance(1)
-    scores = pd.DataFrame(rows)
-    layer = int(scores.layer[scores.score.idxmax()])
-    fitted = _fit(read_vectors(acts, (site, layer), kept).astype(float), validation.targets[:, 0], numeric)
-    return Probe(
-        name,
-        site,
-        layer,
-        scores,
-        None if numeric else validation.classes.tolist(),
-        dict(acts.manifest["model"]),
-        *fitted,
-    )
+    return fitted(chosen[int(pd.DataFrame(rows).score.idxmax())])
 
 
 @public
@@ -173,28 +221,26 @@ def load_probe(path: str | Path) -> Probe:
     try:
         with safetensors.safe_open(Path(path).expanduser(), "np") as file:
             about = msgspec.convert(json.loads(file.metadata()["hookscope_probe"]), _About)
-            tensors = [file.get_tensor(name) for name in ("weight", "bias", "means")]
+            tensors = {name: file.get_tensor(name) for name in ("weight", "bias", "means")}
         scores = pd.DataFrame(about.scores, dtype=float).astype({"layer": int, "n": int})
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError, msgspec.MsgspecError) as error:
         raise HookscopeError(
             f"{path} is not a probe ({first_line(error)}). Give a file that Probe.save wrote."
         ) from error
-    return Probe(about.label, about.site, about.layer, scores, about.classes, about.model, *tensors)
+    return Probe(**msgspec.structs.asdict(about) | tensors | {"scores": scores})
 
 
-def _labels(values: list[Any], name: str, numeric: bool | None) -> tuple[np.ndarray, bool]:
-    """Classes keep their type where all have one. A table's numbers come as text."""
-    plain = all(isinstance(value, numbers.Number | str) and not isinstance(value, bool) for value in values)
-    quantities = pd.to_numeric(pd.Series(values if plain else [None], dtype=object), errors="coerce").to_numpy(float)
-    are_numbers = bool(np.isfinite(quantities).all())
-    if numeric is None:
-        numeric = are_numbers and (len(set(quantities)) > _MOST_CLASSES or bool((quantities % 1).any()))
-    if numeric and not are_numbers:
-        raise HookscopeError(f"Cannot probe {name!r} as a number: some of its values are none.")
-    if numeric:
-        return quantities, True
-    one_type = len(set(map(type, values))) == 1 and isinstance(values[0], numbers.Number)
-    return np.array(values if one_type else [as_text(value) for value in values]), False
+def check_use(probe: Probe, model: dict[str, Any], tokens: str) -> None:
+    """Refuse another model's states, and warn of other tokens."""
+    if change := _other_model(probe.model, model):
+        raise HookscopeError(f"This probe was fitted on another model: {change}. Fit one on this model's states.")
+    if probe.tokens is not None and _SAME_TOKENS.get(tokens, tokens) != probe.tokens:
+        warnings.warn(
+            f"The probe for {probe.label!r} was fitted on tokens={probe.tokens!r} and now reads tokens={tokens!r}. "
+            "Such states differ, so its scores may not hold. Test it on these, or fit it on the same kind.",
+            HookscopeWarning,
+            stacklevel=4,
+        )
 
 
 def _scores(validation: CrossValidation, states: np.ndarray, seed: int) -> dict[str, Any]:

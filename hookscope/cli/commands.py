@@ -111,13 +111,29 @@ def probe(args: Namespace) -> None:
 
     measure = "R²" if args.numeric else "Balanced accuracy"
     table = Table("Site", "Best layer", measure, "Shuffled labels", "Rows", title=Text(printable(args.label)))
-    for found in write_probes(args.run, args.label, args.group, args.seed, args.numeric):
+    probes = write_probes(args.run, args.label, args.group, args.seed, args.numeric, args.test)
+    for found in probes.values():
         best = found.scores.set_index("layer").loc[found.layer]
         interval = "" if math.isnan(best.low) else f" ({best.low:.2f} to {best.high:.2f})"
         cells = str(found.layer), f"{best.score:.3g}{interval}", f"{best.shuffled:.3g}", f"{best.n:.0f}"
         table.add_row(Text(printable(found.site)), *cells)
     Console().print(table)
-    show([("Every layer", args.run / "probe.csv"), ("Plot", args.run / "probe.png")])
+    files = [("Every layer", args.run / "probe.csv"), ("Plot", args.run / "probe.png")]
+    if args.test:
+        Console().print(*(_tested(found, args.test, measure) for found in probes.values()))
+        files.append(("Test", args.run / "probe-test.csv"))
+    show([*files, ("Probe", "\n".join(map(str, probes)))])
+
+
+def _tested(found: "hookscope.Probe", test: Path, measure: str) -> Table:
+    scores = found.scores.set_index("layer")
+    shown = scores.filter(["score", "test_balanced_accuracy", "test_r2", "test_auroc"])
+    title = f"{measure} of {found.site}, tested on {scores.test_n.max():.0f} rows of {test}"
+    headers = ["This run", "Test run", "Test AUROC"][: shown.shape[1]]
+    table = Table("Layer", *headers, title=Text(printable(title)), caption="* the layer that was saved")
+    for layer, *values in shown.itertuples():
+        table.add_row(f"{layer}{' *' * (layer == found.layer)}", *(f"{value:.2f}" for value in values))
+    return table
 
 
 def bench(args: Namespace) -> None:

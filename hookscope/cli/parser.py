@@ -51,10 +51,11 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("report", "write RUN/report.html, without the model", run=True).add_argument
     add("--color", metavar="COLUMN", help="colour the projections by a column of the rows")
 
-    add = command("probe", "fit a linear probe at each layer", run=True).add_argument
+    add = command("probe", "fit a linear probe at each layer, and save the best", run=True).add_argument
     add("--label", required=True, metavar="COLUMN", help="the column to predict")
     add("--numeric", action="store_true", help="the label is a quantity, not a class")
     add("--group", metavar="COLUMN", help="rows with the same value stay in the same fold")
+    add("--test", metavar="RUN", type=_path, help="a second run with the same column, on which each layer is scored")
     add("--seed", type=int, default=0)
 
     bench = command("bench", "measure peak memory and time against context length")

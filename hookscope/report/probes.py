@@ -1,5 +1,6 @@
-"""`hookscope probe`: each site's probe of a run, added to probe.csv and probe.png."""
+"""`hookscope probe`: each site's probe of a run, saved and added to probe.csv and probe.png."""
 
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -7,35 +8,65 @@ import pandas as pd
 from hookscope.analysis.plots import literal, new_axes
 from hookscope.analysis.probes import Probe, probe
 from hookscope.report.sheets import cell, write_table
-from hookscope.store.activations import check_whole, load
+from hookscope.store.activations import Activations, check_whole, load
 from hookscope.store.files import atomic, reading
 from hookscope.study.result import with_answers
 
 _COLUMNS = ["label", "site", "layer", "score", "shuffled", "n", "group", "low", "high", "measure"]
+_TEST_COLUMNS = ["label", "site", "layer", "score", "test_score", "test_auroc", "test_n", "test", "group", "measure"]
 
 
-def write_probes(run: Path, label: str, group: str | None, seed: int, numeric: bool) -> list[Probe]:
-    """Results for another label, or another grouping, stay in the table."""
-    acts = load(run)
-    check_whole(acts)
-    acts.rows = with_answers(acts, run)
-    probes = [probe(acts, label, group, numeric=numeric, site=site, seed=seed, progress=True) for site in acts.sites]
+def write_probes(
+    run: Path, label: str, group: str | None, seed: int, numeric: bool, test: Path | None = None
+) -> dict[Path, Probe]:
+    """Each probe, by its file. Results for another label, grouping or test run stay in the tables."""
+    acts, other = _opened(run), _opened(test) if test else None
+    probes = {}
+    for site in acts.sites:
+        found = probe(acts, label, group, numeric=numeric, site=site, seed=seed, test=other, progress=True)
+        probes[run / _file_name(found)] = found
     ours = {"label": cell(label), "group": cell(group or ""), "measure": "r2" if numeric else "balanced accuracy"}
-    table = pd.concat([one.scores.assign(site=one.site, **ours) for one in probes])[_COLUMNS]
-    if (run / "probe.csv").exists():
-        earlier = _read_table(run / "probe.csv")
-        table = pd.concat([earlier[(earlier[list(ours)] != list(ours.values())).any(axis=1)], table])
-    write_table(run / "probe.csv", table)
+    scores = pd.concat([one.scores.assign(site=one.site, **ours) for one in probes.values()])
+    table = _added(run / "probe.csv", scores[_COLUMNS], ours)
+    if test:
+        ours["test"] = cell(str(test))
+        tested = scores.rename(columns={"test_r2": "test_score", "test_balanced_accuracy": "test_score"})
+        tested = tested.assign(test=ours["test"], test_n=tested.test_n.astype(int)).reindex(columns=_TEST_COLUMNS)
+        _added(run / "probe-test.csv", tested, ours)
+    for path, found in probes.items():
+        found.save(path)
     _plot(table, run / "probe.png")
     return probes
 
 
-def _read_table(path: Path) -> pd.DataFrame:
+def _opened(run: Path) -> Activations:
+    acts = load(run)
+    check_whole(acts)
+    acts.rows = with_answers(acts, run)
+    return acts
+
+
+def _file_name(found: Probe) -> str:
+    """Signs that a file's name cannot have are written as their numbers."""
+    label, site = (re.sub(r"[^\w.-]", lambda sign: f"%{ord(sign[0]):02X}", text) for text in (found.label, found.site))
+    return f"probe-{label[:50]}-{site[-50:]}.safetensors"
+
+
+def _added(path: Path, table: pd.DataFrame, ours: dict[str, str]) -> pd.DataFrame:
+    """Write the table, after the file's rows that are about something else."""
+    if path.exists():
+        earlier = _read_table(path, list(table.columns))
+        table = pd.concat([earlier[(earlier[list(ours)] != list(ours.values())).any(axis=1)], table])
+    write_table(path, table)
+    return table
+
+
+def _read_table(path: Path, columns: list[str]) -> pd.DataFrame:
     """The first release's has fewer columns."""
     with reading(path):
         table = pd.read_csv(path, dtype=str, keep_default_na=False, encoding="utf-8-sig")
-        table = table.assign(**{name: "" for name in _COLUMNS[6:] if name not in table})[_COLUMNS]
-        for name in ("layer", "score", "shuffled", "n", "low", "high"):
+        table = table.assign(**{name: "" for name in _COLUMNS[6:] if name not in table})[columns]
+        for name in table.columns.difference(["label", "site", "group", "measure", "test"]):
             table[name] = pd.to_numeric(table[name])
     return table.assign(measure=table.measure.replace("", "balanced accuracy"))
 

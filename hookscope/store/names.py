@@ -6,7 +6,8 @@ LOCK = re.compile(r"\.lock-\d+")
 OWN = re.compile(
     r"""shard-\d{6,}\.safetensors | rows-\d{6,}\.jsonl
       | (study|answers|causal)\.json | (scores|answers|causal)-\d{6,}\.json
-      | (drift|answers|causal|conditions|probe)\.csv | probe\.png | report\.html""",
+      | (drift|answers|causal|conditions|probe|probe-test)\.csv | probe\.png | report\.html
+      | probe-.+-.+\.safetensors""",
     re.VERBOSE,
 )
 ATTRIBUTION = "attribution.json"

@@ -1,0 +1,70 @@
+"""What a probe is to predict: a column or a list, as classes or as numbers."""
+
+import numbers
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hookscope.core.errors import HookscopeError, listing
+from hookscope.store.activations import Activations, one_vector_a_row
+from hookscope.store.columns import as_text, column_name
+
+Label = str | Sequence[Any]  # a column, or a value for each row
+_MOST_CLASSES = 10  # a column of more different numbers than this is a quantity
+
+
+def labelled_rows(acts: Activations, label: Label) -> tuple[str, np.ndarray, list[Any]]:
+    """The label's name, the rows that have one, and their values."""
+    one_vector_a_row(acts, "A probe")
+    name = column_name(acts.rows, label) if isinstance(label, str) else "label"
+    values = [row.get(name) for row in acts.rows] if isinstance(label, str) else pd.Series(label).tolist()
+    if len(values) != len(acts):
+        raise HookscopeError(f"There are {len(values)} labels for {len(acts)} rows. Give one for each.")
+    kept = np.flatnonzero([value is not pd.NA and _text(value) is not None for value in values])
+    if not len(kept):
+        raise HookscopeError(f"No row has a value for {name!r}. Choose another column.")
+    return name, kept, [values[n] for n in kept]
+
+
+def as_targets(values: list[Any], name: str, numeric: bool | None) -> tuple[np.ndarray, bool]:
+    """Classes keep their type where all have one. A table's numbers come as text."""
+    plain = all(isinstance(value, numbers.Number | str) and not isinstance(value, bool) for value in values)
+    quantities = pd.to_numeric(pd.Series(values if plain else [None], dtype=object), errors="coerce").to_numpy(float)
+    are_numbers = bool(np.isfinite(quantities).all())
+    if numeric is None:
+        numeric = are_numbers and (len(set(quantities)) > _MOST_CLASSES or bool((quantities % 1).any()))
+    if numeric and not are_numbers:
+        raise HookscopeError(f"Cannot probe {name!r} as a number: some of its values are none.")
+    if numeric:
+        return quantities, True
+    one_type = len(set(map(type, values))) == 1 and isinstance(values[0], numbers.Number)
+    return np.array(values if one_type else [_text(value) for value in values]), False
+
+
+def class_numbers(values: Sequence[Any], classes: list[Any]) -> np.ndarray:
+    """Each value's place among the classes, however a file spelt it: 1, "1", 1.0, True and "TRUE" are one class."""
+    places = {_text(one): n for n, one in enumerate(classes)}
+    meanings = list(map(_meaning, classes))
+    for value in values:
+        if _text(value) not in places:
+            if meanings.count(_meaning(value)) != 1:
+                raise HookscopeError(
+                    f"The label {value!r:.60} is not one of this probe's classes, which are {listing(classes)}. "
+                    "Rename it, or leave its rows out with select."
+                )
+            places[_text(value)] = meanings.index(_meaning(value))
+    return np.array([places[_text(value)] for value in values])
+
+
+def _text(value: Any) -> str | None:
+    return as_text(value.tolist() if hasattr(value, "tolist") else value)
+
+
+def _meaning(value: Any) -> str | float:
+    text = (_text(value) or "").casefold()
+    with suppress(ValueError):
+        return float({"true": "1", "false": "0"}.get(text, text))
+    return text
