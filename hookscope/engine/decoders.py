@@ -203,7 +203,7 @@ class CacheDecoder:
             raise Unsupported("it returns no cache")
         if len(kept) < len(self._rows):
             for cache in self._cache.values():
-                cache.reorder_cache(torch.tensor(kept))
+                cache.reorder_cache(torch.tensor(kept, device="cpu"))
         self._rows, cached = [self._rows[n] for n in kept], self._ids.shape[1]
         self._ids = np.column_stack([self._ids[kept], tokens])
         self._real = np.column_stack([self._real[kept], np.ones(len(kept), bool)])

@@ -1,9 +1,9 @@
-"""Every use of a private or changing API of torch, transformers, accelerate and numba. After an upgrade, look here."""
+"""Every use of a private or changing API of torch, transformers and other libraries. After an upgrade, look here."""
 
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +15,7 @@ from hookscope.core.overrides import replaced
 
 # The names under which models take and return their cache.
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "past_key_value", "state")
+_MAC_OUT_OF_MEMORY = ("MPS backend out of memory", "Invalid buffer size")
 _KNOWN_PACKAGES = ("hookscope", "transformers", "accelerate")
 
 
@@ -80,6 +81,27 @@ def cpu_flash_attention(
     return kernel(query, keys, values, 0.0, causal, attn_mask=mask, scale=scale)
 
 
+def causal_to_the_end(queries: int, keys: int) -> Tensor:
+    """torch's `causal_lower_right`, which by accident reserves 8 bytes for each pair of a query and a key."""
+    from torch.nn.attention.bias import CausalBias, CausalVariant
+
+    bias = Tensor.__new__(CausalBias)
+    CausalBias.__init__(bias, CausalVariant.LOWER_RIGHT, queries, keys)
+    return bias
+
+
+def autocast_off(device: torch.device) -> AbstractContextManager:
+    on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if on else nullcontext()
+
+
+def plain_parts(weight: Tensor) -> list[Tensor]:
+    """The weight itself, or the ordinary tensors inside one that torchao or quanto has made."""
+    if not hasattr(weight, "__tensor_flatten__"):
+        return [weight]
+    return [part for name in weight.__tensor_flatten__()[0] for part in plain_parts(getattr(weight, name))]
+
+
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
@@ -94,8 +116,8 @@ def rounds_float32_products(device: torch.device) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a Mac it is a plain RuntimeError."""
-    on_mac = isinstance(error, RuntimeError) and "MPS backend out of memory" in str(error)
+    """On a Mac it is a plain RuntimeError, with other words where a single tensor is too large."""
+    on_mac = isinstance(error, RuntimeError) and any(words in str(error) for words in _MAC_OUT_OF_MEMORY)
     return on_mac or isinstance(error, torch.OutOfMemoryError)
 
 
@@ -222,6 +244,17 @@ def weights_held(module: nn.Module | None, *, recurse: bool = True) -> Iterator[
                 wrapper.pre_forward(inner)
                 held.enter_context(replaced(wrapper, "offload", False))
         yield
+
+
+# compressed-tensors
+
+
+def decompress(model: nn.Module) -> None:
+    """Run the hook that unpacks the weights at the first forward pass, and then removes itself."""
+    for module in model.modules():
+        handle = vars(module).get("ct_decompress_hook")
+        if handle is not None and handle.id in module._forward_pre_hooks:
+            module._forward_pre_hooks[handle.id](module, ())
 
 
 # numba

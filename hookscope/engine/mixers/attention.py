@@ -13,6 +13,7 @@ Afterwards only the ancestors of later tokens stay. So the buffer is as long as 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -146,19 +147,19 @@ class TreeAttention:
         restricted = bool(hiding) or windowed
         causal = not restricted and asking is None and not tile.branches
 
-        def mask(from_position: int) -> Tensor:
-            rule = call.rule if restricted else None
-            kind = asking is None, from_position, rule, query.dtype, query.device, *map(id, hiding)
+        def mask(from_position: int, rows: slice = slice(None)) -> Tensor:
+            rule, chosen = call.rule if restricted else None, range(query.shape[2])[rows]
+            kind = asking is None, chosen, from_position, rule, query.dtype, query.device, *map(id, hiding)
             if kind in tile.masks:
                 return tile.masks[kind]
-            built = self._mask(tile, asking, from_position, rule, hiding, query)
+            built = self._mask(tile, rows if asking is None else asking[rows], from_position, rule, hiding, query)
             if built.shape[1] <= _KEPT_MASK_KEYS:
                 tile.masks[kind] = built
             return built
 
         if not kernels.on_cpu(query) and not call.cap and call.sinks is None:
             visible = keys[:, :, first:], values[:, :, first:]
-            return kernels.accelerator_flash(call, query, *visible, None if causal else mask(first))
+            return kernels.accelerator_flash(call, query, *visible, partial(mask, first), causal)
 
         # The keys that the whole tile sees go apart, without a mask, where there are enough of them to gain.
         # One of them stays with the rest under a knock-out, which may hide all of those from a token, itself too.
@@ -170,7 +171,7 @@ class TreeAttention:
         if flash:
             found = kernels.cpu_flash(call, query, *near, None if causal else mask(split), causal)
         else:
-            found = kernels.explicit(call, query, *near, mask(split))
+            found = kernels.explicit(call, query, *near, partial(mask, split))
         if split > first:
             folded = query.flatten(1, 2)[:, None]  # the heads of a group become more queries of one head
             kernel, step = (kernels.cpu_flash, split) if flash else (kernels.explicit, _KEYS_AT_ONCE)
@@ -205,7 +206,7 @@ class TreeAttention:
     def _mask(
         self,
         tile: Tile,
-        asking: Tensor | None,
+        asking: Tensor | slice,
         first: int,
         rule: MaskRule | None,
         hiding: Sequence[PlacedKnockOut],
@@ -214,7 +215,7 @@ class TreeAttention:
         """What the asking tokens may see of the buffer from position `first` on. It is built on the device."""
         device = like.device
         own = torch.arange(tile.low, tile.high, device=device)
-        queries = (own if asking is None else own[asking])[:, None]
+        queries = own[asking][:, None]
         earlier = torch.arange(first, tile.past, device=device) < self._reach.on(device)[queries]
         allowed = torch.cat([earlier, (own <= queries) & (queries < self._end.on(device)[tile.low : tile.high])], 1)
         if rule is not None:

@@ -4,6 +4,7 @@ Heads that share their keys form a group. A query is [key heads, group, queries,
 [key heads, 1, keys, width], and a mask is [queries, keys], added to the scores.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -47,39 +48,65 @@ def cpu_flash(
     return Partial(*compat.cpu_flash_attention(query, keys, values, mask, causal, call.scale))
 
 
-def accelerator_flash(call: AttentionCall, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-    """Over all keys in one call. Without a mask it is causal, the queries being those of the last keys."""
-    from torch.nn.attention.bias import causal_lower_right
+def accelerator_flash(
+    call: AttentionCall, query: Tensor, keys: Tensor, values: Tensor, mask: Callable[[slice], Tensor], causal: bool
+) -> Tensor:
+    """`mask` gives some rows of the mask. If it is `causal`, the queries are those of the last keys.
 
-    bias = causal_lower_right(query.shape[2], keys.shape[2]) if mask is None else mask
-    keys, values = _for_each_head(query, keys), _for_each_head(query, values)
-    if query.device.type != "cuda":  # a Mac's kernels misread strides
-        query, keys, values = query.contiguous(), keys.contiguous(), values.contiguous()
-    return scaled_dot_product_attention(query, keys, values, bias, scale=call.scale)
+    The kernels get tensors as transformers hands them over: a batch of one, keys copied for each head, and a mask
+    with four axes. Keys that are only broadcast make CUDA's memory-efficient kernel read the wrong row of a mask.
+    """
+    heads_at_once = max(1, _at_once(query) // (query.shape[1] * keys[0].numel()))
+    outputs = []
+    for group in zip(*(tensor.split(heads_at_once) for tensor in (query, keys, values))):
+        dense = [_for_each_head(group[0], tensor).contiguous().flatten(0, 1)[None] for tensor in group]
+        outputs.append(_in_bounded_calls(*dense, mask, causal, call.scale)[0].unflatten(0, group[0].shape[:2]))
+    return torch.cat(outputs)
 
 
-def explicit(call: AttentionCall, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Partial:
+def _in_bounded_calls(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Callable[[slice], Tensor], causal: bool, scale: float
+) -> Tensor:
+    """On CUDA a call holds its mask. Elsewhere it may hold the scores of all heads, and a Mac aborts beyond 4 GiB."""
+    queries, length = query.shape[2], keys.shape[2]
+    if causal and query.is_cuda:
+        return scaled_dot_product_attention(query, keys, values, compat.causal_to_the_end(queries, length), scale=scale)
+    step, outputs = max(1, _at_once(query) // (length * (1 if query.is_cuda else query.shape[1]))), []
+    for start in range(0, queries, step):
+        rows = slice(start, start + step)
+        asking = query[:, :, rows].contiguous()  # a Mac's kernels misread strides
+        outputs.append(scaled_dot_product_attention(asking, keys, values, mask(rows)[None, None], scale=scale))
+    return torch.cat(outputs, 2)
+
+
+def explicit(
+    call: AttentionCall, query: Tensor, keys: Tensor, values: Tensor, mask: Callable[[slice], Tensor] | None
+) -> Partial:
     """With the scores in memory, for some queries at a time: for caps, sinks, and values narrower than their keys."""
-    outputs, weights = [], []
+    outputs, weights, keys = [], [], widened(keys)
     for rows in query_slices(query, keys):
         found = scores(call, query[:, :, rows], keys)
         if mask is not None:
-            found += mask[rows]
+            found += mask(rows)
         weights.append(found.logsumexp(-1))
         outputs.append(found.sub_(weights[-1][..., None]).exp_().to(values.dtype) @ values)
     return Partial(torch.cat(outputs, 2), torch.cat(weights, 2))
 
 
 def query_slices(query: Tensor, keys: Tensor) -> list[slice]:
-    at_once = SCORES_AT_ONCE if query.device.type == "cpu" else 16 * SCORES_AT_ONCE
-    step = max(1, at_once // (query.shape[0] * query.shape[1] * keys.shape[2]))
+    step = max(1, _at_once(query) // (query.shape[0] * query.shape[1] * keys.shape[2]))
     return [slice(start, start + step) for start in range(0, query.shape[2], step)]
 
 
 def scores(call: AttentionCall, query: Tensor, keys: Tensor) -> Tensor:
-    """[..., queries, keys], in float32 or better."""
-    found = (query @ keys.mT).to(torch.promote_types(query.dtype, torch.float32)).mul_(call.scale)
+    """[..., queries, keys], in float32 or better: in half precision the products overflow, or lose their digits."""
+    with compat.autocast_off(query.device):
+        found = (widened(query) @ widened(keys).mT).mul_(call.scale)
     return found.div_(call.cap).tanh_().mul_(call.cap) if call.cap else found
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def probabilities(call: AttentionCall, masked_scores: Tensor) -> Tensor:
@@ -88,6 +115,10 @@ def probabilities(call: AttentionCall, masked_scores: Tensor) -> Tensor:
         return masked_scores.softmax(-1)
     total = torch.logaddexp(masked_scores.logsumexp(-1), call.sinks.view(len(masked_scores), -1, 1))
     return (masked_scores - total[..., None]).exp_()
+
+
+def _at_once(like: Tensor) -> int:
+    return SCORES_AT_ONCE if like.is_cpu else 16 * SCORES_AT_ONCE
 
 
 def _for_each_head(query: Tensor, shared: Tensor) -> Tensor:

@@ -125,8 +125,8 @@ def _make_rule(
 ) -> MaskRule | None:
     """The rule that gives this mask at the positions where rules differ. None matters only if a block uses it."""
     edges = [n * (local_size or 5000) + step for n in (1, 2) for step in (-1, 0, 1)]
-    samples = torch.tensor(sorted({0, 1, 2, *edges}))
-    queries, keys, zero = samples[:, None], samples[None, :], torch.tensor(0)
+    samples = torch.tensor(sorted({0, 1, 2, *edges}), device="cpu")
+    queries, keys, zero = samples[:, None], samples[None, :], samples[0]
     try:
         allowed = mask_function(zero, zero, queries, keys)
     except IndexError:  # it looks tokens up in a table of this call
