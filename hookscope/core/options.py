@@ -82,7 +82,9 @@ class Options:
         None, "cut longer rows on this side, in place of an error", choices=("left", "right")
     )
     blocks: Any = _option(None, "glob for the blocks, where they cannot be found")
-    dtype: Any = _option(None, "default: float32 on a CPU, else the checkpoint's", choices=("auto", *DTYPES))
+    dtype: Any = _option(
+        None, "default: float32 on a CPU unless quantised, else the checkpoint's", choices=("auto", *DTYPES)
+    )
     device: Any = _option(None, "cpu, cuda:0, mps, ... (default: spread over the accelerators)")
     revision: str | None = _option(None, "the model's branch, tag or commit on the hub")
     trust_remote_code: bool = _option(False, "run the Python code that comes with the model", action="store_true")

@@ -17,7 +17,7 @@ class Stop(Exception):
 
 def input_device(stack: Stack) -> torch.device:
     """Where the first weights are. accelerate moves the input on where they are offloaded."""
-    device = next(stack.model.parameters(), torch.empty(0)).device
+    device = next(stack.model.parameters(), torch.empty(0, device="cpu")).device
     return torch.device("cpu") if device.type == "meta" else device
 
 
@@ -29,7 +29,9 @@ def run_model(
     arrays = {"input_ids": ids, "attention_mask": np.ones(ids.shape) if mask is None else mask}
     if positions is not None:
         arrays["position_ids"] = positions
-    given: dict[str, Any] = {name: torch.tensor(array, dtype=torch.long).to(device) for name, array in arrays.items()}
+    given: dict[str, Any] = {
+        name: torch.tensor(array, dtype=torch.long, device=device) for name, array in arrays.items()
+    }
     given |= {"use_cache": False, **more}
 
     parameters = inspect.signature(stack.model.forward).parameters

@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import math
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from torch import nn
 
 from hookscope.model import compat
 from hookscope.model.blocks import Stack
+from hookscope.model.quantisers import is_quantised
 
 # Entries of a config that change no state.
 _INERT = ("transformers_version", "architectures", "use_cache", "dtype", "torch_dtype", "output_", "return_dict", "_")
@@ -54,7 +58,7 @@ def settings_digest(stack: Stack) -> str:
 def sampled_weights_digest(model: nn.Module) -> str:
     """Cheap enough for every call, but blind to a small edit."""
     digest = hashlib.sha256()
-    for weight in model.parameters():
+    for weight in (part for whole in model.parameters() for part in compat.plain_parts(whole)):
         if not weight.is_meta:
             sample = weight.detach().flatten()[:: weight.numel() // 16 + 1]
             digest.update(sample.cpu().float().numpy().tobytes())
@@ -62,14 +66,48 @@ def sampled_weights_digest(model: nn.Module) -> str:
 
 
 def weights_digest(model: nn.Module) -> str:
-    """Of every byte of every weight, offloaded ones too."""
+    """Of every byte of every weight, offloaded ones too. Some quantisers keep theirs as buffers."""
     digest = xxhash.xxh3_128()
     for module in model.modules():
         with compat.weights_held(module, recurse=False):
-            for weight in module.parameters(recurse=False):
+            held = [*module.parameters(recurse=False), *(module.buffers(False) if is_quantised(module) else ())]
+            for weight in (part for whole in held for part in compat.plain_parts(whole)):
                 if not weight.is_meta:
                     digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def weight_samples(stack: Stack) -> dict[str, list[float]]:
+    """A few numbers from the embeddings and the last block.
+
+    Unlike a hash, they know a model again in another dtype, under a wrapper, or loaded in another way.
+    """
+    candidates = {name.replace(".base_layer", ""): inner for name, inner in stack.blocks[-1].named_modules()}
+    with suppress(AttributeError, NotImplementedError):
+        candidates["embeddings"] = stack.model.get_input_embeddings()  # type: ignore[operator]
+    matrices = [
+        name
+        for name, module in candidates.items()
+        if type(weight := getattr(module, "weight", None)) is nn.Parameter
+        and weight.ndim == 2
+        and not is_quantised(module)
+        and "lora_" not in name
+    ]
+    samples = {}
+    for name in matrices[-2:]:
+        with compat.weights_held(candidates[name]):
+            weight = candidates[name].weight
+            if not weight.is_meta:
+                values = weight.detach()[len(weight) // 2, :16].float().nan_to_num().tolist()
+                samples[name] = [float(f"{value:.4g}") for value in values]
+    return samples
+
+
+def same_weights(first: Mapping[str, list[float]], second: Mapping[str, list[float]]) -> bool | None:
+    """By two results of `weight_samples`, up to the rounding of bfloat16. None if they have no matrix in common."""
+    pairs = [(first[name], second[name]) for name in first.keys() & second.keys()]
+    alike = (len(one) == len(other) and math.dist(one, other) <= 0.005 * math.hypot(*one) for one, other in pairs)
+    return all(alike) if pairs else None
 
 
 def sampled_folder_digest(folder: Path) -> str:
@@ -96,6 +134,9 @@ def _configs(folder: Path) -> list[Path]:
 
 
 def _weight_files(folder: Path) -> list[Path]:
+    """A GGUF file stands for a folder."""
+    if folder.is_file():
+        return [folder]
     return sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))
 
 

@@ -1,6 +1,7 @@
 """Open a model: its shape and tokenizer at once, its weights only when the input has passed."""
 
 import json
+import struct
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from torch import nn
 
 from hookscope.core.errors import HookscopeError, first_line, listing
 from hookscope.core.options import Options
-from hookscope.model import compat, identity, streaming
+from hookscope.model import compat, identity, quantisers, streaming
 from hookscope.model.blocks import Stack, find_stack
 from hookscope.model.spec import ModelSpec
 
@@ -28,9 +29,10 @@ class Source:
 
     def __init__(self, model: Model, tokenizer: Any, options: Options) -> None:
         self._options, self._tokenizer = options, tokenizer
-        self._hub = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
+        self._hub: dict[str, Any] = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
         self._name: str | None = None  # of the checkpoint
         self._adapter: Path | None = None  # a PEFT folder, which goes on top of it
+        self._gguf: Path | None = None  # a file that holds config, tokenizer and weights
         if isinstance(model, str | Path):
             self.outline = find_stack(self._open(model), options.blocks)
         else:
@@ -48,7 +50,10 @@ class Source:
         path = Path(model).expanduser()
         self._name = str(path) if path.exists() or isinstance(model, Path) else model
         self._device = _checked_device(self._options.device)
-        with _explained(self._name):
+        if path.suffix.lower() == ".gguf":
+            self._gguf, self._name, self._hub["gguf_file"] = path, str(path.parent), path.name
+            _check_gguf(path, self._options)
+        with _explained(self._gguf or self._name):
             if (path / "adapter_config.json").is_file():
                 self._adapter = path
                 if not (path / "config.json").exists():
@@ -87,7 +92,8 @@ class Source:
         if self._name is None:
             return self.outline
         options = self._options
-        dtype = options.dtype or ("float32" if self._device == "cpu" else "auto")
+        quantised = getattr(getattr(self.outline.model, "config", None), "quantization_config", None)
+        dtype = options.dtype or ("float32" if self._device == "cpu" and not quantised else "auto")
         extra: dict[str, Any] = {"dtype": dtype if dtype == "auto" else getattr(torch, dtype)}
         if getattr(self.outline.config, "attn_logit_softcapping", None):
             extra["attn_implementation"] = "eager"  # the only one that caps everywhere
@@ -98,7 +104,11 @@ class Source:
         if options.stream_weights:
             streaming.check_room(self.outline, dtype)
             extra["device_map"] = streaming.device_map(self.outline, self._device)
-        with _explained(self._name), compat.checkpoints_unmapped() if options.stream_weights else nullcontext():
+        with (
+            _explained(self._gguf or self._name),
+            compat.checkpoints_unmapped() if options.stream_weights else nullcontext(),
+            torch.device("cpu"),  # transformers would take torch's default device for the one that is asked for
+        ):
             model, report = self._class.from_pretrained(self._name, output_loading_info=True, **self._hub, **extra)
         if spill:
             weakref.finalize(model, spill.cleanup)
@@ -110,8 +120,12 @@ class Source:
     @cached_property
     def about(self) -> dict[str, Any]:
         """The model as a manifest names it: by its commit on the hub, or by hashes that are quick to take."""
-        about = identity.describe(self.outline)
         if self._name is None:
+            quantisers.settle(self.outline)
+        about = identity.describe(self.outline)
+        if self._gguf:
+            about |= {"name": str(self._gguf), "weights_sha256": identity.sampled_folder_digest(self._gguf)}
+        elif self._name is None:
             about["weights_sha256"] = identity.sampled_weights_digest(self.outline.model)
             about["settings_sha256"] = identity.settings_digest(self.outline)
         elif Path(self._name).is_dir():
@@ -129,7 +143,7 @@ class Source:
         """With a hash of every weight that no commit vouches for. A run that can be resumed needs that."""
         if self._name is None:
             return self.about | {"weights_xxh3": identity.weights_digest(self.outline.model)}
-        folders = [folder for folder in (Path(self._name), self._adapter) if folder and folder.is_dir()]
+        folders = [folder for folder in (self._gguf or Path(self._name), self._adapter) if folder and folder.exists()]
         return self.about | ({"weights_xxh3": identity.folder_digest(*folders)} if folders else {})
 
 
@@ -154,6 +168,15 @@ def _with_adapter(model: nn.Module, folder: Path) -> nn.Module:
         return PeftModel.from_pretrained(model, str(folder)).eval()
 
 
+def _check_gguf(path: Path, options: Options) -> None:
+    if not path.is_file():
+        raise HookscopeError(f"There is no file {path}. Download the GGUF file, and give its path.")
+    if not transformers.utils.is_gguf_available():
+        raise HookscopeError(f"{path} is a GGUF file, which needs another package. Run: pip install gguf")
+    if options.stream_weights:
+        raise HookscopeError(f"The weights of a GGUF file cannot be streamed. Load {path} without --stream-weights.")
+
+
 def _checked_device(device: Any) -> str:
     if device in (None, "auto"):
         return "auto" if torch.accelerator.is_available() else "cpu"
@@ -175,11 +198,17 @@ def _model_class(config: Any) -> Any:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explained(name: str | Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, ImportError, RuntimeError, TypeError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, RuntimeError, TypeError, SafetensorError, struct.error) as error:
         remedy = "Give a model's name on the Hugging Face hub, or a folder written by save_pretrained."
         if "trust_remote_code" in str(error):
             remedy = "It needs its own code: read that, then pass --trust-remote-code (trust_remote_code=True)."
+        elif isinstance(error, ImportError):
+            remedy = "Install the package that it needs."
+        elif Path(name).suffix.lower() == ".gguf":
+            remedy = "Download the file again or, if transformers cannot read it, give the model that it was made from."
+        elif "gguf" in Path(name).name.lower() or any(Path(name).glob("*.gguf")):
+            remedy = "For a GGUF model, give the path of the .gguf file itself, on this machine."
         raise HookscopeError(f"Cannot load {name}: {first_line(error).rstrip('.')}. {remedy}") from error

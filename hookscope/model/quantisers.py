@@ -1,0 +1,68 @@
+"""What quantised layers do that plain ones do not. They are told by how they behave, whichever package made them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hookscope.core.overrides import replaced
+from hookscope.model import compat
+from hookscope.model.blocks import Stack
+
+_TRIAL_TOKENS = 32
+
+
+def is_quantised(module: nn.Module) -> bool:
+    """Whether this is a linear layer that holds whole numbers or floats of one byte, or is marked as quantised."""
+    if not hasattr(module, "in_features"):
+        return False
+    held = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    parts = (part for whole in held for part in compat.plain_parts(whole))
+    marked = any(hasattr(module, name) for name in ("quantization_scheme", "quant_state", "_packed_params"))
+    return marked or any(part.itemsize == 1 or not part.is_floating_point() for part in parts)
+
+
+def has_quantised_blocks(stack: Stack) -> bool:
+    return any(_quantised_layers(stack))
+
+
+def settle(stack: Stack) -> None:
+    """Some quantisers repack their weights when they first run. Have that done before the weights are hashed."""
+    with torch.no_grad():
+        compat.decompress(stack.model)
+    for layer in _quantised_layers(stack):
+        if any(type(weight) is not nn.Parameter for weight in layer.parameters()):
+            _output(layer, _trial_input(stack, layer)[:, :1])
+
+
+def couples_tokens(stack: Stack) -> bool:
+    """Whether a token's result in a linear layer depends on the other tokens of the call.
+
+    That is so where outlier columns or a scale are chosen over all of them, as in bitsandbytes' 8 bits.
+    """
+    kinds = {(type(layer), *map(type, layer.parameters())): layer for layer in _quantised_layers(stack)}
+    for layer in kinds.values():
+        calm = _trial_input(stack, layer)
+        loud = torch.cat([calm[:, :-1], 37 * calm[:, -1:]], 1)
+        first, again, beside_loud = (_output(layer, given)[0, :-1].float() for given in (calm, calm, loud))
+        if (beside_loud - first).norm() > 3 * (again - first).norm() + 1e-3 * first.norm():
+            return True
+    return False
+
+
+def _quantised_layers(stack: Stack) -> Iterator[nn.Module]:
+    return (module for block in stack.blocks for module in block.modules() if is_quantised(module))
+
+
+def _trial_input(stack: Stack, layer: Any) -> Tensor:
+    devices = [tensor.device for tensor in (*layer.parameters(), *layer.buffers()) if not tensor.is_meta]
+    dtype = next((weight.dtype for weight in stack.model.parameters() if weight.is_floating_point()), None)
+    values = torch.randn(1, _TRIAL_TOKENS, layer.in_features, generator=torch.Generator().manual_seed(0), device="cpu")
+    return values.to(devices[0] if devices else "cpu", dtype)
+
+
+def _output(layer: nn.Module, given: Tensor) -> Tensor:
+    """Without the layer's hooks, so that nobody takes this for a pass."""
+    with torch.no_grad(), replaced(layer, "training", False):
+        return layer.forward(given)

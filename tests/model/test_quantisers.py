@@ -1,0 +1,129 @@
+"""Tiny quantised models on a CPU. Each test skips without its package: pip install 'hookscope[quantisers]'."""
+
+import pytest
+import torch
+import transformers
+from support import EXACT, alone, branching, byte_tokenizer, tiny, worst
+from transformers import AutoModelForCausalLM
+
+import hookscope
+from hookscope import HookscopeError
+from hookscope.model import quantisers
+
+pytestmark = pytest.mark.skipif(transformers.__version__.startswith("4."), reason="these need transformers 5")
+WIDE = {"hidden_size": 128, "intermediate_size": 256}  # since weights are quantised in groups
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    tiny(**WIDE).save_pretrained(folder)
+    return folder
+
+
+def loaded(folder, config, dtype=torch.bfloat16):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, quantization_config=config, device_map="cpu")
+
+
+def bitsandbytes(base, dtype=torch.bfloat16, **settings):
+    pytest.importorskip("bitsandbytes")
+    return loaded(base, transformers.BitsAndBytesConfig(**settings), dtype)
+
+
+def torchao(base, name):
+    return loaded(base, transformers.TorchAoConfig(getattr(pytest.importorskip("torchao.quantization"), name)()))
+
+
+def compressed_tensors(base, scheme):
+    package = pytest.importorskip("compressed_tensors")
+    model, folder = loaded(base, None), base.parent / scheme
+    config = package.QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
+    package.quantization.apply_quantization_config(model, config)
+    for layer in filter(quantisers.is_quantised, model.modules()):
+        groups = layer.weight.data.view(*layer.weight_scale.shape, -1)
+        ranges = groups.amin(2), groups.amax(2), layer.quantization_scheme.weights
+        layer.weight_scale.data.copy_(package.quantization.utils.calculate_qparams(*ranges)[0])
+    compressor = package.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    return AutoModelForCausalLM.from_pretrained(folder)
+
+
+QUANTISED = {
+    "bitsandbytes 4-bit": lambda base: bitsandbytes(base, load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+    "bitsandbytes 8-bit without outliers": lambda base: bitsandbytes(base, load_in_8bit=True, llm_int8_threshold=0.0),
+    "torchao int8": lambda base: torchao(base, "Int8WeightOnlyConfig"),
+    "torchao int8 activations": lambda base: torchao(base, "Int8DynamicActivationInt8WeightConfig"),
+    "torchao FP8": lambda base: torchao(base, "Float8WeightOnlyConfig"),
+    "compressed-tensors W4A16": lambda base: compressed_tensors(base, "W4A16"),
+    "compressed-tensors W8A8": lambda base: compressed_tensors(base, "W8A8"),
+    "compressed-tensors FP8": lambda base: compressed_tensors(base, "FP8_DYNAMIC"),
+}
+
+
+@pytest.mark.parametrize("name", QUANTISED)
+def test_the_same_call_twice_is_the_same_run(name, base, tmp_path):
+    model = QUANTISED[name](base)
+    first, second = (hookscope.extract(model, branching(), out=tmp_path) for _ in range(2))
+    assert first.manifest["plan"]["name"] == "block-wise"
+    assert torch.equal(first.tensor(), second.tensor())
+    assert worst(first.tensor(), alone(model, branching())) < 0.05
+
+
+def test_a_changed_weight_inside_a_tensor_subclass_is_another_run(base, tmp_path):
+    model = torchao(base, "Int8WeightOnlyConfig")
+    hookscope.extract(model, branching(), layers=[1], out=tmp_path)
+    model.model.layers[2].mlp.up_proj.weight.qdata[3, 3] ^= 1
+    with pytest.raises(HookscopeError, match="weights changed"):
+        hookscope.extract(model, branching(), layers=[1], out=tmp_path)
+
+
+def test_an_fp8_folder_keeps_its_dtype_on_a_cpu(base, tmp_path):
+    model = torchao(base, "Float8WeightOnlyConfig")
+    model.save_pretrained(tmp_path)
+    found = hookscope.extract(tmp_path, branching(), device="cpu").tensor()
+    assert found.dtype == torch.bfloat16 and worst(found, alone(model, branching())) < 0.05
+
+
+def write_gguf(model, path):
+    gguf = pytest.importorskip("gguf")
+    writer, config, vocabulary = gguf.GGUFWriter(path, "llama"), model.config, byte_tokenizer().get_vocab()
+    sizes = {"block_count": 3, "context_length": 2048, "embedding_length": 128, "feed_forward_length": 256}
+    sizes |= {"head_count": 4, "head_count_kv": 2, "rope_dimension_count": 32, "vocab_size": config.vocab_size}
+    for name, size in (sizes | {"layer_norm_rms_eps": config.rms_norm_eps}).items():
+        getattr(writer, f"add_{name}")(size)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 3)
+    for name, weight in model.state_dict().items():
+        if "q_proj" in name or "k_proj" in name:  # GGUF interleaves the rotated pairs
+            weight = weight.view(-1, 2, 16, 128).transpose(1, 2).reshape(weight.shape)
+        writer.add_tensor(names.get_name(name, [".weight"]), weight.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def test_a_gguf_file(tmp_path):
+    model, path = tiny(**WIDE), tmp_path / "tiny.gguf"
+    write_gguf(model, path)
+    acts = hookscope.extract(path, branching(), device="cpu", out=tmp_path / "run")
+    assert acts.manifest["model"]["name"] == str(path)
+    assert worst(acts.tensor(), alone(model, branching())) < EXACT
+    with pytest.raises(HookscopeError, match=r"path of the \.gguf file itself"):
+        hookscope.extract(tmp_path, branching())
+    write_gguf(tiny(seed=1, **WIDE), path)
+    with pytest.raises(HookscopeError, match="weights changed"):
+        hookscope.extract(path, branching(), device="cpu", out=tmp_path / "run")
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(HookscopeError, match="Download the file again"):
+        hookscope.extract(path, branching())
+
+
+def test_a_gguf_file_without_its_package(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.utils, "is_gguf_available", lambda: False)
+    (tmp_path / "tiny.gguf").write_bytes(b"GGUF")
+    with pytest.raises(HookscopeError, match="pip install gguf"):
+        hookscope.extract(tmp_path / "tiny.gguf", branching())
