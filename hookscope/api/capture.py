@@ -191,6 +191,7 @@ class _Watcher:
                 self._tokens.ragged,
                 plan={"name": "capture", "reason": "the caller ran the model"},
                 autocast=self._autocast,
+                weight_samples=identity.weight_samples(self._stack),
             )
         records = [{f"{PREFIX}row": first + n, f"{PREFIX}tokens": length} for n, length in enumerate(self._lengths)]
         self._collector.add(tensors, offsets, records, self._digest)

@@ -1,5 +1,6 @@
 """`logit_lens`: what a model would say from each layer's states."""
 
+import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,11 +12,12 @@ import torch
 from matplotlib.figure import Figure
 
 from hookscope.analysis.plots import plot_curves
-from hookscope.core.errors import HookscopeError
+from hookscope.core.errors import HookscopeError, HookscopeWarning, listing
 from hookscope.core.keywords import public
 from hookscope.core.options import Opening, Options, check_count
 from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import distributions
+from hookscope.model import identity
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, Source
 from hookscope.store.activations import Activations, read_vectors
@@ -89,18 +91,25 @@ def logit_lens(
     vocabulary numbers, so select a few rows first. `options` are those of `extract` for loading.
     """
     check_count("top", top)
-    source = Source(model, tokenizer, Options(**options))
+    settings = Options(**options)
+    source = Source(model, tokenizer, settings)
     require_head(source.outline)
+    if "resid" not in acts.sites:
+        raise HookscopeError(
+            f"The lens reads the site 'resid', and these states have only {listing(acts.sites)}. "
+            "Extract them again with sites='resid'."
+        )
     layers, width = acts.layers_of("resid"), acts.manifest["sites"]["resid"]["width"]
     if acts.manifest["model"]["depth"] != source.outline.depth:
         raise _another_model(acts)
     followed, found = None if answers is None else _first_tokens(source, answers, len(acts)), {}
     last_vectors, logits = acts.offsets.numpy()[1:] - 1, list[torch.Tensor]()
-    with Engine.on(source.stack) as engine:
+    with Engine.on(source.stack, settings.plan, settings.chunk_tokens) as engine:
         engine.require_head_on_stream()
         proof = engine.proof(engine.last_layer)
         if width not in proof.widths.values():
             raise _another_model(acts)
+        _require_same_weights(source, acts)
         for layer in reversed(layers):
             states = torch.from_numpy(read_vectors(acts, ("resid", layer), last_vectors)).to(proof.dtype)
             found[layer] = _read_layer(engine, states, followed, top)
@@ -115,8 +124,24 @@ def logit_lens(
     return Lens(layers, top_ids, top_logprobs, np.asarray(followed), logprob, rank, tokenizer, kept)
 
 
+def _require_same_weights(source: Source, acts: Activations) -> None:
+    """Runs of version 0.2 and earlier have no samples of the weights, so what they say of their model must do."""
+    same = identity.same_weights(acts.manifest.get("weight_samples", {}), identity.weight_samples(source.stack))
+    if same is None:
+        then, now = dict(acts.manifest["model"]), source.about
+        agree = {name: then[name] == now[name] for name in then if then[name] and now.get(name)}
+        same = agree.get("type", True) and agree.get("revision", True)
+        if same and not agree.get("revision") and not agree.get("weights_sha256"):
+            message = f"These states are from {then['name']}, and hookscope cannot tell whether that is this model."
+            warnings.warn(message, HookscopeWarning, stacklevel=4)
+    if not same:
+        raise _another_model(acts)
+
+
 def _another_model(acts: Activations) -> HookscopeError:
-    return HookscopeError(f"These states are from another model, {acts.manifest['model']['name']}. Give that one.")
+    return HookscopeError(
+        f"These states are from another model, {acts.manifest['model']['name']}, with other weights. Give that one."
+    )
 
 
 def _read_layer(engine: Engine, states: torch.Tensor, followed: np.ndarray | None, top: int) -> list[np.ndarray]:

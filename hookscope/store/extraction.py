@@ -96,6 +96,7 @@ def run_extraction(
             encoder.tokens.ragged,
             **described,
             autocast=identity.autocast_dtype(input_device(source.stack)),
+            weight_samples=identity.weight_samples(source.stack),
             plan=_described_plan(proof, rows, options),
         )
         extraction = _Extraction(engine, sites, interventions, manifest, rows, options)

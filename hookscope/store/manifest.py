@@ -69,6 +69,7 @@ class Manifest(TypedDict):
     plan: dict[str, str]
     autocast: NotRequired[str | None]
     signature: NotRequired[Signature]
+    weight_samples: NotRequired[dict[str, list[float]]]
     input: NotRequired[dict[str, Any]]
     options: NotRequired[dict[str, Any]]
     versions: NotRequired[dict[str, str]]
