@@ -138,10 +138,15 @@ def _spans(spans: Any) -> Span | list[Span] | None:
     return [one(span, f"Row {number}") for number, span in enumerate(spans)]
 
 
+def _as_tensor(values: Any) -> Tensor:
+    """A tensor stays where it is, whatever torch's default device."""
+    return values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
+
+
 def _vectors(given: Any) -> dict[str, Any]:
     """One vector, one for each row, or one for each token of each row: as the fields of a `StateEdit`."""
     try:
-        parts = [torch.as_tensor(part) for part in given] if isinstance(given, Sequence) else torch.as_tensor(given)
+        parts = [_as_tensor(part) for part in given] if isinstance(given, Sequence) else _as_tensor(given)
         per_token = len(parts) > 0 and parts[0].ndim == 2
         values: Tensor = (
             torch.cat(list(parts)) if per_token else torch.stack(parts) if isinstance(parts, list) else parts

@@ -146,14 +146,14 @@ def _sampler(temperature: float, top_k: int | None, top_p: float | None, seed: i
     generators: dict[int, np.random.Generator] = {}
 
     def sample(logits: Tensor, rows: list[Row]) -> np.ndarray:
-        logits = logits.float() / temperature
+        logits = logits.float() / min(max(temperature, 1e-20), 1e20)  # beyond those, float32 would overflow
         for keep_likeliest in filters:
             logits = keep_likeliest(None, logits)
         for row in rows:
             if row.number not in generators:
                 generators[row.number] = np.random.default_rng([seed, row.number])
         cumulative = logits.softmax(1).cpu().double().cumsum(1)
-        draws = torch.tensor([generators[row.number].random() for row in rows], dtype=torch.float64)
+        draws = cumulative.new_tensor([generators[row.number].random() for row in rows])
         return torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)[:, 0].numpy()
 
     return sample

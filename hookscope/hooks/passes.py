@@ -54,7 +54,7 @@ class Generation:
         if isinstance(given, Tensor) and not given.is_floating_point():
             start = max(start, given.shape[1]) if given.shape[1] < sequences.shape[1] else start
         ends, pad = self.option("eos_token_id"), self.option("pad_token_id")
-        ends = [] if ends is None else torch.as_tensor(ends).flatten().tolist()
+        ends = [] if ends is None else torch.as_tensor(ends, device="cpu").flatten().tolist()
         counts = []
         for new in sequences[:, max(start, 0) :]:
             ended, unpadded = np.flatnonzero(np.isin(new, ends)), np.flatnonzero(new != pad)

@@ -171,7 +171,7 @@ class Activations:
 
     def _gather(self, site: str, layers: list[int], dtype: torch.dtype) -> Tensor:
         shape = sum(part.vectors for part in self._parts), len(layers), self.manifest["sites"][site]["width"]
-        result = torch.empty(shape, dtype=dtype)
+        result = torch.empty(shape, dtype=dtype, device="cpu")
         for n, layer in enumerate(layers):
             for start, values in read_parts(self._parts, (site, layer)):
                 result[start : start + len(values), n] = values
@@ -238,7 +238,7 @@ def check_whole(acts: Activations) -> None:
 def read_vectors(acts: Activations, key: Key, chosen: np.ndarray | None = None) -> np.ndarray:
     """One layer, or only its `chosen` vectors, as float32. A shard at a time is held, and all must be finite."""
     chosen = np.arange(sum(part.vectors for part in acts._parts)) if chosen is None else chosen
-    result = torch.empty(len(chosen), acts.manifest["sites"][key[0]]["width"])
+    result = torch.empty(len(chosen), acts.manifest["sites"][key[0]]["width"], device="cpu")
     for start, values in read_parts(acts._parts, key):
         here = np.flatnonzero((chosen >= start) & (chosen < start + len(values)))
         result[here] = values[chosen[here] - start].float()

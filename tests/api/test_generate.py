@@ -84,3 +84,9 @@ def test_sampling_is_seeded_and_follows_the_model(model):
 def test_bad_settings(model, settings):
     with pytest.raises(HookscopeError, match=next(iter(settings))):
         hookscope.generate(model, [[5]], **settings)
+
+
+@pytest.mark.parametrize("temperature", [1e-45, 1e-320])
+def test_a_temperature_next_to_zero_is_greedy(model, temperature):
+    (reply,) = hookscope.generate(model, [[5, 6]], 4, temperature=temperature)
+    assert reply.ids == greedy_by_hand(model, [5, 6], 4)

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import stat
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,7 +19,6 @@ from hookscope import HookscopeError
 from hookscope.cli import commands
 from hookscope.core.positions import Indices, Pick, Tokens
 from hookscope.engine.blockwise import Blockwise
-from hookscope.engine.mixers import kernels
 from hookscope.hooks.interventions import StateEdit
 from hookscope.model import compat
 from hookscope.store import writer
@@ -49,12 +49,13 @@ def test_a_first_block_that_moves_its_input_keeps_the_plan(model):
     assert worst(acts.tensor(), alone(model, branching())[:, 1:]) < EXACT
 
 
-def test_a_mac_that_runs_out_of_memory_gets_smaller_chunks(model, monkeypatch):
+@pytest.mark.parametrize("words", ["MPS backend out of memory (MPS allocated: 17.9 GiB)", "Invalid buffer size: 8 GiB"])
+def test_a_mac_that_runs_out_of_memory_gets_smaller_chunks(model, words, monkeypatch):
     real = Blockwise.run
 
     def run(self):
         if self._sizes.chunk > 32:
-            raise RuntimeError("MPS backend out of memory (MPS allocated: 17.9 GiB)")
+            raise RuntimeError(words)
         real(self)
 
     monkeypatch.setattr(Blockwise, "run", run)
@@ -74,12 +75,33 @@ def test_float64_vectors_are_cast_before_they_move():
     assert moved == [torch.float32]
 
 
-def test_attention_gets_contiguous_inputs_off_cuda(model, monkeypatch):
-    watched = mock.Mock(wraps=kernels.scaled_dot_product_attention)
-    monkeypatch.setattr(kernels, "on_cpu", lambda _: False)
-    monkeypatch.setattr(kernels, "scaled_dot_product_attention", watched)
-    hookscope.extract(model, branching(), plan="block-wise")
-    assert watched.called and all(one.is_contiguous() for call in watched.call_args_list for one in call.args[:3])
+@contextmanager
+def default_device(device):
+    torch.set_default_device(device)
+    try:
+        yield
+    finally:
+        torch.set_default_device(None)
+
+
+@pytest.mark.parametrize("plan", ["auto", "padded"])
+def test_torchs_default_device_changes_nothing(saved, tokenizer, plan, tmp_path):
+    """The meta device stands in for a GPU: its tensors mix with no other, and NumPy cannot read them."""
+
+    def results(model, out):
+        given = {"tokenizer": tokenizer, "plan": plan}
+        acts = hookscope.extract(saved, ["a cat", "a cow"], out=out, device="cpu", plan=plan)
+        replies = hookscope.generate(model, ["a cat", "a cow"], 3, temperature=1, top_p=0.9, seed=0, **given)
+        with hookscope.steer(model, layer=1, vector=np.ones(32)), hookscope.knock_out(model, spans=(1, 2)):
+            scores = hookscope.score(model, ["a cat"], [" sat"], **given)
+        found = hookscope.attribute(model, "Who?", "A cat sat. A cow ran.", "cat", **given)
+        lens = hookscope.logit_lens(model, acts, **given)
+        return [acts.numpy(), acts.layer(1), [reply.ids for reply in replies], scores.logprob, found.scores, lens.rank]
+
+    expected, model = results(tiny(), tmp_path / "first"), tiny()
+    with default_device("meta"):
+        found = results(model, tmp_path / "second")
+    assert all(map(np.allclose, found, expected))
 
 
 def test_a_macs_peak_names_its_gpu(monkeypatch):
