@@ -1,10 +1,68 @@
+"""The manual's examples, run as a reader would run them, but on a tiny model."""
+
 import json
+import re
 import runpy
+import shlex
+import shutil
 from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+from huggingface_hub import constants
+from support import tiny
+from transformers import AutoModelForCausalLM
 
 import hookscope
 
 ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+HUB_NAME = re.compile(r"\b(?:HuggingFaceTB|openai-community|EleutherAI|Qwen)/([\w.-]+)")
+# Their commands repeat measurements, on real models and on data that is not in the repository.
+MEASUREMENTS = ("benchmarks.md", "findings.md")
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if page.name not in MEASUREMENTS and re.search("^(```python|hookscope )", page.read_text("utf-8"), re.MULTILINE)
+]
+SHORTER = {"study": ["--limit", "3", "--max-new-tokens", "2"], "attribute": ["--max-new-tokens", "4"]}
+NOT_YET = ("README.md", "analysis.md", "attribution.md", "capture.md", "running.md", "runs.md", "study.md")
+
+
+def commands_in(block):
+    """The words after each `hookscope` that starts a line. One with a placeholder in capitals is only a pattern."""
+    for line in re.findall("^hookscope (.*)", block.replace("\\\n", " "), re.MULTILINE):
+        words = shlex.split(line, comments=True)
+        if not any(re.fullmatch(r"[A-Z]{3,}(\.\w+)?", word) for word in words):
+            yield words + SHORTER.get(words[0], [])
+
+
+@pytest.mark.filterwarnings("ignore::hookscope.HookscopeWarning")  # a random model gives odd replies
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_examples_run(page, tokenizer, cli, tmp_path, monkeypatch, request):
+    """In order, in one namespace and one folder. Each name on the hub becomes a folder with a tiny model."""
+    if page.name in NOT_YET and page.name not in request.config.option.keyword:
+        pytest.skip("its examples are not whole")
+
+    def tiny_folder(name):
+        if not (folder := tmp_path / "hub" / name).exists():
+            tiny(num_hidden_layers=4, max_position_embeddings=8192).save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+        return folder.as_posix()
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(shutil.copytree(ROOT / "examples", tmp_path / "examples").parent)
+    text = page.read_text("utf-8")
+    names = {"model": AutoModelForCausalLM.from_pretrained(tiny_folder("model")), "tokenizer": tokenizer}
+    for block in BLOCK.finditer(text):
+        source = HUB_NAME.sub(lambda name: tiny_folder(name[1]), block[2])
+        if block[1] == "python":
+            lines_before = "\n" * text.count("\n", 0, block.start(2))  # so that a traceback shows the page's line
+            exec(compile(lines_before + source, page, "exec"), names)
+        else:
+            for words in commands_in(source):
+                cli(*words, *["--model", tiny_folder("model")] * (words[0] == "study" and "--model" not in words))
+    plt.close("all")
 
 
 def test_the_tutorial_runs_on_a_tiny_model(saved, monkeypatch):
