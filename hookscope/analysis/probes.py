@@ -208,7 +208,7 @@ def probe(
 
     with bar(progress, "Probing", len(chosen), "layers") as advance:
         for layer in chosen:
-            tested = {} if test is None else fitted(layer).evaluate(test).add_prefix("test_").to_dict()
+            tested = {} if test is None else _tested(fitted(layer), test)
             scores = _scores(validation, read_vectors(acts, (site, layer), kept), seed)
             rows.append({"layer": layer, **scores, **tested})
             advance(1)
@@ -241,6 +241,13 @@ def check_use(probe: Probe, model: dict[str, Any], tokens: str) -> None:
             HookscopeWarning,
             stacklevel=4,
         )
+
+
+def _tested(fitted: Probe, test: Activations) -> dict[str, float]:
+    try:
+        return fitted.evaluate(test).add_prefix("test_").to_dict()
+    except HookscopeError as error:
+        raise HookscopeError(f"The test run does not fit. {error}") from None
 
 
 def _scores(validation: CrossValidation, states: np.ndarray, seed: int) -> dict[str, Any]:

@@ -111,7 +111,7 @@ def probe(args: Namespace) -> None:
 
     measure = "R²" if args.numeric else "Balanced accuracy"
     table = Table("Site", "Best layer", measure, "Shuffled labels", "Rows", title=Text(printable(args.label)))
-    probes = write_probes(args.run, args.label, args.group, args.seed, args.numeric, args.test)
+    probes = write_probes(args.run, args.label, args.group, args.seed, args.numeric, args.layers, args.test)
     for found in probes.values():
         best = found.scores.set_index("layer").loc[found.layer]
         interval = "" if math.isnan(best.low) else f" ({best.low:.2f} to {best.high:.2f})"

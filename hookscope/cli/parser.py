@@ -55,6 +55,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--label", required=True, metavar="COLUMN", help="the column to predict")
     add("--numeric", action="store_true", help="the label is a quantity, not a class")
     add("--group", metavar="COLUMN", help="rows with the same value stay in the same fold")
+    add("--layers", help="such as 8-16; the best of these is saved (default: all that the run has)")
     add("--test", metavar="RUN", type=_path, help="a second run with the same column, on which each layer is scored")
     add("--seed", type=int, default=0)
 

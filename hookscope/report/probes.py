@@ -7,6 +7,7 @@ import pandas as pd
 
 from hookscope.analysis.plots import literal, new_axes
 from hookscope.analysis.probes import Probe, probe
+from hookscope.core.layers import Layers, resolve_layers
 from hookscope.report.sheets import cell, write_table
 from hookscope.store.activations import Activations, check_whole, load
 from hookscope.store.files import atomic, reading
@@ -17,13 +18,16 @@ _TEST_COLUMNS = ["label", "site", "layer", "score", "test_score", "test_auroc", 
 
 
 def write_probes(
-    run: Path, label: str, group: str | None, seed: int, numeric: bool, test: Path | None = None
+    run: Path, label: str, group: str | None, seed: int, numeric: bool, layers: Layers, test: Path | None
 ) -> dict[Path, Probe]:
     """Each probe, by its file. Results for another label, grouping or test run stay in the tables."""
     acts, other = _opened(run), _opened(test) if test else None
     probes = {}
-    for site in acts.sites:
-        found = probe(acts, label, group, numeric=numeric, site=site, seed=seed, test=other, progress=True)
+    wanted = set(resolve_layers(layers, acts.manifest["model"]["depth"]))
+    for site in [site for site, held in acts.sites.items() if wanted.intersection(held)] or acts.sites:
+        found = probe(
+            acts, label, group, numeric=numeric, layers=layers, site=site, seed=seed, test=other, progress=True
+        )
         probes[run / _file_name(found)] = found
     ours = {"label": cell(label), "group": cell(group or ""), "measure": "r2" if numeric else "balanced accuracy"}
     scores = pd.concat([one.scores.assign(site=one.site, **ours) for one in probes.values()])

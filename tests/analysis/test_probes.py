@@ -95,3 +95,7 @@ def test_the_command_saves_the_probe_and_tests_each_layer(cli, runs, tmp_path):
         assert f"{roc_auc_score(truth, expected[:, 1]):.2f}" in printed
     probe = hookscope.load_probe(run / "probe-two-resid.safetensors")
     assert probe.probabilities(runs[1]) == pytest.approx(by_scikit_learn(runs, probe.layer, "two"), abs=1e-4)
+    cli("probe", run, "--label", "two", "--layers", 3 - probe.layer)
+    assert hookscope.load_probe(run / "probe-two-resid.safetensors").layer == 3 - probe.layer
+    run_of(4, 0, layers=[2]).save(tmp_path / "c")
+    assert "test run does not fit. Layer 1" in cli("probe", run, "--label", "two", "--test", tmp_path / "c", fails=True)
