@@ -96,7 +96,7 @@ def reply_to(
     def has_stopped(row: Row, ids: list[int]) -> bool:
         return bool(stops) and any(map(_read(tokenizer, row, ids).answer.__contains__, stops))
 
-    ends, replies = _end_tokens(engine.model.stack.model, tokenizer), []
+    ends, replies = end_tokens(engine.model.stack.model, tokenizer), []
     for row, found in zip(
         rows, generate_rows(engine, rows, new_tokens, ends, interventions, choose, has_stopped, advance)
     ):
@@ -106,7 +106,7 @@ def reply_to(
     return replies
 
 
-def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
+def end_tokens(model: Any, tokenizer: Any) -> list[int]:
     config = getattr(model, "generation_config", None) or getattr(model, "config", None)
     named = [getattr(owner, "eos_token_id", None) for owner in (config, tokenizer)]
     return sorted({int(token) for tokens in named if tokens is not None for token in np.ravel(tokens)})

@@ -35,9 +35,7 @@ def capture(args: Namespace) -> None:
     from hookscope.text.prompts import Prompt
 
     check_token_choice(options, args.span_column is not None)
-    with launched_team(options.device) as team:
-        if team.size > 1 and args.input == "-":
-            raise HookscopeError("Several processes cannot share standard input. Save it to a file first.")
+    with launched_team(options.device, args.input) as team:
         options.device = team.device
         prompts = itertools.starmap(Prompt, itertools.chain([first], found))
         acts = run_extraction(Source(args.model, args.tokenizer, options), prompts, options, team)
@@ -78,15 +76,15 @@ def report(args: Namespace) -> None:
 
 
 def _write_report(args: Namespace) -> None:
+    from hookscope.explain.stored import AttributionFolder
     from hookscope.report import build
     from hookscope.report.attributions import write_attributions
     from hookscope.store.files import names_in
-    from hookscope.store.names import ATTRIBUTION
     from hookscope.study.findings import all_findings
     from hookscope.study.studies import MODELS, Comparison, Study
 
     names = names_in(args.run)
-    if ATTRIBUTION in names:
+    if AttributionFolder.SETUP in names:
         show_attributions(args.run, write_attributions(args.run))
         return
     if MODELS in names:

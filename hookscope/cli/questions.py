@@ -41,9 +41,7 @@ def study(args: Namespace) -> None:
             show_findings(findings)
 
     printer = Printer()
-    with launched_team(args.device) as team, kernels_compiled_on_use():
-        if team.size > 1 and args.tasks == "-":
-            raise HookscopeError("Several processes cannot share standard input. Save it to a file first.")
+    with launched_team(args.device, args.tasks) as team, kernels_compiled_on_use():
         printer.command, printer.team, options["device"] = args.typed, team, team.device
         model = models if len(models) > 1 else models[0]
         result = hookscope.run_study(
@@ -81,18 +79,24 @@ def _attribute_file(args: Namespace) -> None:
     from hookscope.text.tasks import read_tasks, sample
 
     tasks = read_tasks(args.tasks, args.format, Columns(*(getattr(args, name) for name in _COLUMN_FLAGS)))
-    show([("Columns", tasks[0].found_in)])
-    from hookscope.explain.batch import Settings, attribute_tasks
+    from hookscope.explain.batch import attribute_tasks
+    from hookscope.explain.stored import AttributionFolder, Settings
     from hookscope.model.loading import Source
     from hookscope.report.attributions import write_attributions
-    from hookscope.store.writer import RunWriter
 
     options = Options(**chosen_options(args), progress=True)
     settings = Settings(**{name: getattr(args, name) for name in Settings.__struct_fields__})
-    with RunWriter(args.out) as writer:
+    with (
+        launched_team(options.device, args.tasks) as team,
+        AttributionFolder(args.out, overwrite=options.overwrite, resume=True, team=team) as run,
+    ):
+        if team.leads:
+            show([("Columns", tasks[0].found_in)])
+        options.device = team.device
         source = Source(args.model, None, options)
-        attribute_tasks(source, sample(tasks, args.limit, args.seed), settings, options, writer, args.typed)
-        show_attributions(writer.folder, write_attributions(writer.folder))
+        attribute_tasks(source, sample(tasks, args.limit, args.seed), settings, options, run, args.typed)
+        if team.leads:
+            show_attributions(run.folder, write_attributions(run.folder))
 
 
 def show_attributions(folder: Path, summary: Sequence[str]) -> None:

@@ -103,6 +103,11 @@ class Explainer:
 
     def question(self, text: str, sources: Sources, answer: Any, place: str) -> Question:
         question = Question(self.encoder, self._chat, self._system, text, sources, answer, place)
+        if answer is None and not self._room(question):
+            raise HookscopeError(
+                f"{place}: the prompt fills all {self.encoder.limit:,} tokens, and leaves no room to reply. Shorten "
+                "the context, or use a model that takes more."
+            )
         question.row()
         return question
 
@@ -113,10 +118,14 @@ class Explainer:
             yield
 
     def reply(self, question: Question) -> Reply:
-        row = question.answered(None).row()
-        room = (self._options.max_length or len(row.ids) + self._new_tokens) - len(row.ids)
-        new_tokens = max(1, min(self._new_tokens, room))
-        return reply_to(self._engine, self._source.tokenizer, [row], new_tokens, self._interventions)[0]
+        asked = question.answered(None)
+        new_tokens = max(1, self._room(asked))
+        return reply_to(self._engine, self._source.tokenizer, [asked.row()], new_tokens, self._interventions)[0]
+
+    def _room(self, question: Question) -> int:
+        """For the reply to a question without an answer."""
+        length = len(question.row().ids)
+        return min(self._new_tokens, (self.encoder.limit or length + self._new_tokens) - length)
 
     def with_reply(self, question: Question, reply: Reply) -> Question:
         """A thought may repeat the context and so hide it. What follows one is scored as if it had been empty."""

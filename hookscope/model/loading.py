@@ -61,7 +61,10 @@ class Source:
             config = transformers.AutoConfig.from_pretrained(self._name, **self._hub)
             self._class = _model_class(config)
             with torch.device("meta"):
-                return compat.build_from_config(self._class, config, self._options.trust_remote_code)
+                outline = compat.build_from_config(self._class, config, self._options.trust_remote_code)
+            if (Path(self._name) / "generation_config.json").is_file():  # no hash of a folder covers its end tokens
+                outline.generation_config = transformers.GenerationConfig.from_pretrained(self._name)
+            return outline
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -93,7 +96,7 @@ class Source:
             return self.outline
         options = self._options
         quantised = getattr(getattr(self.outline.model, "config", None), "quantization_config", None)
-        dtype = options.dtype or ("float32" if self._device == "cpu" and not quantised else "auto")
+        dtype = loading_dtype(options, bool(quantised))
         extra: dict[str, Any] = {"dtype": dtype if dtype == "auto" else getattr(torch, dtype)}
         if getattr(self.outline.config, "attn_logit_softcapping", None):
             extra["attn_implementation"] = "eager"  # the only one that caps everywhere
@@ -145,6 +148,11 @@ class Source:
             return self.about | {"weights_xxh3": identity.weights_digest(self.outline.model)}
         folders = [folder for folder in (self._gguf or Path(self._name), self._adapter) if folder and folder.exists()]
         return self.about | ({"weights_xxh3": identity.folder_digest(*folders)} if folders else {})
+
+
+def loading_dtype(options: Options, quantised: bool = False) -> str:
+    """That a checkpoint's weights get; "auto" for its own."""
+    return options.dtype or ("float32" if _checked_device(options.device) == "cpu" and not quantised else "auto")
 
 
 def _guard_missing_weights(stack: Stack, missing: list[str], name: str) -> None:

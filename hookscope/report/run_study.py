@@ -98,11 +98,11 @@ def run_study(
         raise HookscopeError("--causal takes its mean shifts from other passages' tasks. Give at least two.")
 
     settings = Settings(chosen, max_new_tokens, causal, observer.command, observer.team)
-    folders = ModelFolders(Path(out).expanduser())
-    if isinstance(model, list | tuple) or folders.exist:
-        models = list(model) if isinstance(model, list | tuple) else [model]
-        return _compare(models, tokenizer, design, settings, folders, report, observer)
-    return _study(model, tokenizer, design, settings, folders.run, report, observer.found)  # type: ignore[arg-type]
+    with ModelFolders(out, overwrite=chosen.overwrite, resume=True) as folders:
+        if isinstance(model, list | tuple) or folders.exist:
+            models = list(model) if isinstance(model, list | tuple) else [model]
+            return _compare(models, tokenizer, design, settings, folders, report, observer)
+    return _study(model, tokenizer, design, settings, folders.folder, report, observer.found)  # type: ignore[arg-type]
 
 
 def _origin(tasks: TaskSource) -> str | None:
@@ -125,7 +125,7 @@ def _study(
 
     model, revision = name_and_revision(model)
     source = Source(model, tokenizer, replace(settings.options, revision=revision or settings.options.revision))
-    with RunWriter(folder, overwrite=settings.options.overwrite, resume=True) as writer:
+    with RunWriter(folder, overwrite=settings.options.overwrite, resume=True, team=settings.team) as writer:
         Measurement(source, design, settings, writer).run()
         del source
         gc.collect()  # the weights go before the report, or the next model, takes their room
@@ -154,7 +154,7 @@ def _compare(
     team, tokenizers = settings.team, tokenizer if isinstance(tokenizer, list | tuple) else [tokenizer] * len(models)
     if not models or len(tokenizers) != len(models):
         raise HookscopeError("Give at least one model, and one tokenizer for all or one for each.")
-    planned = team.agreed(folders.plan(models, design.digest(), settings.options.overwrite) if team.leads else None)
+    planned = team.agreed(folders.plan(models, design, settings) if team.leads else None)
     for model, own_tokenizer, (name, folder) in zip(models, tokenizers, planned.items()):
         observer.model_begun(name)
         _study(model, own_tokenizer, design, settings, folder, report, lambda _findings: None)
@@ -162,7 +162,7 @@ def _compare(
             folders.add(name, folder)
     if not team.leads:
         return None
-    comparison = Comparison(folders.run, probed=report)
+    comparison = Comparison(folders.folder, probed=report)
     observer.found(comparison.summary())
     write_comparison(comparison, page=report)
     return comparison

@@ -64,19 +64,18 @@ def run_extraction(
     A caller with more to write into the run passes its own `writer`, and so keeps the folder locked. Its
     `own_options` go into the manifest. `today` is the date for chat templates.
     """
-    team = team or Team()
     Sites(source.outline, options.sites, options.layers)
     with ExitStack() as held:
         if writer is None and options.out is not None:
-            writer = held.enter_context(RunWriter(options.out, overwrite=options.overwrite, resume=True))
+            writer = held.enter_context(RunWriter(options.out, overwrite=options.overwrite, resume=True, team=team))
         about = source.exact_about if writer else source.about
         if writer:
-            today = today or team.agreed(stored_date(writer, {"model": about}) if team.leads else None)
+            today = today or writer.date({"model": about})
         interventions = active_interventions(source.outline)
         encoder = Encoder(source, options, interventions, today)
         rows = held.enter_context(closing(Spool(prompts, encoder, options.progress, source.spec.rope_threshold)))
         described = _described_input(options, encoder, rows, own_options)
-        if writer and team.leads:
+        if writer and writer.team.leads:
             writer.check(described | {"tokens": encoder.tokens.name})
 
         engine = held.enter_context(Engine.on(source.stack, options.plan, options.chunk_tokens))
@@ -102,15 +101,8 @@ def run_extraction(
         extraction = _Extraction(engine, sites, interventions, manifest, rows, options)
         if writer is None:
             return extraction.in_memory()
-        extraction.on_disk(writer, team)
+        extraction.on_disk(writer)
         return load(writer.folder)
-
-
-def stored_date(writer: RunWriter, wanted: dict[str, Any]) -> datetime:
-    """The date that chat templates get: that of the run to go on with, else now."""
-    stored = writer.check(wanted)
-    date = stored.get("options", {}).get("date") if stored else None
-    return datetime.fromisoformat(date) if date else datetime.now().replace(microsecond=0)
 
 
 def interventions_digest(interventions: Sequence[Intervention]) -> str | None:
@@ -160,12 +152,9 @@ class _Extraction:
                 parts.append(MemoryPart(self._buffered(part, advance), records, self._offsets(part), ids_digest(part)))
         return Activations(self._manifest, parts)
 
-    def on_disk(self, writer: RunWriter, team: Team) -> None:
-        if team.leads:
-            writer.start(self._manifest, vector_bytes(self._manifest) * self._rows.vectors)
-        team.wait()
-        if not team.leads:
-            writer.join(self._manifest, team.rank)
+    def on_disk(self, writer: RunWriter) -> None:
+        team = writer.team
+        writer.start(self._manifest, vector_bytes(self._manifest) * self._rows.vectors)
         todo: dict[int, int] = {}  # this process's unfinished windows, with their tokens
         for number, window in enumerate(self._windows()):
             rows = [row for part in window for row in part]

@@ -1,9 +1,8 @@
 """`manifest.json`: what a run holds and how it was made."""
 
-import hashlib
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -15,6 +14,7 @@ import hookscope
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
 from hookscope.store.files import DamagedFile, names_in, reading
+from hookscope.store.folder import Changes, changes, digest
 
 FORMAT_VERSION = 1
 NAME = "manifest.json"
@@ -23,7 +23,7 @@ _version = cache(metadata.version)  # a lookup takes milliseconds
 # What a run to go on with must have in common with the command.
 _IDENTITY = ("model", "dtype", "autocast", "sites", "tokens", "input", "options")
 # Earlier releases did not record these, or not always.
-_MAY_BE_UNKNOWN = ("model weights_xxh3", "model settings_sha256", "model revision")
+UNRECORDED = ("model weights_xxh3", "model settings_sha256", "model revision")
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -119,29 +119,18 @@ def read_manifest(folder: Path) -> Manifest:
 
 def identity_digest(manifest: Mapping[str, Any]) -> str:
     """Each shard carries this, so that a run can be told from another even without its manifest."""
-    return hashlib.sha256(json.dumps(_identity(manifest), sort_keys=True).encode()).hexdigest()
+    return digest(_identity(manifest))
 
 
-def differences(stored: Manifest, wanted: Mapping[str, Any]) -> list[str]:
+def differences(stored: Manifest, wanted: Mapping[str, Any]) -> Changes:
     """Each setting in `wanted` that the stored run has otherwise."""
-    found = list(dict.fromkeys(_differences(stored, _identity(wanted), "")))
+    found = changes(stored, _identity(wanted), UNRECORDED)
     if not found and "signature" in stored and "signature" in wanted:
         then, now = stored["signature"]["values"], wanted["signature"]["values"]
         if len(then) != len(now) or math.dist(then, now) > stored["signature"]["tolerance"] * math.hypot(*then):
-            found.append("the model gives other numbers, through a hook, a patch or a setting")
+            return {"the model": "gives other numbers, through a hook, a patch or a setting"}
     return found
 
 
 def _identity(manifest: Mapping[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps({name: manifest[name] for name in _IDENTITY if name in manifest}, default=str))
-
-
-def _differences(stored: Any, wanted: Any, path: str) -> Iterator[str]:
-    if isinstance(stored, dict) and isinstance(wanted, dict) and path not in ("sites", "options template_args"):
-        for name, value in wanted.items():
-            yield from _differences(stored.get(name), value, f"{path} {name}".strip())
-    elif stored != wanted and not (stored is None and path in _MAY_BE_UNKNOWN):
-        if path.endswith(("sha256", "xxh3")):
-            yield f"{path.removesuffix('sha256').removesuffix('xxh3').strip(' _')} changed"
-        else:
-            yield f"{path.removeprefix('options ')} was {stored!r:.200}, now {wanted!r:.200}"

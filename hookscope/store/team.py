@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from hookscope.core.errors import HookscopeError
+
 
 @dataclass
 class Team:
@@ -33,10 +35,12 @@ class Team:
 
 
 @contextmanager
-def launched_team(device: str | None) -> Iterator[Team]:
+def launched_team(device: str | None, input_file: str | None) -> Iterator[Team]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Team(device=device)
         return
+    if input_file == "-":
+        raise HookscopeError("Several processes cannot share standard input. Save it to a file first.")
     import torch
     from accelerate import PartialState
 

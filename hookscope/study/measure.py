@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from hookscope.api.generate import reply_to
+from hookscope.api.generate import end_tokens, reply_to
 from hookscope.core.errors import HookscopeError, first_line
 from hookscope.core.options import Options
 from hookscope.core.progress import bar
@@ -17,8 +19,9 @@ from hookscope.engine.logprobs import score_rows
 from hookscope.hooks.harness import active_interventions
 from hookscope.model.head import require_head
 from hookscope.model.loading import Source
-from hookscope.store.extraction import run_extraction, stored_date
-from hookscope.store.files import write_json
+from hookscope.store.extraction import run_extraction
+from hookscope.store.files import DamagedFile, read_json, write_json
+from hookscope.store.folder import Changes, changes
 from hookscope.store.team import Team
 from hookscope.store.writer import RunWriter
 from hookscope.study import stored
@@ -42,6 +45,17 @@ class Settings:
     team: Team
 
 
+def changed_replies(folder: Path, design: Design, settings: Settings, runs_again: bool, **more: Any) -> Changes:
+    """What the manifest does not say of a stored study. One without replies gets them, if it runs again."""
+    then: dict[str, Any] = {"max_new_tokens": stored.read_answers(folder, mend=True).max_new_tokens}
+    if runs_again and not then["max_new_tokens"]:
+        then.clear()
+    with suppress(DamagedFile):
+        then |= msgspec.to_builtins(read_json(folder / "study.json", stored.Setup))
+    now = {"max_new_tokens": settings.max_new_tokens, "seed": design.seed, **more}
+    return changes(then, now, may_be_unknown=now)
+
+
 class Measurement:
     def __init__(self, source: Source, design: Design, settings: Settings, writer: RunWriter) -> None:
         """Everything that can be wrong with the tasks shows here, before the weights are loaded."""
@@ -53,7 +67,10 @@ class Measurement:
         earlier = writer.check({}) if self._team.leads else None
         self._first_release = self._team.agreed(earlier is not None and "design_sha256" not in earlier["options"])
         self._design = replace(design, token_length=self._token_length) if self._first_release else design
-        date = self._team.agreed(stored_date(writer, {}) if self._team.leads else None)
+        self._ends = end_tokens(source.outline.model, source.tokenizer)
+        if earlier is not None:
+            writer.refuse(changed_replies(self._folder, design, settings, True, end_tokens=self._ends))
+        date = writer.date({})
         options = replace(settings.options, tokens="last", sites="resid")
         self._encoder = Encoder(source, options, date=date, remedy_for_length="Shorten the task.")
 
@@ -72,13 +89,10 @@ class Measurement:
         acts = run_extraction(self._source, prompts, options, self._team, self._writer, self._encoder.date, **ours)
 
         answers = stored.read_answers(self._folder, mend=True)
-        if answers.max_new_tokens not in (0, settings.max_new_tokens):
-            raise HookscopeError(
-                f"{self._folder} holds a different run: max_new_tokens was {answers.max_new_tokens}, now "
-                f"{settings.max_new_tokens}. Choose another folder, or start anew with --overwrite (overwrite=True)."
-            )
         if self._team.leads:
-            setup = stored.Setup(**self._design.about(), chat=self._chat, command=settings.command)
+            setup = stored.Setup(
+                **self._design.about(), chat=self._chat, command=settings.command, end_tokens=self._ends
+            )
             write_json(self._folder / "study.json", msgspec.to_builtins(setup))
         try:
             with Engine.on(self._source.stack, options.plan, options.chunk_tokens, frugal=False) as engine:

@@ -8,12 +8,17 @@ from typing import Any
 
 import msgspec
 
-from hookscope.core.errors import HookscopeError, listing
+from hookscope.core.errors import HookscopeError
+from hookscope.core.layers import format_layers, resolve_layers
+from hookscope.core.sites import RESID, site_names
 from hookscope.model import compat
-from hookscope.store.files import PARTIAL, DamagedFile, make_folder, names_in, read_json, write_json
+from hookscope.model.loading import loading_dtype
+from hookscope.store.files import DamagedFile, make_folder, names_in, read_json, write_json
+from hookscope.store.folder import START_ANEW, Changes, RunFolder, Setup, changes
 from hookscope.store.manifest import NAME, read_manifest
-from hookscope.store.names import LOCK, OWN
-from hookscope.store.writer import START_ANEW, RunWriter
+from hookscope.store.writer import RunWriter
+from hookscope.study.design import Design
+from hookscope.study.measure import Settings, changed_replies
 from hookscope.study.studies import MODELS, ModelList
 
 
@@ -25,65 +30,90 @@ def name_and_revision(model: Any) -> tuple[Any, str | None]:
     return model, None
 
 
-class ModelFolders:
-    def __init__(self, run: Path) -> None:
-        self.run = run
-        self._listed = ModelList("", {})
+class ModelFolders(RunFolder):
+    """Its pieces are the models' folders. Those that are listed are finished, and can be compared."""
+
+    WHAT, SETUP = "a run", MODELS
+    OWN = re.compile(r"models\.csv|report\.html")
+    _listed: ModelList
 
     @property
     def exist(self) -> bool:
-        return MODELS in names_in(self.run)
+        return MODELS in names_in(self.folder)
 
-    def plan(self, models: Sequence[Any], design_sha256: str, overwrite: bool) -> dict[str, Path]:
-        """Each model's name and folder. Models that were studied here before stay listed, unless `overwrite`."""
-        names, present = _names(models), names_in(self.run)
-        others = [name for name in present if name != ".DS_Store" and not PARTIAL.fullmatch(name)]
-        if others and MODELS not in present and NAME not in present:
-            raise HookscopeError(
-                f"{self.run} holds something other than a run ({listing(others, 3)}). Choose a new folder."
-            )
-        self._listed = ModelList(design_sha256, {})
-        if MODELS in present and not overwrite:
-            with suppress(DamagedFile):  # each model's folder still knows what it holds
-                self._listed = read_json(self.run / MODELS, ModelList)
-            if self._listed.design_sha256 != design_sha256 and self._listed.models:
-                raise HookscopeError(f"{self.run} holds a study of other tasks or conditions. {START_ANEW}")
-            self._listed.design_sha256 = design_sha256
+    def _read(self) -> dict[str, Any]:
+        return msgspec.to_builtins(read_json(self.folder / MODELS, ModelList))
 
-        folders = dict(self._listed.models)
+    def _changes(self, stored: dict[str, Any], wanted: Setup) -> Changes:
+        if stored["models"] and stored["design_sha256"] != wanted["design_sha256"]:
+            raise HookscopeError(f"{self.folder} holds a study of other tasks or conditions. {START_ANEW}")
+        return {}
+
+    def _has_remains(self) -> bool:
+        """Each model's folder still knows what it holds. A study of one model may get company."""
+        return self.exist or NAME in names_in(self.folder)
+
+    def _to_store(self, stored: dict[str, Any] | None, wanted: dict[str, Any]) -> dict[str, Any]:
+        return wanted | {"models": stored["models"] if stored else {}}
+
+    def plan(self, models: Sequence[Any], design: Design, settings: Settings) -> dict[str, Path]:
+        """Each model's name and folder. Models that were studied here before stay listed, unless overwritten."""
+        names, wanted = _names(models), msgspec.to_builtins(ModelList(design.digest(), {}))
+        dtype = loading_dtype(settings.options) if all(isinstance(one, str | Path) for one in models) else "auto"
+        self.check(wanted)
+        self.lock()
+        folders = dict((self.check(wanted) or wanted)["models"])
+        for name, folder in folders.items():
+            with suppress(DamagedFile):  # it cannot be compared until its own command has mended it
+                self.refuse(_unlike(self.folder / folder, design, settings, name in names, dtype))
         for name in names:
             if name not in folders:
                 folders[name] = _unused(
                     re.sub(r"[^\w.@-]+", "-", Path(name).name).strip(".-") or "model", folders.values()
                 )
-        if NAME in present:
-            self._move_single_study(folders, design_sha256, overwrite)
-        make_folder(self.run)
-        write_json(self.run / MODELS, msgspec.to_builtins(self._listed))
-        return {name: self.run / folders[name] for name in names}
+        if NAME in names_in(self.folder):
+            self._move_single_study(folders, design, settings)
+        self._listed = msgspec.convert(self._begin(wanted), ModelList)
+        return {name: self.folder / folders[name] for name in names}
 
     def add(self, name: str, folder: Path) -> None:
         """This model's study is finished."""
         self._listed.models[name] = folder.name
-        write_json(self.run / MODELS, msgspec.to_builtins(self._listed))
+        write_json(self.folder / MODELS, msgspec.to_builtins(self._listed))
 
-    def _move_single_study(self, folders: dict[str, str], design_sha256: str, overwrite: bool) -> None:
+    def _move_single_study(self, folders: dict[str, str], design: Design, settings: Settings) -> None:
         """A study of one model gets company. It moves into its own folder, the manifest last."""
-        manifest = read_manifest(self.run)
+        manifest = read_manifest(self.folder)
         stored = Path(manifest["model"]["name"])
         own = [folder for name, folder in folders.items() if Path(name_and_revision(name)[0]).expanduser() == stored]
-        if not overwrite and (not own or manifest.get("options", {}).get("design_sha256") != design_sha256):
-            raise HookscopeError(f"{self.run} holds a run of another model or of other tasks. {START_ANEW}")
-        with RunWriter(self.run) as writer:
-            writer.lock()
-            for name in [*filter(OWN.fullmatch, names_in(self.run)), NAME]:
-                if overwrite:
-                    (self.run / name).unlink()
-                else:
-                    make_folder(self.run / own[0])
-                    (self.run / name).replace(self.run / own[0] / name)
-        for name in filter(LOCK.fullmatch, names_in(self.run)):
-            (self.run / name).unlink(missing_ok=True)
+        if not self._overwrite:
+            if not own or manifest.get("options", {}).get("design_sha256") != design.digest():
+                raise HookscopeError(f"{self.folder} holds a run of another model or of other tasks. {START_ANEW}")
+            self.refuse(_unlike(self.folder, design, settings, runs_again=True))
+        if not self.exist:  # so that the folder stays one of ours, wherever the moving stops
+            write_json(self.folder / MODELS, msgspec.to_builtins(ModelList(design.digest(), {})))
+        for path in [*self._files(RunWriter.OWN), self.folder / NAME]:
+            if self._overwrite:
+                path.unlink()
+            else:
+                make_folder(self.folder / own[0])
+                path.replace(self.folder / own[0] / path.name)
+
+
+def _unlike(folder: Path, design: Design, settings: Settings, runs_again: bool, dtype: str = "auto") -> Changes:
+    """How the study in `folder` was measured otherwise than this command would measure it."""
+    manifest, options = read_manifest(folder), settings.options
+    then = {"tokens": manifest["tokens"], "template_args": manifest.get("options", {}).get("template_args")}
+    found = changes(then, {"tokens": options.tokens, "template_args": options.template_args or None})
+    if dtype != "auto" and not runs_again:  # or else its own manifest will tell
+        found |= changes(manifest, {"dtype": dtype})
+    sites = site_names(options.sites)
+    if not any(site.glob for site in sites):  # what a glob matches depends on the model
+        found |= changes({"sites": sorted(manifest["sites"])}, {"sites": sorted(sites)})
+    if RESID in sites and RESID in manifest["sites"]:
+        layers = format_layers(resolve_layers(options.layers, manifest["model"]["depth"]))
+        found |= changes({"layers": format_layers(manifest["sites"][RESID]["layers"])}, {"layers": layers})
+    return found | changed_replies(folder, design, settings, runs_again)
 
 
 def _names(models: Sequence[Any]) -> list[str]:

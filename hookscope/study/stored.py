@@ -34,6 +34,7 @@ class Setup(Struct, kw_only=True):
     columns: list[str] = []  # the file's own
     command: str | None = None
     origin: str | None = None  # where the tasks are from
+    end_tokens: list[int] | None = None
 
 
 class Answer(Struct, kw_only=True):

@@ -47,7 +47,7 @@ class Encoder:
         self.date = date or datetime.now().replace(microsecond=0)
         self.tokens = Tokens.parse(options.tokens)
         self._needs_span = self.tokens.needs_span or ATTENTION in site_names(options.sites)
-        self._limit = min(filter(None, (options.max_length, source.spec.context_length)), default=None)
+        self.limit = min(filter(None, (options.max_length, source.spec.context_length)), default=None)
 
     @cached_property
     def template(self) -> Template:
@@ -186,11 +186,11 @@ class Encoder:
 
     def _kept_tokens(self, place: str, text: Text | None, ids: np.ndarray, answer_tokens: int) -> np.ndarray:
         """The indices of the prompt's tokens that stay. Special tokens and a chat template's frame always do."""
-        excess = len(ids) + answer_tokens - self._limit if self._limit else 0
+        excess = len(ids) + answer_tokens - self.limit if self.limit else 0
         if excess <= 0:
             return np.arange(len(ids))
         what = "prompt and answer have" if answer_tokens else "the prompt has"
-        size = f"{place}: {what} {len(ids) + answer_tokens:,} tokens, and the limit is {self._limit:,}."
+        size = f"{place}: {what} {len(ids) + answer_tokens:,} tokens, and the limit is {self.limit:,}."
         if self._options.truncate is None:
             raise HookscopeError(f"{size} {self._remedy_for_length}")
         own = np.flatnonzero(text.own_tokens(ids) if text else self._ordinary_ids(ids))

@@ -1,5 +1,7 @@
+import shutil
+
 import pytest
-from support import HOSTILE, TASKS, read_csv, write_lines
+from support import HOSTILE, TASKS, chat_ids, read_csv, two_processes, write_lines
 
 import hookscope
 from hookscope.explain import batch
@@ -68,3 +70,42 @@ def test_one_question(cli, saved, tmp_path):
     expected = hookscope.attribute(saved, "Why?", "One.\nTwo \x1b[31m.", "So")
     assert cli(*words).strip() == repr(expected).replace("\x1b", "\\x1b")
     assert "Give either" in cli(*words[:5], fails=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [(("--max-length", 500), "max_length was None, now 500"), (("--plan", "padded"), "plan was")]
+)
+def test_all_that_changes_a_result_is_refused_on_resuming(attribute, tmp_path, flags, cause):
+    attribute(rows=ROWS[:2])
+    (tmp_path / "run" / "attribution-000001.json").unlink()
+    assert cause in attribute(*flags, rows=ROWS[:2], fails=True)
+    (tmp_path / "run" / "attribution.json").unlink()
+    assert "do not show that this command made them" in attribute(*flags, rows=ROWS[:2], fails=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "cause"),
+    [
+        ("chat_template.jinja", "[a]", "[b]", "chat template"),
+        ("generation_config.json", '"eos_token_id": 2', '"eos_token_id": 9', "end tokens"),
+    ],
+)
+def test_an_edit_beside_the_weights_is_refused_on_resuming(attribute, saved, tmp_path, file, old, new, cause):
+    own = shutil.copytree(saved, tmp_path / "model")
+    attribute("--model", own, rows=ROWS[:1])
+    (own / file).write_text((own / file).read_text().replace(old, new))
+    assert cause in attribute("--model", own, rows=ROWS[:1], fails=True)
+
+
+def test_a_prompt_that_leaves_no_room_to_reply_is_found_at_the_start(attribute, tokenizer, tmp_path):
+    full = len(chat_ids(tokenizer, f"{ROWS[2]['context']}\n\n{ROWS[2]['prompt']}"))
+    assert "line 3: the prompt fills all" in attribute("--max-length", full, fails=True)
+    assert not (tmp_path / "run").exists()
+    attribute("--max-length", full + 1)
+
+
+def test_two_processes_write_what_one_does(attribute, saved, tmp_path):
+    attribute()
+    words = "attribute", tmp_path / "tasks.jsonl", "--model", saved, "--max-new-tokens", 4, "--device", "cpu"
+    assert two_processes(*words, "--out", tmp_path / "two").count("Columns") == 1
+    assert read_csv(tmp_path / "two" / "attribution.csv") == read_csv(tmp_path / "run" / "attribution.csv")

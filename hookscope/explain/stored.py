@@ -1,0 +1,122 @@
+"""The files of `hookscope attribute`: its setup, and one for each finished task."""
+
+import argparse
+import re
+import shlex
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hookscope.core.errors import HookscopeError
+from hookscope.store.files import DamagedFile, read_json
+from hookscope.store.folder import Changes, RunFolder, changes, digest
+
+_PIECE = re.compile(r"attribution-\d{6,}\.json")
+# All that the digests in the first release's files cover.
+_FIRST_IDENTITY = ("model", "dtype", "template_args", "explain", "method", "by_layer", "max_new_tokens", "system")
+
+
+class Settings(msgspec.Struct, kw_only=True):
+    """The command's own flags that change the results. A default is what runs without the entry were made with."""
+
+    explain: str  # "reply" or "answer"
+    method: str
+    by_layer: bool
+    max_new_tokens: int
+    system: str | None
+
+
+class Setup(msgspec.Struct, kw_only=True):
+    """attribution.json. What has a default was not in the first release."""
+
+    format_version: int = 1
+    model: dict[str, Any]
+    dtype: str | None
+    template_args: dict[str, Any] | None
+    settings: Settings
+    running: dict[str, Any] = {}  # how the model runs, as far as that changes the results
+    tasks_sha256: str
+    prompts_sha256: str | None = None  # of the tasks' tokens
+    tasks: int
+    date: str  # that chat templates get
+    command: str | None
+
+    def identity(self) -> dict[str, Any]:
+        own = {"model": self.model, "dtype": self.dtype, "template_args": self.template_args}
+        return own | msgspec.structs.asdict(self.settings) | self.running | {"the tasks_sha256": self.tasks_sha256}
+
+    def digests(self) -> tuple[str, str]:
+        """What a task's file of this run carries; and what it carries if the first release wrote it."""
+        identity = self.identity()
+        first = {name: identity[name] for name in _FIRST_IDENTITY} | {"the tasks": self.tasks_sha256}
+        return digest([identity, self.prompts_sha256]), digest(first)
+
+
+class Saved(msgspec.Struct):
+    """attribution-000000.json."""
+
+    setup_sha256: str
+    task: str
+    question: str
+    expected: list[str]
+    reply: str
+    cut_off: bool
+    correct: bool | None
+    found: dict[str, Any] | None
+    why_not: str | None
+
+
+class AttributionFolder(RunFolder):
+    WHAT, SETUP = "an attribution", "attribution.json"
+    OWN = re.compile(rf"{_PIECE.pattern}|attribution\.csv|report\.html")
+
+    def _read(self) -> dict[str, Any]:
+        return msgspec.to_builtins(read_setup(self.folder))
+
+    def _changes(self, stored: dict[str, Any], wanted: Mapping[str, Any]) -> Changes:
+        if not wanted:
+            return {}
+        then, now = msgspec.convert(stored, Setup), msgspec.convert(wanted, Setup)
+        then.running = then.running or now.running | _typed_flags(then.command)
+        found = changes(then.identity(), now.identity())
+        if not found and then.prompts_sha256 not in (None, now.prompts_sha256):
+            return {"the model's chat template or tokenizer": ""}
+        return found
+
+    def _has_remains(self) -> bool:
+        return bool(self._files(_PIECE))
+
+    def _has_pieces_of_another(self, wanted: dict[str, Any]) -> bool:
+        own = msgspec.convert(wanted, Setup).digests()
+        for path in self._files(_PIECE):
+            with suppress(DamagedFile):
+                if read_json(path, Saved).setup_sha256 not in own:
+                    return True
+        return False
+
+    def _date_in(self, stored: dict[str, Any]) -> str:
+        return stored["date"]
+
+
+def read_setup(folder: Path) -> Setup:
+    setup = read_json(folder / AttributionFolder.SETUP, Setup)
+    if setup.format_version != 1:
+        raise HookscopeError(f"{folder} has format version {setup.format_version}. Upgrade hookscope.")
+    return setup
+
+
+def piece_path(folder: Path, number: int) -> Path:
+    return folder / f"attribution-{number:06d}.json"
+
+
+def _typed_flags(command: str | None) -> dict[str, Any]:
+    """The first release kept these only as a part of the command line."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--max-length", type=int)
+    parser.add_argument("--plan", default="auto")
+    with suppress(ValueError, argparse.ArgumentError):
+        return vars(parser.parse_known_args(shlex.split(command))[0]) if command else {}
+    return {}

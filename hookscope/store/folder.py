@@ -1,0 +1,193 @@
+"""How any run is identified, locked, shared out among processes and resumed."""
+
+import hashlib
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from filelock import FileLock, Timeout
+
+from hookscope.core.errors import HookscopeError, listing
+from hookscope.store.files import PARTIAL, DamagedFile, names_in, write_json
+from hookscope.store.team import Team
+
+START_ANEW = "Choose another folder, or start anew with --overwrite (overwrite=True)."
+LOCK = re.compile(r"\.lock-\d+")
+
+Setup = Mapping[str, Any]  # as JSON holds it
+Changes = dict[str, str]  # each setting that differs, with its old and new value if those say anything
+
+
+class RunFolder(ABC):
+    """Holds a folder for one run: a setup file, which says all that changes the results, and pieces of finished work.
+
+    with SomeKind(path, resume=True) as run:
+        run.start(setup)    # refuses another run, takes the lock, writes the setup
+        for number in run.todo(count, is_done): ...
+    """
+
+    WHAT: ClassVar[str]  # for messages
+    SETUP: ClassVar[str]  # the file's name
+    OWN: ClassVar[re.Pattern[str]]  # all else that is ever written. `--overwrite` removes these files and no others.
+
+    def __init__(
+        self, folder: str | Path, *, overwrite: bool = False, resume: bool = False, team: Team | None = None
+    ) -> None:
+        self.folder, self.team = Path(folder).expanduser(), team or Team()
+        self._overwrite, self._resume = overwrite, resume
+        self._held = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    @abstractmethod
+    def _read(self) -> Any:
+        """The stored setup. Raises DamagedFile."""
+
+    @abstractmethod
+    def _changes(self, stored: Any, wanted: Setup) -> Changes:
+        """`wanted` may be a part of a setup, early on."""
+
+    @abstractmethod
+    def _has_remains(self) -> bool:
+        """For a folder without a readable setup: whether it held a run of this kind."""
+
+    def _has_pieces_of_another(self, wanted: Any) -> bool:
+        """For a folder without a readable setup."""
+        return False
+
+    def _date_in(self, stored: Any) -> str | None:
+        return None
+
+    def _to_store(self, stored: Any, wanted: Any) -> Any:
+        """The setup with which the run goes on. `stored` is None at its first start."""
+        return wanted
+
+    def check(self, wanted: Setup) -> Any:
+        """Refuse, touching nothing, a folder that holds something else. Gives the setup to go on with, or None."""
+        names = [name for name in names_in(self.folder) if not LOCK.fullmatch(name) and not PARTIAL.fullmatch(name)]
+        if not names and self.folder.exists() and not self.folder.is_dir():
+            raise HookscopeError(f"{self.folder} is a file, and a run is a folder. Choose another name.")
+        if names in ([], [".DS_Store"]):
+            return None
+        stored = None
+        with suppress(DamagedFile):
+            stored = self._read() if self.SETUP in names else None
+        if stored is None and not self._has_remains():
+            raise HookscopeError(
+                f"{self.folder} holds something other than {self.WHAT} ({listing(names, 3)}). Choose a new folder."
+            )
+        if self._overwrite:
+            return None
+        if not self._resume:
+            raise self._occupied()
+        if stored is not None:
+            self.refuse(self._changes(stored, wanted))
+        return stored
+
+    def refuse(self, changes: Changes) -> None:
+        if changes:
+            values = "; ".join(f"{name} {values}" for name, values in changes.items() if values)
+            what = f"{', '.join(changes)} changed" + (f" ({values})" if values else "")
+            raise HookscopeError(f"{self.folder} holds a different run: {what}. {START_ANEW}")
+
+    def date(self, wanted: Setup) -> datetime:
+        """The date that chat templates get, in all processes: that of the run to go on with, else now."""
+        stored = self.check(wanted) if self.team.leads else None
+        date = stored and self._date_in(stored)
+        return self.team.agreed(datetime.fromisoformat(date) if date else datetime.now().replace(microsecond=0))
+
+    def start(self, wanted: Any) -> Any:
+        """Take the folder, keeping the pieces of the same run if it has any. Gives the setup that now stands."""
+        if self.team.leads:
+            self.check(wanted)
+            self.lock()
+            setup = self._begin(wanted)
+        self.team.wait()
+        if not self.team.leads:
+            self.lock()
+            self._overwrite = False
+            if (setup := self.check(wanted)) is None:
+                raise HookscopeError(
+                    f"Process {self.team.rank} does not see the run in {self.folder}. Use a folder that all share."
+                )
+        return setup
+
+    def todo(self, count: int, is_done: Callable[[int], bool]) -> list[int]:
+        """The unfinished pieces that fall to this process."""
+        return [number for number in range(count) if self.team.takes(number) and not is_done(number)]
+
+    def lock(self) -> None:
+        """Each process holds its own lock. The first also makes sure that none of an earlier command lives on."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            others = self._files(LOCK) if self.team.leads else []
+            own = self.folder / f".lock-{self.team.rank}"
+            for path in dict.fromkeys([own, *others]):
+                if path.is_symlink() or (path.exists() and not path.is_file()):
+                    raise HookscopeError(f"{path} is a link or a folder, not a lock file. Remove it.")
+                lock = FileLock(path, blocking=False)
+                lock.acquire()
+                if path == own:
+                    self._held.callback(lock.release)
+                else:
+                    lock.release()
+        except Timeout as taken:
+            raise HookscopeError(
+                f"Another command is writing to {self.folder}. Wait for it, or stop it. If none is running, this "
+                f"file system has kept a dead one's lock: remove {taken.lock_file}."
+            ) from None
+        except OSError as error:
+            raise HookscopeError(f"Cannot write to {self.folder}: {error.strerror}. Choose another folder.") from error
+
+    def _begin(self, wanted: Any) -> Any:
+        """With the lock held."""
+        stored = self.check(wanted)  # again: another command may have been first
+        if stored is None and not self._overwrite and self._has_pieces_of_another(wanted):
+            raise HookscopeError(
+                f"{self.folder} has lost its {self.SETUP}, and its other files do not show that this command made "
+                f"them. {START_ANEW}"
+            )
+        for path in self._files(PARTIAL) + (self._files(self.OWN) if self._overwrite else []):
+            path.unlink()
+        setup = self._to_store(stored, wanted)
+        if setup != stored:
+            write_json(self.folder / self.SETUP, setup)
+        return setup
+
+    def _occupied(self) -> HookscopeError:
+        return HookscopeError(f"{self.folder} already holds a run. {START_ANEW}")
+
+    def _files(self, pattern: re.Pattern[str]) -> list[Path]:
+        return [self.folder / name for name in names_in(self.folder) if pattern.fullmatch(name)]
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def changes(stored: Setup, wanted: Setup, may_be_unknown: Collection[str] = ()) -> Changes:
+    """The settings in `wanted` that `stored` has otherwise. Not all releases recorded `may_be_unknown`."""
+    found: Changes = {}
+    for path, then, now in _settings(stored, json.loads(json.dumps(wanted, default=str)), ""):
+        if then != now and not (then is None and path in may_be_unknown):
+            name = re.sub(r"^options |[ _](sha256|xxh3)$", "", path)
+            found[name] = "" if path.endswith(("sha256", "xxh3")) else f"was {then!r:.200}, now {now!r:.200}"
+    return found
+
+
+def _settings(stored: Any, wanted: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
+    """Dicts are groups of settings, but for those whose keys the user chooses."""
+    if isinstance(stored, dict) and isinstance(wanted, dict) and not path.endswith(("sites", "template_args")):
+        for name, value in wanted.items():
+            yield from _settings(stored.get(name), value, f"{path} {name}".strip())
+    else:
+        yield path, stored, wanted

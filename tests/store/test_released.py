@@ -1,0 +1,69 @@
+"""What `17ac4d6` wrote: an attribution, a study of two models and a probe, with the models that made them."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from support import TASKS, read_csv
+
+import hookscope
+
+ATTRIBUTE = [
+    "attribute",
+    "tasks.jsonl",
+    "--model",
+    "tiny-a",
+    "--out",
+    "attribution",
+    "--max-new-tokens",
+    4,
+    "--by-layer",
+]
+STUDY = ["study", "tasks.jsonl", "--out", "models", "--max-new-tokens", 2, "--no-report", "--sites", "resid"]
+STORED = Path(__file__).parents[1] / "data" / "17ac4d6"
+
+
+@pytest.fixture(autouse=True)
+def copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
+
+
+def scores(folder):
+    return {(row["task"], row["text"]): float(row["score"]) for row in read_csv(folder / "attribution.csv")}
+
+
+def test_an_attribution_opens(cli):
+    Path("attribution/attribution.csv").unlink()
+    cli("report", "attribution")
+    assert scores(Path("attribution")) == pytest.approx(scores(STORED / "attribution"))
+
+
+def test_an_unfinished_attribution_resumes_with_its_own_flags_only(cli):
+    Path("attribution/attribution-000001.json").unlink()
+    assert "max_length was None" in cli(*ATTRIBUTE, "--max-length", 500, fails=True)
+    for _ in range(2):
+        cli(*ATTRIBUTE, "--device", "cpu")
+    for kept in "attribution/attribution-000000.json", "attribution/attribution-000002.json":
+        assert Path(kept).read_bytes() == (STORED / kept).read_bytes()
+    assert scores(Path("attribution")) == pytest.approx(scores(STORED / "attribution"), abs=1e-3)
+
+
+def test_a_study_of_several_models_opens():
+    for name, study in hookscope.load_study("models").studies.items():
+        stored = read_csv(STORED / "models" / name / "answers.csv")
+        assert study.answers.logprob.tolist() == pytest.approx([float(row["logprob"]) for row in stored], rel=1e-4)
+    assert name == "tiny-b"
+
+
+def test_an_unfinished_study_of_several_models_resumes(cli):
+    Path("models/tiny-b/answers.json").unlink()
+    assert "tokens was" in cli(*STUDY, "--model", "tiny-b", "--tokens", "mean", fails=True)
+    cli(*STUDY, "--model", "tiny-a", "--model", "tiny-b", "--device", "cpu")
+    shard, answers = "models/tiny-b/shard-000000.safetensors", "models/tiny-b/answers.csv"
+    assert Path(shard).read_bytes() == (STORED / shard).read_bytes()
+    assert [row["answer"] for row in read_csv(Path(answers))] == [row["answer"] for row in read_csv(STORED / answers)]
+
+
+def test_a_probe_opens():
+    acts = hookscope.extract("tiny-a", [task["prompt"] + mark for task in TASKS[:2] for mark in "!?"])
+    assert list(hookscope.load_probe("probe.safetensors").predict(acts)) == ["bang", "query"] * 2
