@@ -2,11 +2,12 @@
 
 import functools
 import hashlib
+import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -28,7 +29,9 @@ from hookscope.model.blocks import Blocks, Stack, find_stack
 from hookscope.model.calls import input_device
 from hookscope.store.activations import Activations, first_non_finite
 from hookscope.store.collector import Collector
+from hookscope.store.growing import GrowingRows, Vectors
 from hookscope.store.manifest import new_manifest
+from hookscope.store.parts import MemoryPart
 from hookscope.store.shards import dtype_name
 from hookscope.store.writer import RunWriter
 
@@ -75,20 +78,22 @@ def capture(
         held.callback(collector.close)  # after an exception too: finished rows reach the disk
         harness.follower.listeners.append(watcher)
         held.callback(harness.follower.listeners.remove, watcher)
-        yield Capture(collector)
-        collector.finish()
+        yield Capture(collector, watcher)
+        if writer:
+            watcher.so_far()  # a run without rows is an error
+            collector.finish()
 
 
 class Capture:
     """What `with hookscope.capture(model) as cap` gives."""
 
-    def __init__(self, collector: Collector) -> None:
-        self._collector = collector
+    def __init__(self, collector: Collector, watcher: "_Watcher") -> None:
+        self._collector, self._watcher = collector, watcher
 
     @property
     def activations(self) -> Activations:
-        """The rows so far."""
-        return self._collector.activations()
+        """The rows so far, with those of a generation that is under way."""
+        return self._watcher.so_far()
 
     def annotate(self, records: Iterable[Record]) -> None:
         """Give columns to the rows of the latest calls: a dict for each row."""
@@ -107,8 +112,16 @@ class _Watcher:
         self._buffers, self._offsets = Buffers(0), np.zeros(1, np.int64)
         self._lengths: list[int] = []
         self._digest = b""
-        self._steps: list[dict[Key, Tensor]] = []
+        self._ids: np.ndarray | None = None  # of the tokens that are being read
+        self._growing, self._generation = GrowingRows(), cast(Generation | None, None)
+        self._lock = threading.Lock()  # a streamer's reader is often another thread
         self._warned: set[str] = set()
+        self._why_none = (
+            "Call the model inside the with block; if it was compiled earlier, call torch.compiler.reset() first."
+        )
+
+    def generation_began(self) -> None:
+        self._why_none = "generate has made no token yet: a streamer's first call brings the prompt. Skip that one."
 
     def pass_began(self, found: Pass) -> Read | None:
         generated = self._tokens.name == "generated"
@@ -125,10 +138,13 @@ class _Watcher:
         self._offsets = slot_offsets(ranges, self._tokens.pooled)
         self._buffers = Buffers(int(self._offsets[-1]))
         wanted = [path[start:stop] for path, (start, stop) in zip(paths, ranges)]
+        self._ids = found.ids.ravel()[np.concatenate(wanted)] if self._tokens.ragged and found.ids is not None else None
+        self._generation = found.generation
         return Read(self._keys, Pick.of(wanted, self._offsets[:-1], self._tokens.pooled), self._buffers)
 
     def _note_prompts(self, found: Pass, paths: list[np.ndarray]) -> None:
-        self._lengths, self._steps = [len(path) for path in paths], []
+        with self._lock:
+            self._lengths, self._growing = [len(path) for path in paths], GrowingRows()
         self._autocast = identity.autocast_dtype(input_device(self._stack))
         ids = b"" if found.ids is None else found.ids.ravel()[np.concatenate(paths)].astype("<i8").tobytes()
         self._digest = hashlib.sha256(ids).digest()
@@ -140,18 +156,36 @@ class _Watcher:
             self._warn("dropout", "The model is in training mode, so dropout makes these states random. Call eval().")
 
     def pass_ended(self) -> None:
-        if self._tokens.name == "generated":
-            self._steps.append(self._buffers.drain())
-        else:
-            self._add(self._buffers.drain(), self._offsets)
+        vectors = Vectors(self._buffers.drain(), self._offsets, self._ids)
+        with self._lock:
+            if self._tokens.name == "generated":
+                self._growing.add(np.arange(len(self._lengths)), vectors)
+            else:
+                self._add(vectors)
 
     def generation_ended(self, generation: Generation, output: Any) -> None:
-        steps, self._steps = self._steps, []
-        if steps:
-            counts = np.minimum(generation.new_tokens(output), len(steps))
-            kept = torch.from_numpy(np.arange(len(steps)) < counts[:, None])  # [rows, steps]
-            tensors = {key: torch.stack([step[key] for step in steps], 1)[kept] for key in steps[0]}
-            self._add(tensors, np.cumsum([0, *counts]))
+        with self._lock:
+            growing, self._growing = self._growing, GrowingRows()
+            if growing.steps:
+                self._add(growing.joined(np.array(generation.new_tokens(output)))[1])
+
+    def so_far(self) -> Activations:
+        with self._lock:
+            if self._growing.steps:
+                rows, vectors = self._growing.joined(self._made_so_far())
+                self._describe(vectors.tensors)
+                part = MemoryPart(vectors.tensors, self._records(rows), vectors.offsets, vectors.ids)
+                return self._collector.activations(part)
+            if not len(self._collector):
+                raise HookscopeError(f"No pass was captured. {self._why_none}")
+            return self._collector.activations()
+
+    def _made_so_far(self) -> np.ndarray | None:
+        """transformers goes on with a batch's finished rows. Each step's input is what the step before it made."""
+        inputs = [step.ids for step in self._growing.steps[1:] if step.ids is not None]
+        if self._generation is None or not inputs or len(self._lengths) == 1:
+            return None
+        return np.array(self._generation.counted(np.column_stack([*inputs, inputs[-1]])))
 
     def _refuse_ambiguous(self, found: Pass, generated: bool) -> None:
         generation = found.generation
@@ -179,9 +213,19 @@ class _Watcher:
             raise HookscopeError(f"Row {row} has no span: spans= holds {len(self._spans)}. Give one for each row.")
         return self._tokens.range_in_prompt(length, checked_span(self._spans[row], length, f"Row {row}"))
 
-    def _add(self, tensors: dict[Key, Tensor], offsets: np.ndarray) -> None:
+    def _add(self, vectors: Vectors) -> None:
         first = len(self._collector)
-        if not first:
+        self._describe(vectors.tensors)
+        self._collector.add(vectors, self._records(range(len(self._lengths))), self._digest)
+        for key, values in vectors.tensors.items():
+            if message := first_non_finite(key, values, np.arange(len(values)), vectors.offsets, first):
+                self._warn("finite", message)
+
+    def _records(self, rows: Iterable[int]) -> list[Record]:
+        return [{f"{PREFIX}row": len(self._collector) + int(n), f"{PREFIX}tokens": self._lengths[n]} for n in rows]
+
+    def _describe(self, tensors: dict[Key, Tensor]) -> None:
+        if not hasattr(self._collector, "manifest"):
             dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors.values()))
             self._collector.manifest = new_manifest(
                 identity.describe(self._stack),
@@ -193,11 +237,6 @@ class _Watcher:
                 autocast=self._autocast,
                 weight_samples=identity.weight_samples(self._stack),
             )
-        records = [{f"{PREFIX}row": first + n, f"{PREFIX}tokens": length} for n, length in enumerate(self._lengths)]
-        self._collector.add(tensors, offsets, records, self._digest)
-        for key, values in tensors.items():
-            if message := first_non_finite(key, values, np.arange(len(values)), offsets, first):
-                self._warn("finite", message)
 
     def _warn(self, kind: str, message: str) -> None:
         if kind not in self._warned:

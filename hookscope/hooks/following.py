@@ -24,6 +24,7 @@ Frame = dict[str, Any]  # the named arguments of a call under way
 
 
 class Listener(Protocol):
+    def generation_began(self) -> None: ...
     def pass_began(self, found: Pass) -> Read | None: ...
     def pass_ended(self) -> None: ...
     def generation_ended(self, generation: Generation, output: Any) -> None: ...
@@ -118,6 +119,8 @@ class Follower:
         if self._generation is not None:  # a wrapper's generate calls the model's
             return run()
         generation = Generation(arguments, getattr(module, "generation_config", None))
+        for listener in self.listeners:
+            listener.generation_began()
         with replaced(self, "_generation", generation):
             output = run()
         for listener in self.listeners:

@@ -53,10 +53,14 @@ class Generation:
         start = sequences.shape[1] - self.steps
         if isinstance(given, Tensor) and not given.is_floating_point():
             start = max(start, given.shape[1]) if given.shape[1] < sequences.shape[1] else start
+        return self.counted(sequences[:, max(start, 0) :])
+
+    def counted(self, made: np.ndarray) -> list[int]:
+        """The same from the new tokens alone, [batch, steps], in which a finished sequence is padded."""
         ends, pad = self.option("eos_token_id"), self.option("pad_token_id")
         ends = [] if ends is None else torch.as_tensor(ends, device="cpu").flatten().tolist()
         counts = []
-        for new in sequences[:, max(start, 0) :]:
+        for new in made:
             ended, unpadded = np.flatnonzero(np.isin(new, ends)), np.flatnonzero(new != pad)
             counts.append(int(ended[0] if len(ended) else unpadded[-1] if len(unpadded) else 0) + 1)
         return counts

@@ -72,6 +72,12 @@ class Activations:
         """Where each row's vectors start, [rows + 1]."""
         return torch.from_numpy(join_offsets(self._parts))
 
+    @cached_property
+    def token_ids(self) -> Tensor | None:
+        """The token at which each vector stands, [vectors], where rows may have several. None where it is not known."""
+        ids = join_ids([part.token_ids() for part in self._parts]) if self.manifest["ragged"] else None
+        return None if ids is None else torch.from_numpy(ids)
+
     def tensor(self, site: str = "resid") -> Tensor:
         """[rows, layers, width], in the stored dtype."""
         check_whole(self)
@@ -248,12 +254,17 @@ def read_vectors(acts: Activations, key: Key, chosen: np.ndarray | None = None) 
 
 
 def write_part(writer: RunWriter, number: int, first_row: int, part: Part) -> None:
-    with writer.shard(number, first_row, part.rows(), part.offsets(), part.ids_sha256) as file:
+    with writer.shard(number, first_row, part.rows(), part.offsets(), part.token_ids(), part.ids_sha256) as file:
         copy_tensors([part], file, writer.manifest)
 
 
 def join_offsets(parts: Sequence[Part]) -> np.ndarray:
     return np.concatenate([[0], *(np.diff(part.offsets()) for part in parts)]).astype(np.int64).cumsum()
+
+
+def join_ids(pieces: Sequence[Any]) -> np.ndarray | None:
+    """None unless all are known."""
+    return None if any(ids is None for ids in pieces) else np.concatenate([np.empty(0, np.int64), *pieces])
 
 
 def first_non_finite(key: Key, values: Tensor, slots: np.ndarray, offsets: np.ndarray, first_row: int) -> str | None:

@@ -9,8 +9,9 @@ from torch import Tensor
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
 from hookscope.core.rows import Record, check_columns
-from hookscope.store.activations import Activations, write_part
+from hookscope.store.activations import Activations, join_ids, write_part
 from hookscope.store.files import write_bytes
+from hookscope.store.growing import Vectors
 from hookscope.store.manifest import Manifest
 from hookscope.store.parts import MemoryPart, Part, ShardPart
 from hookscope.store.shards import SHARD_BYTES, SHARD_ROWS, Shard, encode_rows, vector_bytes
@@ -25,6 +26,7 @@ class Collector:
         self._buffer: dict[Key, Tensor] = {}
         self._records: list[Record] = []
         self._starts = [0]
+        self._token_ids: list[np.ndarray | None] = []
         self._ids = hashlib.sha256()
         self._bounds = [0]  # of the calls that have no columns yet
         self._closed = False
@@ -32,8 +34,8 @@ class Collector:
     def __len__(self) -> int:
         return self._bounds[-1]
 
-    def add(self, tensors: dict[Key, Tensor], offsets: np.ndarray, records: list[Record], digest: bytes) -> None:
-        needed = int(offsets[-1])
+    def add(self, vectors: Vectors, records: list[Record], digest: bytes) -> None:
+        tensors, offsets, needed = vectors.tensors, vectors.offsets, int(vectors.offsets[-1])
         if not self._buffer or self._starts[-1] + needed > len(next(iter(self._buffer.values()))):
             self._flush()
             room = min(SHARD_ROWS * needed // len(records), SHARD_BYTES // vector_bytes(self.manifest))
@@ -50,6 +52,7 @@ class Collector:
             self._buffer[key][used : used + needed] = values
         self._starts += (used + offsets[1:]).tolist()
         self._records += records
+        self._token_ids.append(vectors.ids)
         self._ids.update(digest)
         self._bounds.append(len(self) + len(records))
 
@@ -77,20 +80,14 @@ class Collector:
                 part.entry = part.shard.describe()
         self._bounds = [len(self)]
 
-    def activations(self) -> Activations:
-        if not len(self):
-            raise HookscopeError(
-                "No pass was captured. Call the model inside the with block; if it was compiled earlier, "
-                "call torch.compiler.reset() first."
-            )
+    def activations(self, *under_way: MemoryPart) -> Activations:
         latest = self._open()
         latest.records = list(latest.records)  # later calls must not change what was handed out
-        return Activations(self.manifest, [part for part in (*self._parts, latest) if len(part)])
+        return Activations(self.manifest, [part for part in (*self._parts, latest, *under_way) if len(part)])
 
     def finish(self) -> None:
         """Mark the run on disk as whole."""
         if self._writer:
-            self.activations()
             self._flush()
             self._writer.finish(len(self._parts))
             self.manifest = self._writer.manifest
@@ -101,7 +98,9 @@ class Collector:
 
     def _open(self) -> MemoryPart:
         tensors = {key: values[: self._starts[-1]] for key, values in self._buffer.items()}
-        return MemoryPart(tensors, self._records, np.array(self._starts), self._ids.hexdigest())
+        return MemoryPart(
+            tensors, self._records, np.array(self._starts), join_ids(self._token_ids), self._ids.hexdigest()
+        )
 
     def _flush(self) -> None:
         part = self._open()
@@ -114,3 +113,4 @@ class Collector:
         elif len(part):
             self._parts.append(part)
         self._buffer, self._records, self._starts, self._ids = {}, [], [0], hashlib.sha256()
+        self._token_ids = []

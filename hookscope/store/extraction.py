@@ -149,7 +149,8 @@ class _Extraction:
         with bar(self._options.progress, "Capturing", self._rows.tokens, "tokens") as advance:
             for part in (part for window in self._windows() for part in window):
                 records = [row.record for row in part]
-                parts.append(MemoryPart(self._buffered(part, advance), records, self._offsets(part), ids_digest(part)))
+                tensors = self._buffered(part, advance)
+                parts.append(MemoryPart(tensors, records, self._offsets(part), self._ids(part), ids_digest(part)))
         return Activations(self._manifest, parts)
 
     def on_disk(self, writer: RunWriter) -> None:
@@ -176,10 +177,15 @@ class _Extraction:
     def _offsets(self, rows: list[Row]) -> np.ndarray:
         return slot_offsets([row.wanted for row in rows], self._tokens.pooled)
 
+    def _ids(self, rows: list[Row]) -> np.ndarray | None:
+        return np.concatenate([row.ids[slice(*row.wanted)] for row in rows]) if self._tokens.ragged else None
+
     def _write(self, writer: RunWriter, number: int, window: list[list[Row]], advance: Advance) -> None:
         rows, first = [row for part in window for row in part], 0
         records = [row.record for row in rows]
-        with writer.shard(number, rows[0].number, records, self._offsets(rows), ids_digest(rows)) as file:
+        with writer.shard(
+            number, rows[0].number, records, self._offsets(rows), self._ids(rows), ids_digest(rows)
+        ) as file:
             for part in window:
                 offsets = self._offsets(part)
                 if self._tokens.ragged:

@@ -23,6 +23,7 @@ class MemoryPart:
     tensors: dict[Key, Tensor]
     records: list[Record]
     starts: np.ndarray  # [rows + 1]
+    ids: np.ndarray | None  # [vectors]
     ids_sha256: str = ""
 
     def __len__(self) -> int:
@@ -40,6 +41,9 @@ class MemoryPart:
 
     def offsets(self) -> np.ndarray:
         return self.starts
+
+    def token_ids(self) -> np.ndarray | None:
+        return self.ids
 
     def check_whole(self) -> None:
         pass
@@ -125,6 +129,10 @@ class ShardPart:
     def offsets(self) -> np.ndarray:
         return self._read("offsets", len(self) + 1).numpy() if self.manifest["ragged"] else np.arange(len(self) + 1)
 
+    def token_ids(self) -> np.ndarray | None:
+        """Shards of earlier releases have none."""
+        return self._read("token_ids", self.vectors).numpy() if "token_ids" in self._header.extents else None
+
     @cached_property
     def _header(self) -> Header:
         return self.shard.header()
@@ -162,6 +170,10 @@ class SelectedPart:
 
     def offsets(self) -> np.ndarray:
         return np.concatenate([[0], np.diff(self.whole.offsets())[self.chosen].cumsum()])
+
+    def token_ids(self) -> np.ndarray | None:
+        ids = self.whole.token_ids()
+        return None if ids is None else ids[self.vector_indices]
 
     def check_whole(self) -> None:
         self.whole.check_whole()

@@ -64,9 +64,14 @@ def next_sum(file: Any, size: int) -> str:
 class TensorFile:
     """Writes safetensors piece by piece, which the library cannot: it needs every tensor in memory at once."""
 
-    def __init__(self, file: IO[bytes], manifest: Manifest, offsets: np.ndarray, metadata: dict[str, str]) -> None:
+    def __init__(
+        self, file: IO[bytes], manifest: Manifest, offsets: np.ndarray, ids: np.ndarray | None, metadata: dict[str, str]
+    ) -> None:
+        """Each row's first vector and each vector's token are kept where rows may have several vectors."""
         self._file, self._dtype = file, getattr(torch, manifest["dtype"])
-        shapes = {"offsets": ("int64", [len(offsets)])} if manifest["ragged"] else {}
+        given = {"offsets": offsets, "token_ids": ids} if manifest["ragged"] else {}
+        integers = {name: values for name, values in given.items() if values is not None}
+        shapes = {name: ("int64", [len(values)]) for name, values in integers.items()}
         shapes |= {tensor_name(key): (manifest["dtype"], [int(offsets[-1]), n]) for key, n in widths(manifest).items()}
         self._blank_sums = " ".join(["0" * 16] * len(shapes))
         header: dict[str, Any] = {
@@ -81,8 +86,8 @@ class TensorFile:
         text += b" " * (-len(text) % 8)
         self._header = len(text).to_bytes(8, "little") + text
         file.write(self._header)
-        if manifest["ragged"]:
-            file.write(offsets.astype("<i8").tobytes())
+        for values in integers.values():
+            file.write(values.astype("<i8").tobytes())
 
     def write(self, key: Key, first: int, values: Tensor) -> None:
         """Put `values`, [n, width], at the tensor's rows from `first` on."""

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from hookscope.core.errors import HookscopeError
-from hookscope.store.activations import Activations, copy_tensors, join_offsets, load
+from hookscope.store.activations import Activations, copy_tensors, join_ids, join_offsets, load
 from hookscope.store.files import atomic, make_folder
 from hookscope.store.manifest import NAME, read_manifest
 from hookscope.store.shards import Shard, TensorFile, encode_rows, shards_in
@@ -44,7 +44,8 @@ def export(acts: Activations, path: Path, overwrite: bool) -> Path:
     make_folder(path.parent)
     about = {name: value for name, value in acts.manifest.items() if name != "shards"}
     with atomic(path) as file, atomic(rows_path) as rows:
-        tensors = TensorFile(file, acts.manifest, join_offsets(acts._parts), {"manifest": json.dumps(about)})
+        ids = join_ids([part.token_ids() for part in acts._parts])
+        tensors = TensorFile(file, acts.manifest, join_offsets(acts._parts), ids, {"manifest": json.dumps(about)})
         copy_tensors(acts._parts, tensors, acts.manifest)
         tensors.seal()
         for part in acts._parts:

@@ -23,7 +23,7 @@ class RunWriter(RunFolder):
 
     with RunWriter(folder) as writer:
         writer.start(manifest)
-        with writer.shard(0, 0, rows, offsets, ids_sha256) as file: ...
+        with writer.shard(0, 0, rows, offsets, ids, ids_sha256) as file: ...
         writer.finish(1)
     """
 
@@ -105,14 +105,20 @@ class RunWriter(RunFolder):
 
     @contextmanager
     def shard(
-        self, number: int, first_row: int, rows: list[Record], offsets: np.ndarray, ids_sha256: str
+        self,
+        number: int,
+        first_row: int,
+        rows: list[Record],
+        offsets: np.ndarray,
+        ids: np.ndarray | None,
+        ids_sha256: str,
     ) -> Iterator[TensorFile]:
         """The shard appears last, so it never exists without its rows."""
         shard = Shard(self.folder, number)
         counts = {"first_row": str(first_row), "rows": str(len(rows)), "vectors": str(offsets[-1])}
         sums = {"ids_sha256": ids_sha256, "run_sha256": self._identity}
         with atomic(shard.path) as file:
-            tensors = TensorFile(file, self.manifest, offsets, counts | sums)
+            tensors = TensorFile(file, self.manifest, offsets, ids, counts | sums)
             yield tensors
             tensors.seal()
             write_bytes(shard.rows_path, encode_rows(rows))

@@ -1,6 +1,7 @@
 import gc
 import warnings
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -159,6 +160,29 @@ def test_each_generated_token(model, cache):
     expected = [states_of(model, prompt + ids)[len(prompt) - 1 : -1] for prompt, ids in zip(PROMPTS, new)]
     assert cap.activations.offsets.diff().tolist() == [len(ids) for ids in new] != [5] * 3
     assert worst(cap.activations.tensor(), torch.cat(expected)) < EXACT
+    assert cap.activations.token_ids.tolist() == [n for one, ids in zip(PROMPTS, new) for n in [one[-1], *ids[:-1]]]
+
+
+def test_a_streamer_reads_the_rows_so_far(model):
+    batch, seen = padded(PROMPTS[:3], "left"), []
+    end = int(model.generate(**batch, max_new_tokens=2)[0, -1])
+
+    def put(tokens):
+        if tokens.ndim == 1:
+            seen.append(cap.activations)
+        elif not seen:
+            with pytest.raises(HookscopeError, match="first call brings the prompt"):
+                len(cap.activations)
+
+    with hookscope.capture(model, tokens="generated") as cap:
+        for _ in range(2):
+            model.generate(**batch, max_new_tokens=4, eos_token_id=end, streamer=SimpleNamespace(put=put, end=list))
+    rows = cap.activations.tensor().split(cap.activations.offsets.diff().tolist())
+    assert [len(row) for row in rows] == [1, 4, 4] * 2 and len(seen) == 8
+    for step, acts in enumerate(seen):
+        earlier = 3 * (step // 4)
+        assert acts.tensor().equal(torch.cat([*rows[:earlier], *(row[: step % 4 + 1] for row in rows[:3])]))
+        assert acts.rows == cap.activations.rows[: earlier + 3]
 
 
 def test_a_square_mask(model):
