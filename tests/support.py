@@ -207,6 +207,18 @@ def changed(module, start, stop, change):
         yield
 
 
+def changed_input(module, start, stop, change):
+    """The same for a module's input, which may be [tokens, width]."""
+
+    def hook(_module, args):
+        state = args[0].clone()
+        flat = state.view(-1, state.shape[-1])
+        flat[start:stop] = change(flat[start:stop])
+        return state, *args[1:]
+
+    return module.register_forward_pre_hook(hook)
+
+
 @contextmanager
 def blinded(model, span, since, blocks=None):
     """Plain hooks that close entries of the 4-D mask of one unpadded prompt. The model must use eager attention."""

@@ -22,6 +22,7 @@ from hookscope.core.sites import SiteNames
 from hookscope.hooks import pitfalls
 from hookscope.hooks.harness import Harness
 from hookscope.hooks.passes import Generation, Pass
+from hookscope.hooks.readiness import prepare_reads
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers, Read
 from hookscope.model import identity
@@ -74,14 +75,14 @@ def capture(
         collector = Collector(rows, writer)
         watcher = _Watcher(stack, chosen, choice, spans, collector)
         harness = held.enter_context(Harness.on(stack))
-        harness.taps.prepare_sites(chosen)
+        prepare_reads(harness, chosen.targets)
         held.callback(collector.close)  # after an exception too: finished rows reach the disk
-        harness.follower.listeners.append(watcher)
-        held.callback(harness.follower.listeners.remove, watcher)
-        yield Capture(collector, watcher)
-        if writer:
-            watcher.so_far()  # a run without rows is an error
-            collector.finish()
+        with harness.follower.listeners.holding(watcher):
+            yield Capture(collector, watcher)
+        with harness.turns.turn():  # a worker's pass may be under way
+            if writer:
+                watcher.so_far()  # a run without rows is an error
+                collector.finish()
 
 
 class Capture:

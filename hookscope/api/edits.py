@@ -1,7 +1,7 @@
-"""`steer`, `patch` and `knock_out`: context managers that change what a model computes."""
+"""`steer`, `patch`, `edit` and `knock_out`: context managers that change what a model computes."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,13 @@ from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, resolve_layer, resolve_layers
 from hookscope.core.positions import EDITABLE, Span, Tokens, is_pair
-from hookscope.core.sites import BRANCHES
+from hookscope.core.sites import ATTENTION, BRANCHES, FINAL, RESID, Site
+from hookscope.hooks.edits import FunctionEdit, StateEdit
 from hookscope.hooks.harness import Harness
-from hookscope.hooks.interventions import Intervention, KnockOut, StateEdit
+from hookscope.hooks.interventions import Intervention
+from hookscope.hooks.knockouts import KnockOut
 from hookscope.hooks.readiness import prepare
+from hookscope.hooks.sites import Sites
 from hookscope.model.blocks import Blocks, Stack, find_stack
 
 Spans = Iterable[Span] | Span | None
@@ -40,11 +43,11 @@ def steer(
 
     `vector` is [hidden], or [rows, hidden]. `tokens` is "all" (generated ones too), "last" (of the prompt), "last:N",
     "from-last" (that token and all after it), or "span" or "span-last" with `spans`.
-    `site` is "resid", "attn" or "mlp".
+    `site` is any that `extract` reads but "attention", and `vector` has its width.
     """
     stack = find_stack(model, blocks)
-    target = edit_target(stack, layer, tokens, spans, site)
-    return intervening(stack, StateEdit(operation="add", scale=float(scale), **target, **_vectors(vector)))
+    targets = edit_targets(stack, layer, tokens, spans, site)
+    return _with_vectors(stack, targets, vector, operation="add", scale=float(scale))
 
 
 @public
@@ -66,8 +69,34 @@ def patch(
     `state` is [hidden], [rows, hidden], or a list with a [tokens, hidden] for each row. The rest is as for `steer`.
     """
     stack = find_stack(model, blocks)
-    target = edit_target(stack, layer, tokens, spans, site)
-    return intervening(stack, StateEdit(operation="replace", **target, **_vectors(state)))
+    return _with_vectors(stack, edit_targets(stack, layer, tokens, spans, site), state, operation="replace")
+
+
+@public
+def edit(
+    model: nn.Module,
+    function: Callable[[Tensor], Tensor],
+    layer: int | None = None,
+    site: str = "resid",
+    tokens: str = "all",
+    *,
+    spans: Spans = None,
+    blocks: Blocks = None,
+) -> AbstractContextManager[None]:
+    """Replace a site's value at `layer` by what your own function makes of it.
+
+        with hookscope.edit(model, lambda states: states.clamp(-5, 5), layer=12):
+            scores = hookscope.score(model, prompts, answers)
+
+    `function` gets the chosen tokens' states, [tokens, width], and returns their replacement. It must treat each token
+    by itself: one call may hold tokens of many rows, or a part of one. A glob without `layer` is edited wherever it
+    matches. The rest is as for `steer`.
+    """
+    stack = find_stack(model, blocks)
+    if not callable(function):
+        raise HookscopeError(f"edit takes a function from states to states, not {function!r:.60}. For a vector: patch.")
+    targets = edit_targets(stack, layer, tokens, spans, site)
+    return intervening(stack, [FunctionEdit(function=function, **target) for target in targets])
 
 
 @public
@@ -96,31 +125,44 @@ def knock_out(
     given = np.asarray(list(since) if isinstance(since, Iterable) else since)
     if since is not None and (given.dtype.kind not in "iu" or given.ndim > 1 or (given < 0).any()):
         raise HookscopeError(f"since= is a token's position from 0 on, or one for each row, not {since!r:.80}.")
-    return intervening(stack, KnockOut(spans=_spans(spans), layers=chosen, since=given.tolist()))
+    return intervening(stack, [KnockOut(spans=_spans(spans), layers=chosen, since=given.tolist())])
 
 
 @contextmanager
-def intervening(stack: Stack, intervention: Intervention) -> Iterator[None]:
-    with Harness.on(stack) as harness:
-        prepare(harness, stack, [intervention])
-        layers = intervention.layers if isinstance(intervention, KnockOut) else [intervention.layer]  # type: ignore[attr-defined]
-        with harness.follower.refuse_stray_calls(stack.blocks[max(layers[0] - 1, 0)]):
-            harness.interventions.append(intervention)
-            try:
-                yield
-            finally:
-                harness.interventions.remove(intervention)
+def intervening(stack: Stack, interventions: Sequence[Intervention]) -> Iterator[None]:
+    with Harness.on(stack) as harness, ExitStack() as entered:
+        with harness.turns.turn():
+            prepare(harness, stack, interventions)
+            for one in interventions:
+                harness.follower.refuse_stray_calls(stack.blocks[min(one.first_block, stack.depth - 1)])
+        for one in interventions:
+            entered.enter_context(harness.follower.interventions.holding(one))
+        yield
 
 
-def edit_target(stack: Stack, layer: int, tokens: str, spans: Spans, site: str) -> dict[str, Any]:
-    """The checked arguments that say where an edit acts."""
-    choice, layer = Tokens.parse(tokens, EDITABLE), resolve_layer(layer, stack.depth)
+def edit_targets(stack: Stack, layer: int | None, tokens: str, spans: Spans, site: str) -> list[dict[str, Any]]:
+    """The checked arguments of an `Edit` that say where it acts, for each module that the site has at this layer."""
+    choice, site = Tokens.parse(tokens, EDITABLE), Site(site)
     choice.check_spans(spans is not None)
-    if site not in ("resid", *BRANCHES):
-        raise HookscopeError(f"An edit acts on the site 'resid', 'attn' or 'mlp', not {site!r}.")
-    if site != "resid" and layer == 0:
-        raise HookscopeError(f"The site {site!r} has no value at layer 0. Block k makes layer k.")
-    return {"layer": layer, "tokens": choice, "spans": _spans(spans), "site": site}
+    if site == ATTENTION:
+        raise HookscopeError("The site 'attention' can only be read. hookscope.knock_out changes attention.")
+    if layer is None and not site.glob and site != FINAL:
+        raise HookscopeError(f"An edit of the site {site!r} needs layer=, from 0 to {stack.depth}.")
+    layers = None if layer is None else [resolve_layer(layer, stack.depth)]
+    targets = Sites(stack, [site], layers).targets
+    if layers and (other := next((key for key in targets if key[1] != layers[0]), None)):
+        raise HookscopeError(f"The site {other[0]!r} is at layer {other[1]}, not {layers[0]}. Give layer={other[1]}.")
+    shared = {"tokens": choice, "spans": _spans(spans)}
+    return [shared | {"site": name, "layer": number, "module": module} for (name, number), module in targets.items()]
+
+
+def _with_vectors(stack: Stack, targets: list[dict[str, Any]], given: Any, **how: Any) -> AbstractContextManager[None]:
+    edits = [StateEdit(**target, **_vectors(given), **how) for target in targets]
+    hidden = getattr(stack.config, "hidden_size", None)
+    # A stream may be several times as wide, and then a pass will tell.
+    if hidden and edits[0].site in (RESID, *BRANCHES) and edits[0].values.shape[-1] % hidden:
+        edits[0].check_width(hidden)
+    return intervening(stack, edits)
 
 
 def _spans(spans: Any) -> Span | list[Span] | None:

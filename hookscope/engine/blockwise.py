@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hookscope.core.memory import Heap, release_freed
 from hookscope.core.positions import Pick
-from hookscope.core.sites import ATTENTION
+from hookscope.core.sites import ATTENTION, FINAL, RESID
 from hookscope.engine.bypass import Bypass
 from hookscope.engine.job import HookedModel, Job, Unsupported
 from hookscope.engine.linear import fastest_linear
@@ -26,9 +26,13 @@ from hookscope.model.blocks import stream_out, with_stream_in
 from hookscope.model.calls import Stop
 from hookscope.model.compat import RecurrentState
 
-NOT_ONCE = "its last block does not call transformers' attention interface exactly once"
 # How far the heap may grow before freed pages are released, in multiples of a chunk's part of the stream.
 _SLACK_NARROW, _SLACK_WIDE = 8, 16
+
+
+class NotOnce(Unsupported):
+    def __init__(self) -> None:
+        super().__init__("its last block does not call transformers' attention interface exactly once")
 
 
 @dataclass(frozen=True)
@@ -126,12 +130,12 @@ class Blockwise:
 
     def _arrive(self, layer: int, chunks: list[Chunk]) -> None:
         """The stream has reached `layer`: edit it and read it."""
-        key, final = ("resid", layer), ("final", layer)
+        key, final = (RESID, layer), (FINAL, layer)
         for chunk in chunks:
             if len(chunk.pick) or chunk.edits:
                 step = Step((1, len(chunk)), [Read(self._sites.keys, chunk.pick, self._job.readout.sink)], chunk.edits)
                 state = self._stream[None, chunk.start : chunk.start + len(chunk)]
-                if (edited := step.visit(key, state)) is not state:
+                if (edited := step.visit([key], state)) is not state:
                     state.copy_(edited)
                 if final in self._sites.keys and self._traits.final_norm is not None and len(chunk.pick):
                     step.record(final, self._traits.final_norm(state.clone()))
@@ -168,7 +172,7 @@ class Blockwise:
 
             with suppress(Stop):
                 self._call(n, stage, chunk, attend_and_stop, reading=False)
-                raise Unsupported(NOT_ONCE)
+                raise NotOnce
             self._advance(stage, chunk)
         for chunk, output in zip(wanted_chunks, torch.cat(attended).split(list(map(len, wanted_chunks)))):
             self._write(chunk, self._call(n, stage, chunk, _Replay(output)))
@@ -176,9 +180,9 @@ class Blockwise:
     def _call(self, n: int, stage: Stage, chunk: Chunk, attend: Handler, reading: bool = True) -> Tensor:
         """Block n on one chunk. The stream itself is edited and read in `_arrive`; the hooks serve the other sites."""
         model, block = self._model, self._model.stack.blocks[n]
-        keys = [key for key in self._sites.hooked if key[1] == n + 1 and key[0] not in ("resid", "final")]
+        keys = [key for key in self._sites.hooked if key[1] == n + 1 and key[0] not in (RESID, FINAL)]
         reads = [Read(keys, chunk.pick, self._job.readout.sink)] if keys and reading else []
-        step = Step((1, len(chunk)), reads, [placed for placed in chunk.edits if placed.edit.site != "resid"])
+        step = Step((1, len(chunk)), reads, [placed for placed in chunk.edits if placed.key[0] != RESID])
         state = self._stream.index_select(0, chunk.tokens.on(self._stream.device))  # a copy: a block may write into it
         args, kwargs = with_stream_in(*chunk.arguments[n], state[None])
         with (
@@ -245,5 +249,5 @@ class _Replay:
 
     def __call__(self, _call: AttentionCall) -> Tensor:
         if not self._outputs:
-            raise Unsupported(NOT_ONCE)
+            raise NotOnce
         return self._outputs.pop()

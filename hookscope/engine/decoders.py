@@ -20,7 +20,8 @@ from hookscope.engine.linear import fastest_linear
 from hookscope.engine.mixers import kernels
 from hookscope.engine.mixers.recurrent import RecurrentModule, map_token_tensors
 from hookscope.engine.mixers.routing import AttentionCall, attention_routed, handled_by, positions_as_cache
-from hookscope.hooks.interventions import Intervention, PlacedKnockOut, place_all
+from hookscope.hooks.interventions import Intervention, place_all
+from hookscope.hooks.placed import PlacedKnockOut
 from hookscope.hooks.step import Step, first_output
 from hookscope.model import compat
 from hookscope.model.blocks import with_stream_out
@@ -127,7 +128,7 @@ class TreeDecoder:
         self,
         caches: Iterator[_Cache],
         positions: Indices,
-        knock_outs: list[PlacedKnockOut],
+        knock_outs: Sequence[PlacedKnockOut],
         masks: dict[Any, Tensor],
         call: AttentionCall,
     ) -> Tensor:
@@ -217,7 +218,8 @@ class CacheDecoder:
             for n, row in enumerate(self._rows)
         ]
         positions = None if self._real.all() else (self._real.cumsum(1) - 1).clip(0)[:, cached:]
-        more = {"logits_to_keep": 1} if Argument(model.stack.model.forward, ["logits_to_keep"]).exists else {}
+        can_trim = Argument(model.stack.model.forward, ["logits_to_keep"]).exists
+        more = {"logits_to_keep": 1} if can_trim and not self._engine.edits_after_blocks else {}
         with model.taps.during(Step.over_batch(self._real, cached, placements, self._interventions)):
             ids = self._ids[:, cached:]
             output = run_model(model.stack, ids, self._real, positions, use_cache=True, **self._cache, **more)

@@ -11,16 +11,18 @@ from torch import Tensor, nn
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
+from hookscope.core.overrides import hooked
 from hookscope.core.positions import slot_offsets
 from hookscope.core.rows import Row
+from hookscope.core.sites import FINAL, RESID
 from hookscope.engine.blockwise import Blockwise, Prefill
 from hookscope.engine.job import Advance, HookedModel, Job, Readout, Unsupported, no_progress
 from hookscope.engine.padded import run_padded
-from hookscope.engine.proof import BLOCK_WISE, Proof, mismatch, prove, sample_rows
+from hookscope.engine.proof import BLOCK_WISE, PADDED, Proof, mismatch, prove, sample_rows
 from hookscope.engine.stages import Sizes
 from hookscope.engine.tree import split_by_size
 from hookscope.hooks import readiness
-from hookscope.hooks.harness import Harness
+from hookscope.hooks.harness import Harness, active_interventions
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers, first_output
@@ -45,9 +47,13 @@ class Engine:
 
     def __init__(self, harness: Harness, stack: Stack, plan: str, sizes: Sizes) -> None:
         self.model = HookedModel(stack, ModelSpec.of(stack), harness.taps)
-        self._stream_end = Sites(stack, "resid", [-1])
+        self._stream_end = Sites(stack, RESID, [-1])
         self._harness, self._plan, self._sizes = harness, plan, sizes
         self._facts = _facts_about(stack)
+        self._why_padded = "it was asked for" if plan == PADDED else None
+        edited = {key: name for one in active_interventions(stack) for key, name in one.targets.items()}
+        self._edited = Sites.of(stack, {key: name for key, name in edited.items() if name or key[0] == FINAL})
+        self._why_padded = self._why_padded or self._against_edits()
 
     @classmethod
     @contextmanager
@@ -60,18 +66,30 @@ class Engine:
 
     def remembered(self, question: Hashable, find_out: Callable[[], T]) -> T:
         """Found out once, for as long as the model stays as it is."""
-        key = self._plan == "padded", question
+        key = self._why_padded, self.edits_after_blocks, question
         if key not in self._facts:
             self.reset_rope()
             self._facts[key] = find_out()
         return self._facts[key]
 
     def proof(self, sites: Sites) -> Proof:
-        self.model.taps.prepare_sites(sites)
-        proof = self.remembered(tuple(sites.keys), lambda: prove(self.model, sites, self._plan == "padded"))
+        readiness.prepare_reads(self._harness, sites.targets)
+        proof = self.remembered(tuple(sites.keys), lambda: prove(self.model, sites, self._why_padded))
         if self._plan == BLOCK_WISE and proof.plan != BLOCK_WISE:
             raise HookscopeError(f"This model cannot take the block-wise plan: {proof.reason}. Use plan auto.")
         return proof
+
+    @cached_property
+    def edits_after_blocks(self) -> bool:
+        """Whether the calling code has entered an edit between the last block and the logits."""
+        return self._edited.after_blocks
+
+    def _against_edits(self) -> str | None:
+        """The block-wise plan can edit a glob's module if it can read it."""
+        if self.edits_after_blocks:
+            return "an edit lies outside the blocks"
+        proof = self.proof(self._edited) if self._edited.keys else None
+        return proof.reason if proof and proof.plan != BLOCK_WISE else None
 
     def prepare(self, interventions: Sequence[Intervention]) -> None:
         """Raises where the model cannot honour one."""
@@ -120,6 +138,8 @@ class Engine:
         """The cheapest that is right. Where logits draw on earlier blocks too, it starts after the projection."""
         stack, vocabulary = self.model.stack, self.model.spec.vocabulary
         heads = [Head(stack, vocabulary, self.proof(self._stream_end).traits.block_returns), Head(stack, vocabulary)]
+        if self.edits_after_blocks:  # which only the model's own forward applies
+            heads.clear()
         if (projection := getattr(stack.model, "get_output_embeddings", lambda: None)()) is not None:
             heads.append(Head(stack, vocabulary, entry=projection))
         return heads[self.remembered("head", lambda: self._first_right_head(heads))]
@@ -139,18 +159,19 @@ class Engine:
                 "there is no lens and no causal test for it."
             )
 
-    def signature(self, layer: int) -> list[float]:
+    def signature(self, layer: int, interventions: Sequence[Intervention] = ()) -> list[float]:
         """A few numbers that change when the model's behaviour up to `layer` does, whatever the cause."""
-        sites, buffers = Sites(self.model.stack, "resid", [layer]), Buffers(1)
+        sites, buffers = Sites(self.model.stack, RESID, [layer]), Buffers(1)
+        stand_ins = [stand_in for one in interventions if (stand_in := one.stand_in())]
         self.reset_rope()
-        run_padded(self.model, Job.of(sample_rows(self.model)[:1], Readout(sites, buffers)), 1)
+        run_padded(self.model, Job.of(sample_rows(self.model)[:1], Readout(sites, buffers), stand_ins), 1)
         state = buffers.drain()[sites.keys[0]][0].double().nan_to_num(0, 0, 0).numpy()
         return [float(f"{value:.6g}") for value in np.random.default_rng(0).standard_normal((16, len(state))) @ state]
 
     def reset_rope(self) -> None:
         """Rotary tables that grew for a long row stay so, until a short one comes."""
         if self.model.spec.rope_threshold:
-            readout = Readout(Sites(self.model.stack, "resid", [1]), Buffers(1))
+            readout = Readout(Sites(self.model.stack, RESID, [1]), Buffers(1))
             run_padded(self.model, Job.of([Row.of(0, [0])], readout), 1)
 
     def _run(self, job: Job, proof: Proof) -> None:
@@ -197,7 +218,7 @@ class Engine:
 
         with ExitStack() as hooks:
             for head in heads:
-                hooks.enter_context(head.entry.register_forward_hook(keep))
+                hooks.enter_context(hooked(head.entry.register_forward_hook(keep)))
             expected = logits_in(run_model(self.model.stack, row.ids[None]))
         if expected is None or expected.shape[2] < (self.model.spec.vocabulary or 0) // 2:
             raise no_head(self.model.stack)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import numpy as np
 from torch import Tensor
 
+from hookscope.core.overrides import hooked
 from hookscope.core.positions import Pick
 from hookscope.core.sites import ATTENTION
 from hookscope.engine.job import HookedModel, Job, Unsupported
@@ -81,7 +82,7 @@ def _run_with_own_attention(model: HookedModel, job: Job) -> None:
     step = Step((1, len(tree)), [Read(sites.hooked, pick, sink)], edits)
     with ExitStack() as undo:
         for block in model.stack.blocks:
-            undo.enter_context(block.register_forward_pre_hook(on_block))
+            undo.enter_context(hooked(block.register_forward_pre_hook(on_block)))
         with attention_routed(model), handled_by(model, attend), model.taps.during(step):
             run_model(model.stack, tree.ids[None], logits_to_keep=1)
     step.require_filled()

@@ -15,8 +15,10 @@ from torch import Tensor, nn
 
 from hookscope.core.errors import HookscopeError, HookscopeWarning, first_line
 from hookscope.core.layers import Key
+from hookscope.core.overrides import hooked
 from hookscope.core.rows import Row
-from hookscope.engine.blockwise import NOT_ONCE, Blockwise, Traits
+from hookscope.core.sites import RESID
+from hookscope.engine.blockwise import Blockwise, NotOnce, Traits
 from hookscope.engine.job import HookedModel, Job, Readout, Unsupported
 from hookscope.engine.padded import run_padded
 from hookscope.engine.stages import Sizes
@@ -47,8 +49,8 @@ class Proof:
     hooks_itself: bool = False  # whether the model's forward installs hooks, which may depend on the whole prompt
 
 
-def prove(model: HookedModel, sites: Sites, padded_only: bool) -> Proof:
-    """The best plan that gives these sites as each row alone does."""
+def prove(model: HookedModel, sites: Sites, why_padded: str | None = None) -> Proof:
+    """The best plan that gives these sites as each row alone does. `why_padded` rules out the block-wise one."""
     reference_sites = _without_attention(sites)
     rows = sample_rows(model)
     if not sites.attention_layers:  # which is a site of the last token alone
@@ -73,12 +75,18 @@ def prove(model: HookedModel, sites: Sites, padded_only: bool) -> Proof:
             raise HookscopeError("No block at the chosen layers has attention, so the site 'attention' has no value.")
         return Proof(plan, reason, traits, widths, dtype, hooks_itself=hooks_itself, **more)
 
-    reason = "it was asked for" if padded_only else _obstacle(model, sites, hooks_itself)
-    if reason is None:
-        reason = objection(lambda job: Blockwise(model, traits, job, SMALL, doubting=True).run())
-        if reason == NOT_ONCE:
+    def block_wise(job: Job) -> None:
+        nonlocal traits
+        try:
+            Blockwise(model, traits, job, SMALL, doubting=True).run()
+        except NotOnce:
             traits = replace(traits, attend_once=False)
-            reason = objection(lambda job: Blockwise(model, traits, job, SMALL, doubting=True).run())
+            job.readout.sink.clear()
+            Blockwise(model, traits, job, SMALL, doubting=True).run()
+        except HookscopeError as error:  # which the plain forward did not meet
+            raise Unsupported("a site's module does not run once on each chunk of a tree") from error
+
+    reason = why_padded or _obstacle(model, sites, hooks_itself) or objection(block_wise)
     if reason is None:
         return proof(BLOCK_WISE, "it matched the plain forward on a test input")
     against_batches = objection(lambda job: run_padded(model, job, 1000))
@@ -152,7 +160,7 @@ def _without_attention(sites: Sites) -> Sites:
     """The plain forward does not give attention's shares. The stream after the deepest block vouches for them."""
     plain = copy.copy(sites)
     if sites.attention_layers:
-        plain.keys = list(dict.fromkeys([*sites.hooked, ("resid", sites.deepest)]))
+        plain.keys = list(dict.fromkeys([*sites.hooked, (RESID, sites.deepest)]))
     return plain
 
 
@@ -173,8 +181,8 @@ def _run_alone(model: HookedModel, rows: list[Row], sites: Sites) -> tuple[State
 
     with ExitStack() as hooks:
         for block in stack.blocks:
-            hooks.enter_context(block.register_forward_pre_hook(note_arguments, with_kwargs=True))
-            hooks.enter_context(block.register_forward_hook(note_return, prepend=True))
+            hooks.enter_context(hooked(block.register_forward_pre_hook(note_arguments, with_kwargs=True)))
+            hooks.enter_context(hooked(block.register_forward_hook(note_return, prepend=True)))
         try:
             alone = _states(rows, sites, lambda job: run_padded(model, job, 1))
         except (TypeError, ValueError, AttributeError) as error:

@@ -15,7 +15,8 @@ from hookscope.engine.bypass import BlockArguments
 from hookscope.engine.job import Job
 from hookscope.engine.mixers.attention import SpanReads
 from hookscope.engine.tree import Tree
-from hookscope.hooks.interventions import KnockOut, PlacedEdit, StateEdit, place_all
+from hookscope.hooks.interventions import place_all
+from hookscope.hooks.placed import PlacedEdit
 
 
 @dataclass
@@ -53,12 +54,7 @@ class Stage:
         self.pick = job.pick(tree.paths)
         self.wanted = np.unique(self.pick.index)
 
-        # An edit inside the block that leaves this stage's last layer is named by the layer after it.
-        acting = [
-            one
-            for one in job.interventions
-            if isinstance(one, KnockOut) or (isinstance(one, StateEdit) and one.layer - (one.site != "resid") in layers)
-        ]
+        acting = [one for one in job.interventions if one.acts_in(layers)]
         self.edits, self.knock_outs = place_all(acting, job.placements(tree.paths) if acting else [], len(tree))
         self.span_reads = span_reads(job, self.pick)
 

@@ -10,7 +10,8 @@ from hookscope.core.rows import Row
 from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import score_rows
 from hookscope.explain.question import Question
-from hookscope.hooks.interventions import Intervention, KnockOut
+from hookscope.hooks.interventions import Intervention
+from hookscope.hooks.knockouts import KnockOut
 
 
 @dataclass(frozen=True)

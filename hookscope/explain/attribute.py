@@ -21,7 +21,7 @@ from hookscope.explain.ablations import Ablation, Ablations
 from hookscope.explain.question import Question
 from hookscope.explain.result import Attribution
 from hookscope.hooks.harness import active_interventions
-from hookscope.hooks.interventions import KnockOut, StateEdit
+from hookscope.hooks.knockouts import KnockOut
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, Source
 from hookscope.text.chats import has_template
@@ -92,7 +92,7 @@ class Explainer:
         self._new_tokens, self._system = max_new_tokens, system
         self._chat = has_template(source.tokenizer) if chat is None else chat
         self._interventions = active_interventions(source.outline)
-        if not all(isinstance(one, StateEdit) and one.spans is None and not one.per_row for one in self._interventions):
+        if not all(one.serves_any_prompt for one in self._interventions):
             raise HookscopeError(
                 "attribute runs many prompts of its own, which an edit with spans or with a vector for each row "
                 "cannot follow. Call it outside that block."

@@ -18,8 +18,8 @@ from hookscope.core.rows import Row
 from hookscope.core.sites import BRANCHES
 from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import score_rows
+from hookscope.hooks.edits import StateEdit
 from hookscope.hooks.harness import active_interventions
-from hookscope.hooks.interventions import StateEdit
 from hookscope.hooks.sites import Sites
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, Source

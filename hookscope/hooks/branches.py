@@ -14,17 +14,22 @@ from hookscope.core.errors import HookscopeError
 class BranchSearch:
     """One run of a block, watched. All tensors are [tokens, hidden]."""
 
+    block: nn.Module
     block_input: Tensor
-    outputs: dict[str, Tensor] = field(default_factory=dict)  # of the block's children
+    outputs: dict[nn.Module, Tensor] = field(default_factory=dict)  # of the block's children
 
-    def finish(self, layer: int, block: nn.Module, block_output: Tensor, sample: list[int]) -> tuple[str, str]:
-        """The names of the two children whose outputs, added to the input, give the output at the sampled tokens.
+    def note(self, module: nn.Module, output: Tensor | None) -> None:
+        if output is not None and output.shape == self.block_input.shape and module in self.block.children():
+            self.outputs[module] = output.clone()
+
+    def finish(self, layer: int, block_output: Tensor, sample: list[int]) -> tuple[nn.Module, nn.Module]:
+        """The two children whose outputs, added to the input, give the output at the sampled tokens.
 
         Going by the numbers finds the norm where a family norms a branch, and nothing where it scales one.
         """
         device = block_output.device
         start, end = self.block_input[sample].to(device), block_output[sample]
-        parts = {name: value[sample].to(device) for name, value in self.outputs.items()}
+        parts = {child: value[sample].to(device) for child, value in self.outputs.items()}
         errors = {
             (a, b): float(((start + parts[a] + parts[b]) - end).float().norm())
             for a, b in itertools.combinations(parts, 2)
@@ -33,9 +38,9 @@ class BranchSearch:
         rounding = 2 * torch.finfo(end.dtype).eps * float(end.float().norm())
         if best is None or errors[best] > rounding:
             raise HookscopeError(
-                f"Block {layer} ({type(block).__name__}) does not add two of its modules' outputs to the stream as "
-                "they are, so it has no sites 'attn' and 'mlp'. Name a module by glob instead."
+                f"Block {layer} ({type(self.block).__name__}) does not add two of its modules' outputs to the stream "
+                "as they are, so it has no sites 'attn' and 'mlp'. Name a module by glob instead."
             )
-        first, second = best
-        mlp_ran_first = "mlp" in first and re.search("attn|attention", second)
+        (first, second), names = best, {child: name for name, child in self.block.named_children()}
+        mlp_ran_first = "mlp" in names[first] and re.search("attn|attention", names[second])
         return (second, first) if mlp_ran_first else best

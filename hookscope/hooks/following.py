@@ -2,22 +2,24 @@
 
 import functools
 import inspect
-import threading
+import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from hookscope.core.errors import HookscopeError
-from hookscope.core.overrides import replaced
+from hookscope.core.errors import HookscopeError, HookscopeWarning
+from hookscope.core.overrides import Ledger, replaced
 from hookscope.hooks.interventions import Intervention
+from hookscope.hooks.owners import PASS_IT_ON, Entered
 from hookscope.hooks.passes import Generation, History, Pass, read_pass
 from hookscope.hooks.step import Read, Step
 from hookscope.hooks.taps import Taps
+from hookscope.hooks.turns import Turns
 from hookscope.model.blocks import Stack, stream_in
 
 Frame = dict[str, Any]  # the named arguments of a call under way
@@ -44,48 +46,69 @@ class Follower:
     Hooks would not do there: PEFT and some heads call an inner `forward` directly.
     """
 
-    def __init__(self, stack: Stack, taps: Taps, interventions: list[Intervention], undo: ExitStack) -> None:
-        self.listeners: list[Listener] = []
-        self._stack, self._taps, self._interventions, self._undo = stack, taps, interventions, undo
-        self._lock = threading.RLock()  # one pass at a time
+    def __init__(self, stack: Stack, turns: Turns, changes: Ledger) -> None:
+        self.listeners, self.interventions = Entered[Listener](), Entered[Intervention]()
+        self._stack, self._turns, self._changes = stack, turns, changes
         self._wrapped: set[nn.Module] = set()
+        self._guarded: set[nn.Module] = set()
         self._paused = False
         self._frames: list[Frame] = []
+        self._listeners: list[Listener] = []  # those of the call under way
+        self._interventions: list[Intervention] = []
         self._gradients = False  # whether the caller has them on; checkpointing turns them off further in
         self._open: _OpenPass | None = None
         self._generation: Generation | None = None
         self._histories: dict[int, tuple[weakref.ref, History]] = {}  # by the id of a cache
+        self._served_own: dict[object, bool] = {}  # by a listener's mark: whether its first pass was its own code's
+        changes.add(lambda: setattr(self, "_paused", True))  # somebody may have kept a wrapper
 
-        on_first_block = torch.compiler.disable(self._on_first_block)
-        undo.enter_context(stack.blocks[0].register_forward_pre_hook(on_first_block, with_kwargs=True, prepend=True))
-        undo.callback(setattr, self, "_paused", True)  # somebody may have kept a wrapper
+    def follow(self, taps: Taps) -> None:
+        self._taps, hook = taps, torch.compiler.disable(self._on_first_block)
+        self._changes.add(self._stack.blocks[0].register_forward_pre_hook(hook, with_kwargs=True, prepend=True).remove)
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        with self._lock, replaced(self, "_paused", True):
-            yield
+    def paused(self) -> AbstractContextManager[None]:
+        return replaced(self, "_paused", True)
 
-    def wrap(self, modules: Iterable[nn.Module]) -> None:
-        with self._lock:
-            for module in modules:
-                if module in self._wrapped:
-                    continue
-                self._wrapped.add(module)
-                for name, around in (("forward", self._forward), ("generate", self._generate)):
-                    if callable(getattr(module, name, None)):
-                        self._undo.enter_context(replaced(module, name, self._wrapper(module, name, around)))
+    def wrap(self, modules: Iterable[nn.Module]) -> bool:
+        """Whether any was new."""
+        new = [module for module in modules if module not in self._wrapped]
+        for module in new:
+            self._wrapped.add(module)
+            for name, around in (("forward", self._forward), ("generate", self._generate)):
+                if callable(getattr(module, name, None)):
+                    self._changes.replace(module, name, self._wrapper(module, name, around))
+        return bool(new)
 
-    def refuse_stray_calls(self, block: nn.Module) -> Any:
-        """A handle on a hook for an intervened block, which gradient checkpointing would run again unchanged."""
+    def refuse_stray_calls(self, block: nn.Module) -> None:
+        """For an intervened block, which gradient checkpointing would run again unchanged, maybe in another thread."""
 
         def refuse(_block: nn.Module, _args: tuple) -> None:
-            if not self._paused and not self._frames:
+            if self.interventions.entries and not self._paused and not self._frames:
                 raise HookscopeError(
                     "An edited block ran outside the model's forward, so its tokens are unknown. "
                     "Call the model itself, and turn gradient checkpointing off."
                 )
 
-        return block.register_forward_pre_hook(torch.compiler.disable(refuse))
+        if block not in self._guarded:
+            self._guarded.add(block)
+            self._changes.add(block.register_forward_pre_hook(torch.compiler.disable(refuse)).remove)
+
+    def _listening(self) -> list[Listener]:
+        """The calling code's own captures. Code without any serves those whose worker its thread may be."""
+        entries = self.listeners.entries
+        chosen = [entry for entry in entries if entry.is_own] or [
+            entry for entry in entries if entry.may_have_started_this_thread or not self._served_own.get(entry.mark)
+        ]
+        for entry in chosen:
+            if (
+                not entry.may_have_started_this_thread
+                and self._served_own.setdefault(entry.mark, entry.is_own) != entry.is_own
+            ):
+                raise HookscopeError(
+                    "This capture holds rows from another thread's calls, and would mix them with yours. Use "
+                    "hookscope.extract on a model that threads share."
+                )
+        return [entry.thing for entry in chosen]
 
     def _wrapper(self, module: nn.Module, name: str, around: Callable[..., Any]) -> Callable[..., Any]:
         method = getattr(module, name)
@@ -101,7 +124,7 @@ class Follower:
         def call(args: tuple, kwargs: dict[str, Any]) -> Any:
             if headless and isinstance(kwargs.get("logits_to_keep"), int):
                 kwargs["logits_to_keep"] = 0
-            with self._lock:
+            with self._turns.turn():
                 if self._paused:
                     return method(*args, **kwargs)
                 arguments = {**dict(zip(positional or ["inputs"], args)), **kwargs}
@@ -118,12 +141,17 @@ class Follower:
     def _generate(self, module: nn.Module, arguments: Frame, run: Callable[[], Any]) -> Any:
         if self._generation is not None:  # a wrapper's generate calls the model's
             return run()
+        others = [entry for entry in self.interventions.entries if entry.may_have_started_this_thread]
+        if arguments.get("streamer") is not None and others and not self.interventions.own:
+            message = f"This thread generates without the edit that another has entered. {PASS_IT_ON}"
+            warnings.warn(message, HookscopeWarning, stacklevel=2)
         generation = Generation(arguments, getattr(module, "generation_config", None))
-        for listener in self.listeners:
+        self._listeners = self._listening()
+        for listener in self._listeners:
             listener.generation_began()
         with replaced(self, "_generation", generation):
             output = run()
-        for listener in self.listeners:
+        for listener in self._listeners:
             listener.generation_ended(generation, output)
         return output
 
@@ -131,11 +159,13 @@ class Follower:
         outermost = not self._frames
         if outermost:
             self._gradients = torch.is_grad_enabled()
+            self._listeners = self._listeners if self._generation else self._listening()
+            self._interventions = self.interventions.own
         self._frames.append(arguments)
         try:
             output = run()
             if outermost:
-                if self._open is None and (self.listeners or self._interventions):
+                if self._open is None and (self._listeners or self._interventions):
                     raise HookscopeError(
                         "The model ran, but the hook on its first block never fired. If it was compiled "
                         "earlier, call torch.compiler.reset() first; else check blocks=."
@@ -148,7 +178,7 @@ class Follower:
                 self._close_pass()
 
     def _on_first_block(self, block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        if self._paused or not self._frames:
+        if self._paused or not self._frames or not (self._listeners or self._interventions):
             return
         if self._open is not None and self._open.frame is self._frames[-1]:
             raise HookscopeError("The first block runs more than once in a pass, so its layers are ambiguous.")
@@ -185,7 +215,7 @@ class Follower:
                 for placement in placements:
                     row = placement.row
                     intervention.check_row(row, row.prompt_length, f"Row {row.number}")
-        reads = {listener: read for listener in self.listeners if (read := listener.pass_began(found))}
+        reads = {listener: read for listener in self._listeners if (read := listener.pass_began(found))}
         history = found.history.real
         step = Step.over_batch(history, found.cached, placements, self._interventions, list(reads.values()))
         self._open = _OpenPass(self._frames[-1], step, list(reads), ExitStack())
@@ -193,7 +223,7 @@ class Follower:
 
     def _end_pass(self) -> None:
         if self._open is not None:
-            self._open.step.require_filled()
+            self._open.step.require_filled(whole_pass=True)
             for listener in self._open.readers:
                 listener.pass_ended()
         self._close_pass()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hookscope.core.errors import HookscopeError
-from hookscope.hooks.interventions import PlacedKnockOut
+from hookscope.hooks.placed import PlacedKnockOut
 
 
 def closed_mask(

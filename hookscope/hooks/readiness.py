@@ -1,7 +1,7 @@
 """Get a model ready for interventions, and refuse those that it cannot honour. Both take a pass on a few tokens."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from torch import Tensor, nn
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from hookscope.core.errors import HookscopeError, first_line
 from hookscope.core.layers import Key
 from hookscope.core.positions import Pick, Placement, RowInfo
-from hookscope.core.sites import BRANCHES
+from hookscope.core.sites import BRANCHES, RESID
 from hookscope.hooks.harness import Harness
-from hookscope.hooks.interventions import Intervention, KnockOut, StateEdit
+from hookscope.hooks.interventions import Intervention
+from hookscope.hooks.knockouts import KnockOut
 from hookscope.hooks.step import Buffers, Read, Step
 from hookscope.model import compat
 from hookscope.model.blocks import Stack
@@ -22,17 +23,18 @@ from hookscope.model.spec import ModelSpec
 _obeying: weakref.WeakKeyDictionary[nn.Module, set[str | None]] = weakref.WeakKeyDictionary()
 
 
+def prepare_reads(harness: Harness, targets: Mapping[Key, str | None]) -> None:
+    with harness.turns.turn():
+        harness.taps.prepare(targets)
+
+
 def prepare(harness: Harness, stack: Stack, interventions: Sequence[Intervention]) -> None:
-    edits = [one for one in interventions if isinstance(one, StateEdit)]
-    if hidden := getattr(stack.config, "hidden_size", None):
-        for edit in edits:
-            if edit.values.shape[-1] % hidden:  # a stream may be several times as wide; a pass will tell
-                edit.check_width(hidden)
-    unknown = {edit.layer for edit in edits if edit.site in BRANCHES} - harness.taps.branches.keys()
-    if unknown:  # a branch has to be known before it can be edited, and reading it finds it
-        harness.taps.prepare_branches(unknown)
-        _last_states(harness, stack, _sample_ids(stack)[:1], [("attn", layer) for layer in unknown])
-    if any(isinstance(one, KnockOut) for one in interventions):
+    targets = {key: name for one in interventions for key, name in one.targets.items()}
+    prepare_reads(harness, targets)
+    # A branch has to be known before it can be edited, and reading it finds it.
+    if unknown := [key for key in targets if key[0] in BRANCHES and not harness.taps.knows(key)]:
+        _last_states(harness, stack, _sample_ids(stack)[:1], unknown)
+    if any(one.closes_attention for one in interventions):
         _prepare_knock_out(harness, stack)
 
 
@@ -47,7 +49,7 @@ def _prepare_knock_out(harness: Harness, stack: Stack) -> None:
     harness.taps.prepare_masks()
     if implementation in _obeying.setdefault(stack.model, set()):
         return
-    key, ids = ("resid", stack.depth), _sample_ids(stack)
+    key, ids = (RESID, stack.depth), _sample_ids(stack)
     knock_out = KnockOut(spans=(1, 2), layers=range(1, stack.depth + 1), rows=range(2))
     plain = _last_states(harness, stack, ids, [key])[key].double()
     closed = _last_states(harness, stack, np.concatenate([ids, ids]), [key], [knock_out])[key].double()

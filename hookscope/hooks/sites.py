@@ -1,26 +1,27 @@
 """The places in a model that can be read, by name."""
 
 import re
+from collections.abc import Mapping
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key, Layers, resolve_layers
-from hookscope.core.sites import ATTENTION, BRANCHES, SiteNames, site_names
+from hookscope.core.sites import ATTENTION, BRANCHES, FINAL, RESID, Site, SiteNames, site_names
 from hookscope.model.blocks import Stack, match_modules
 
 
 class Sites:
     """Some sites at some layers of one model. `modules` names the module behind each key that came from a glob."""
 
-    def __init__(self, stack: Stack, sites: SiteNames = "resid", layers: Layers = None) -> None:
+    def __init__(self, stack: Stack, sites: SiteNames = RESID, layers: Layers = None) -> None:
         self._stack = stack
         self.modules: dict[Key, str] = {}
         self.keys: list[Key] = []
         chosen = resolve_layers(layers, stack.depth)
         found: list[Key]
         for site in site_names(sites):
-            if site == "final":
+            if site == FINAL:
                 found = [(site, stack.depth)]
-            elif site == "resid":
+            elif site == RESID:
                 found = [(site, layer) for layer in chosen]
             elif site in (*BRANCHES, ATTENTION):
                 found = [(site, layer) for layer in chosen if layer > 0]
@@ -28,9 +29,21 @@ class Sites:
                 found = self._match(site, chosen)
             if not found:
                 raise HookscopeError(f"The site {site!r} has no value at the chosen layers. Block k makes layer k.")
-            self.keys += [key for key in found if key not in self.keys]
+            self.keys += [(str(name), layer) for name, layer in found if (name, layer) not in self.keys]
         if not self.keys:
             raise HookscopeError("The list of sites is empty. Choose from resid, attn, mlp, final or a module glob.")
+
+    @classmethod
+    def of(cls, stack: Stack, targets: Mapping[Key, str | None]) -> "Sites":
+        """The reverse of `targets`."""
+        sites = cls(stack, RESID, 0)
+        sites.keys, sites.modules = list(targets), {key: name for key, name in targets.items() if name is not None}
+        return sites
+
+    @property
+    def targets(self) -> dict[Key, str | None]:
+        """Each key that a hook can read, with its module's name if it came from a glob."""
+        return {key: self.modules.get(key) for key in self.hooked}
 
     @property
     def deepest(self) -> int:
@@ -49,12 +62,17 @@ class Sites:
     def outside_blocks(self) -> bool:
         return any(self._stack.layer_of(name) is None for name in self.modules.values())
 
-    def _match(self, glob: str, chosen: list[int]) -> list[Key]:
+    @property
+    def after_blocks(self) -> bool:
+        outside = [key for key, name in self.modules.items() if self._stack.layer_of(name) is None]
+        return any(layer for _, layer in outside) or any(site == FINAL for site, _ in self.keys)
+
+    def _match(self, site: Site, chosen: list[int]) -> list[Key]:
         """A glob is one site if it matches one module a layer, else one site for each kind of module."""
         stack = self._stack
         order = {name: n for n, (name, _) in enumerate(stack.model.named_modules())}
         found = []  # each module's name, kind and layer
-        for name in match_modules(stack.model, glob):
+        for name in match_modules(stack.model, str(site.glob)):
             layer = stack.layer_of(name)
             if layer is None:
                 found.append((name, name, 0 if order[name] < order[stack.names[0]] else stack.depth))
@@ -62,6 +80,6 @@ class Sites:
                 block = stack.names[layer - 1]
                 found.append((name, re.sub(r"\d+$", "*", block) + name.removeprefix(block), layer))
         one_a_layer = len({layer for _, _, layer in found}) == len(found)
-        modules = {(glob if one_a_layer else kind, layer): name for name, kind, layer in found}
+        modules = {(str(site if one_a_layer else Site(kind, site.side)), layer): name for name, kind, layer in found}
         self.modules |= modules
         return list(modules)

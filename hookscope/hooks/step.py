@@ -11,7 +11,9 @@ from torch import Tensor
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
 from hookscope.core.positions import Indices, Pick, Placement
-from hookscope.hooks.interventions import Intervention, PlacedEdit, PlacedKnockOut, place_all
+from hookscope.core.sites import FINAL
+from hookscope.hooks.interventions import Intervention, place_all
+from hookscope.hooks.placed import PlacedEdit, PlacedKnockOut
 from hookscope.model.calls import Stop
 
 
@@ -68,6 +70,7 @@ class Step:
     knock_outs: Sequence[PlacedKnockOut] = ()  # those that are to be closed in the blocks' masks
     key_positions: Indices | None = None  # for them, [batch, cached + tokens]; -1 at padding
     past_blocks: bool = False  # whether the last block has run
+    visited: set[Key] = field(default_factory=set)
 
     @classmethod
     def over_batch(
@@ -85,19 +88,17 @@ class Step:
         return cls(shape, reads, edits, knock_outs, positions)
 
     def wants(self, key: Key) -> bool:
-        return any(key in read.keys for read in self.reads) or any(placed.edit.key == key for placed in self.edits)
+        return any(key in read.keys for read in self.reads) or any(edit.key == key for edit in self.edits)
 
-    def visit(self, key: Key, value: Tensor) -> Tensor:
-        """A site has its value: apply the edits in the order they were entered, then read it."""
-        value = self.edited(key, value)
-        self.record(key, value)
-        return value
-
-    def edited(self, key: Key, value: Tensor) -> Tensor:
-        for placed in self.edits:
-            if placed.edit.key == key:
-                self._flat(key, value)
-                value = placed.apply(value)
+    def visit(self, keys: Collection[Key], value: Any) -> Any:
+        """A tensor that these keys name has its value: apply the edits in the order they were entered, then read it."""
+        for edit in self.edits:
+            if edit.key in keys:
+                self._flat(edit.key, value)
+                value = edit.apply(value)
+        self.visited.update(keys)
+        for key in keys:
+            self.record(key, value)
         return value
 
     def record(self, key: Key, value: Any) -> None:
@@ -115,12 +116,14 @@ class Step:
             if read.then_stop and len(read.filled) == len(read.keys):
                 raise Stop
 
-    def require_filled(self) -> None:
+    def require_filled(self, whole_pass: bool = False) -> None:
+        """After a whole pass, every edit must have had its turn too."""
         missing = [key for read in self.reads for key in read.keys if key not in read.filled]
+        missing += [edit.key for edit in self.edits if whole_pass and edit.key not in self.visited]
         if not missing:
             return
         site, layer = missing[0]
-        if site == "final" and self.past_blocks:
+        if site == FINAL and self.past_blocks:
             raise HookscopeError("No norm follows this model's last block, so it has no site 'final'. Use resid.")
         raise HookscopeError(
             f"The hook for {site}.{layer} never fired: the model skipped that module, or runs a version "

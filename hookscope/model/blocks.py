@@ -72,7 +72,11 @@ def match_modules(model: nn.Module, glob: str) -> list[str]:
 
 def stream_in(args: tuple, kwargs: dict[str, Any]) -> Tensor:
     """The residual stream among a block's arguments."""
-    return _checked(args[0] if args else kwargs.get(_stream_keyword(kwargs)))
+    return _checked(first_argument(args, kwargs))
+
+
+def first_argument(args: tuple, kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else kwargs.get(_stream_keyword(kwargs))
 
 
 def with_stream_in(args: tuple, kwargs: dict[str, Any], state: Tensor | None) -> tuple[tuple, dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from hookscope.core.overrides import replaced
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "past_key_value", "state")
 _MAC_OUT_OF_MEMORY = ("MPS backend out of memory", "Invalid buffer size")
 _KNOWN_PACKAGES = ("hookscope", "transformers", "accelerate")
+_CLOCK_LOCK = threading.RLock()  # there is one clock for the process
 
 
 # torch
@@ -149,11 +151,13 @@ def index_mask(config: Any, states: Tensor, cache: Any, layer: int) -> Tensor:
     return create_compression_mask(config, states, None, cache, layer)
 
 
-def template_clock(now: Callable[[], Any]) -> AbstractContextManager[None]:
+@contextmanager
+def template_clock(now: Callable[[], Any]) -> Iterator[None]:
     """Chat templates take the time from `now`. A function cannot be passed to one as a variable."""
     from transformers.utils import chat_template_utils
 
-    return replaced(chat_template_utils, "datetime", SimpleNamespace(now=now))
+    with _CLOCK_LOCK, replaced(chat_template_utils, "datetime", SimpleNamespace(now=now)):
+        yield
 
 
 def is_stateful(module: nn.Module) -> bool:

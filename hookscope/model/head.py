@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from hookscope.core.errors import HookscopeError
-from hookscope.core.overrides import replaced
+from hookscope.core.overrides import hooked, replaced
 from hookscope.model import compat
 from hookscope.model.blocks import Stack, stream_in, stream_out, with_stream_out
 from hookscope.model.calls import logits_in, run_model
@@ -52,7 +52,7 @@ class Head:
         with ExitStack() as undo:
             for block, block_return in zip(self._stack.blocks, self._block_returns):
                 undo.enter_context(replaced(block, "forward", partial(skip, block_return)))
-            undo.enter_context(self.entry.register_forward_hook(insert_states))
+            undo.enter_context(hooked(self.entry.register_forward_hook(insert_states)))
             logits = logits_in(run_model(self._stack, np.zeros((len(states), 1), np.int64)))
         if logits is None or logits.shape[:2] != (len(states), 1):
             raise no_head(self._stack)

@@ -22,6 +22,7 @@ from hookscope.engine.proof import BLOCK_WISE, PADDED, Proof, tolerance
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.sites import Sites
+from hookscope.hooks.turns import Turns
 from hookscope.model import identity
 from hookscope.model.calls import input_device
 from hookscope.model.loading import Source
@@ -68,7 +69,8 @@ def run_extraction(
     with ExitStack() as held:
         if writer is None and options.out is not None:
             writer = held.enter_context(RunWriter(options.out, overwrite=options.overwrite, resume=True, team=team))
-        about = source.exact_about if writer else source.about
+        with Turns.at(source.outline).turn():  # while another thread runs the model, it is not as it came
+            about = source.exact_about if writer else source.about
         if writer:
             today = today or writer.date({"model": about})
         interventions = active_interventions(source.outline)
@@ -84,7 +86,7 @@ def run_extraction(
         described["options"] |= {"blocks": source.stack.names[0], "edits_sha256": interventions_digest(interventions)}
         if writer and source.came_loaded:
             described["signature"] = {
-                "values": engine.signature(sites.deepest),
+                "values": engine.signature(sites.deepest, interventions),
                 "tolerance": 10 * tolerance(engine.model),
             }
         manifest = new_manifest(

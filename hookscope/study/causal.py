@@ -11,7 +11,8 @@ from hookscope.core.positions import Tokens
 from hookscope.core.rows import Row
 from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import distributions
-from hookscope.hooks.interventions import Intervention, StateEdit
+from hookscope.hooks.edits import StateEdit
+from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.sites import Sites
 from hookscope.study.stored import Effects
 

@@ -1,5 +1,8 @@
 """Each intervention, through every way of running a model, against plain hooks on each prompt alone."""
 
+from dataclasses import dataclass
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +12,7 @@ from support import (
     alone,
     blinded,
     changed,
+    changed_input,
     greedy_by_hand,
     logprobs_of,
     padded,
@@ -20,6 +24,9 @@ from support import (
 
 import hookscope
 from hookscope import HookscopeError
+from hookscope.api.edits import edit_targets, intervening
+from hookscope.hooks.edits import Edit
+from hookscope.model.blocks import find_stack
 
 STEM = random_ids(12)
 PROMPTS = [STEM + random_ids(5), STEM + random_ids(5), STEM[:9], random_ids(14)]
@@ -68,6 +75,103 @@ def test_steer(model, tokens, site):
     spans = SPANS if "span" in tokens else None
     steering = hookscope.steer(model, layer=2, vector=VECTORS, scale=2, tokens=tokens, spans=spans, site=site)
     assert_all_ways_agree(model, steering, by_hand)
+
+
+def squashed(states):
+    return states.tanh() * states.norm(dim=-1, keepdim=True) / 3
+
+
+@pytest.mark.parametrize(
+    ("site", "layer", "module"),
+    [
+        ("resid", 2, "model.layers.1"),
+        ("mlp", 3, "model.layers.2.mlp"),
+        ("*.k_proj", 3, "model.layers.2.self_attn.k_proj"),
+        ("model.layers.1", None, "model.layers.1"),
+        (hookscope.Site("*.post_attention_layernorm", "input"), 1, "model.layers.0.post_attention_layernorm"),
+        ("*.self_attn:input", 2, "model.layers.1.input_layernorm"),
+        ("embed_tokens", None, "model.embed_tokens"),
+    ],
+)
+@pytest.mark.parametrize("tokens", ["all", "span"])
+def test_edit_with_a_function(model, site, layer, module, tokens):
+    module, spans = model.get_submodule(module), SPANS if tokens == "span" else None
+    hook = changed_input if site.endswith("layernorm:input") else changed
+    editing = hookscope.edit(model, squashed, layer=layer, site=site, tokens=tokens, spans=spans)
+    assert_all_ways_agree(model, editing, lambda n: hook(module, *(spans[n] if spans else (0, None)), squashed))
+
+
+@pytest.mark.parametrize(("site", "module"), [("final", "model.norm"), ("lm_head", "lm_head")])
+def test_an_edit_after_the_blocks_reaches_the_logits(model, site, module):
+    with changed(model.get_submodule(module), 0, None, torch.cos):
+        logprobs, reply = logprobs_of(model, PROMPTS[0], ANSWER), greedy_by_hand(model, PROMPTS[0], 3)
+    with hookscope.edit(model, torch.cos, site=site):
+        scores = hookscope.score(model, PROMPTS, [ANSWER] * 4)
+        assert scores.per_token[0] == pytest.approx(logprobs, abs=EXACT) and scores.plan == "padded"
+        assert hookscope.generate(model, PROMPTS, 3)[0].ids == reply
+    assert hookscope.score(model, PROMPTS, [ANSWER] * 4).plan == "block-wise"
+
+
+def test_a_glob_without_a_layer_is_edited_wherever_it_matches():
+    model = tiny("lfm2")
+    with (
+        changed(model.model.layers[0].conv.in_proj, 0, None, squashed),
+        changed(model.model.layers[2].conv.in_proj, 0, None, squashed),
+    ):
+        expected = alone(model, PROMPTS)
+    with hookscope.edit(model, squashed, site="*.conv.in_proj"):
+        assert worst(hookscope.extract(model, PROMPTS, chunk_tokens=7).tensor(), expected) < EXACT
+
+
+def test_a_new_kind_of_intervention_needs_only_its_own_class(model):
+    """As docs/development.md describes it."""
+
+    @dataclass(eq=False, kw_only=True)
+    class Clamp(Edit):
+        limit: float
+
+        def changed(self, states, slots):
+            return states.clamp(-self.limit, self.limit)
+
+        def fingerprint(self):
+            return repr(("clamp", self.key, self.tokens.name, self.spans, self.limit)).encode()
+
+    stack = find_stack(model)
+    clamping = intervening(stack, [Clamp(limit=0.3, **one) for one in edit_targets(stack, 2, "span", SPANS, "resid")])
+    by_hand = partial(changed, model.model.layers[1], change=lambda state: state.clamp(-0.3, 0.3))
+    assert_all_ways_agree(model, clamping, lambda n: by_hand(*SPANS[n]))
+
+
+def test_an_edit_whose_module_never_runs_is_an_error(model):
+    model.model.layers[0].spare = torch.nn.Linear(2, 2)
+    for call in (lambda: model(torch.tensor([ANSWER])), lambda: hookscope.score(model, [ANSWER], [ANSWER])):
+        with hookscope.edit(model, torch.cos, site="spare"), pytest.raises(HookscopeError, match="never fired"):
+            call()
+
+
+@pytest.mark.parametrize("function", [lambda states: None, lambda states: states[:, :3], lambda states: states.sum(0)])
+def test_a_function_must_give_a_replacement(model, function):
+    with hookscope.edit(model, function, layer=1), pytest.raises(HookscopeError, match="a replacement for each token"):
+        hookscope.extract(model, PROMPTS)
+
+
+def test_a_run_under_a_function_resumes_only_under_the_same(model, tmp_path):
+    def run(scale, settings=None):
+        with hookscope.edit(model, lambda states: states * scale + (settings or {"shift": 0})["shift"], layer=1):
+            return hookscope.extract(model, PROMPTS, out=tmp_path).tensor()
+
+    assert torch.equal(run(2, {"shift": 1}), run(2, {"shift": 1}))
+    for other in (3, {"shift": 1}), (2, {"shift": 5}):
+        with pytest.raises(HookscopeError, match="different run"):
+            run(*other)
+
+
+def test_all_positions_count_in_the_row_before_it_is_cut():
+    model, prompt = tiny(attention="eager"), random_ids(20)
+    with blinded(model, (6, 8), 9):
+        expected = alone(model, [prompt[4:]])
+    with hookscope.knock_out(model, spans=(10, 12), since=13):
+        assert worst(hookscope.extract(model, [prompt], max_length=16, truncate="left").tensor(), expected) < EXACT
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2", "qwen3_5_text"])

@@ -19,7 +19,7 @@ from hookscope import HookscopeError
 from hookscope.cli import commands
 from hookscope.core.positions import Indices, Pick, Tokens
 from hookscope.engine.blockwise import Blockwise
-from hookscope.hooks.interventions import StateEdit
+from hookscope.hooks.edits import StateEdit
 from hookscope.model import compat
 from hookscope.store import writer
 from hookscope.store.team import launched_team

@@ -23,7 +23,7 @@ from hookscope.core.positions import Indices, Pick, Range
 from hookscope.engine.mixers import kernels
 from hookscope.engine.mixers.routing import AttentionCall, MaskRule
 from hookscope.engine.tree import Tree
-from hookscope.hooks.interventions import PlacedKnockOut
+from hookscope.hooks.placed import PlacedKnockOut
 
 _KEYS_AT_ONCE = 1024  # for the explicit kernel
 _KEPT_MASK_KEYS = 256  # a mask over more keys is built again for each block, since it would cost memory

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from hookscope.core.overrides import hooked
 from hookscope.engine.job import HookedModel, Unsupported
 from hookscope.model import compat
 from hookscope.model.calls import Argument
@@ -99,7 +100,7 @@ def positions_as_cache(model: HookedModel, blocks: list[nn.Module], positions: n
     with ExitStack() as hooks:
         for block in blocks if model.spec.counts_cached_tokens else []:
             cache = _PositionCache(positions - np.arange(len(positions)), Argument(block.forward, compat.CACHE_NAMES))
-            hooks.enter_context(block.register_forward_pre_hook(cache.pass_to_block, with_kwargs=True))
+            hooks.enter_context(hooked(block.register_forward_pre_hook(cache.pass_to_block, with_kwargs=True)))
         yield
 
 

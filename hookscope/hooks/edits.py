@@ -1,0 +1,188 @@
+"""Interventions that change a site's value at some tokens."""
+
+import inspect
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hookscope.core.errors import HookscopeError
+from hookscope.core.layers import Key
+from hookscope.core.positions import OPEN_END, Pick, Placement, Range, RowInfo, Tokens
+from hookscope.core.sites import RESID
+from hookscope.hooks.interventions import Fork, Intervention
+from hookscope.hooks.placed import Placed, PlacedEdit
+
+
+@dataclass(eq=False, kw_only=True)
+class Edit(Intervention):
+    """Knows where and at which tokens. A subclass says what becomes of their states."""
+
+    layer: int
+    tokens: Tokens
+    site: str = RESID
+    module: str | None = None  # the name of the one that a glob matched
+    per_row: bool = False  # whether rows are changed in different ways
+
+    @abstractmethod
+    def changed(self, states: Tensor, slots: Tensor) -> Tensor:
+        """New values for `states`, [tokens, width], which are a copy. Each token comes with its number from `slots`."""
+
+    def slots(self, row: RowInfo, first: int, count: int) -> np.ndarray:
+        """For `count` of a row's edited tokens from its `first` on, the numbers that `changed` gets."""
+        return np.full(count, self.entry(row.number) if self.per_row else 0)
+
+    def range(self, row: RowInfo) -> Range:
+        return self.tokens.range(row.prompt_length, self.span(row))
+
+    @property
+    def name(self) -> str:
+        return f"The edit at layer {self.layer}"
+
+    @property
+    def key(self) -> Key:
+        return self.site, self.layer
+
+    @property
+    def targets(self) -> dict[Key, str | None]:
+        return {self.key: self.module}
+
+    @property
+    def first_block(self) -> int:
+        """What is inside a block is named by the layer after it."""
+        return self.layer if self.site == RESID else max(self.layer - 1, 0)
+
+    def acts_in(self, blocks: Sequence[int]) -> bool:
+        return self.first_block in blocks
+
+    def fork(self, row: RowInfo) -> Fork | None:
+        if self.tokens.name == "all" and not self.per_row and self.rows is None:  # alike for all
+            return None
+        start, stop = self.range(row)
+        return Fork(start, self.first_block, (id(self), stop, row.number if self.per_row else None))
+
+    def place(self, placements: Sequence[Placement], size: int) -> Placed:
+        index, slots = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+        for placement in placements:
+            if self.serves(placement.row.number):
+                start, stop = self.range(placement.row)
+                first, tokens = placement.between(start, stop)
+                index.append(tokens)
+                slots.append(self.slots(placement.row, first - start, len(tokens)))
+        tokens, first_seen = np.unique(np.concatenate(index), return_index=True)  # rows may share a token
+        return Placed([PlacedEdit(self.key, Pick(tokens, np.concatenate(slots)[first_seen]), self.changed)])
+
+
+@dataclass(eq=False, kw_only=True)
+class StateEdit(Edit):
+    """Add to a site's value, or replace it."""
+
+    operation: Literal["add", "replace"]
+    values: Tensor  # [vectors, width]
+    scale: float = 1.0
+    offsets: list[int] | None = None  # with a vector for each token: where each row's start, [rows + 1]
+    _copies: dict[tuple[torch.device, torch.dtype], Tensor] = field(default_factory=dict, repr=False)
+
+    def changed(self, states: Tensor, slots: Tensor) -> Tensor:
+        self.check_width(states.shape[-1])
+        values = self.values_for(states)[slots]
+        return states + self.scale * values if self.operation == "add" else values
+
+    def slots(self, row: RowInfo, first: int, count: int) -> np.ndarray:
+        return super().slots(row, first, count) if self.offsets is None else self._own_vectors(row)[first:][:count]
+
+    def range(self, row: RowInfo) -> Range:
+        start, stop = super().range(row)
+        return (start, stop) if self.offsets is None else (start, min(stop, start + len(self._own_vectors(row))))
+
+    def fork(self, row: RowInfo) -> Fork | None:
+        return super().fork(row) if self.scale else None
+
+    def counts(self) -> dict[str, int]:
+        if self.offsets is not None:
+            return super().counts() | {"lists of vectors": len(self.offsets) - 1}
+        return super().counts() | ({"vectors": len(self.values)} if self.per_row else {})
+
+    def check_width(self, width: int) -> None:
+        if self.values.shape[-1] != width:
+            where = "residual stream" if self.site == RESID else f"site {self.site!r}"
+            raise HookscopeError(
+                f"The vector for layer {self.layer} has width {self.values.shape[-1]}, but the model's {where} has "
+                f"width {width}. Take the vector from this model."
+            )
+
+    def check_row(self, row: RowInfo, length: int, place: str) -> None:
+        super().check_row(row, length, place)
+        if self.offsets is not None and self.has_entries_for(row.number):
+            start, stop = super().range(row)
+            needed, given = (row.prompt_length if stop == OPEN_END else stop) - start, len(self._own_vectors(row))
+            if given < needed or (given > needed and stop != OPEN_END):
+                raise HookscopeError(
+                    f"{place}: the patch has {given} vectors for {needed} tokens. Give one for each token."
+                )
+
+    def values_for(self, state: Tensor) -> Tensor:
+        """On the state's device. They are cast before they move, since a Mac's GPU has no float64."""
+        kind = state.device, torch.promote_types(state.dtype, torch.float32)
+        if self.values.requires_grad:  # a vector that is being trained changes between calls
+            return self.values.to(kind[1]).to(state.device)
+        if kind not in self._copies:
+            self._copies[kind] = self.values.to(kind[1]).to(state.device)
+        return self._copies[kind]
+
+    def fingerprint(self) -> bytes:
+        settings: tuple = (self.layer, self.operation == "replace", self.tokens.name == "all", self.scale)
+        if self.site != RESID or self.tokens.name not in ("all", "last") or self.offsets:
+            settings += (self.site, self.tokens.name, self.spans, self.offsets)
+        return repr(settings).encode() + _bytes_of(self.values)
+
+    def _own_vectors(self, row: RowInfo) -> np.ndarray:
+        assert self.offsets is not None
+        return np.arange(self.offsets[self.entry(row.number)], self.offsets[self.entry(row.number) + 1])
+
+
+@dataclass(eq=False, kw_only=True)
+class FunctionEdit(Edit):
+    """Replace a site's value by what the user's function makes of it."""
+
+    function: Callable[[Tensor], Any]
+
+    def changed(self, states: Tensor, slots: Tensor) -> Tensor:
+        shape = states.shape
+        result = self.function(states)
+        if not isinstance(result, Tensor | np.ndarray) or result.shape != shape:
+            found = f"the shape {list(result.shape)}" if hasattr(result, "shape") else f"{result!r:.40}"
+            raise HookscopeError(
+                f"{self.name} gave its function states of the shape {list(shape)}, and got back {found}. Return a "
+                "replacement for each token."
+            )
+        return torch.as_tensor(result, dtype=states.dtype, device=states.device)
+
+    def fingerprint(self) -> bytes:
+        return repr((self.key, self.tokens.name, self.spans)).encode() + _bytes_of(self.function)
+
+    def stand_in(self) -> "FunctionEdit":
+        return replace(self, tokens=Tokens("all"), spans=None)
+
+
+def _bytes_of(value: Any, depth: int = 2) -> bytes:
+    """Of numbers and texts, and of a function with those that it names. Of anything else, only its type shows."""
+    if isinstance(value, Tensor):
+        return value.detach().cpu().float().numpy().tobytes()
+    if isinstance(value, int | float | str | np.generic):
+        return repr(value).encode()
+    parts: list[Any] = []
+    if isinstance(value, partial):
+        parts = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, torch.nn.Module):
+        parts = list(value.state_dict().values())
+    elif inspect.isfunction(value):
+        named, code = inspect.getclosurevars(value), value.__code__
+        parts = [code.co_code.hex(), *code.co_names, *code.co_consts, *(value.__defaults__ or ())]
+        parts += [one for _, one in sorted((named.globals | named.nonlocals).items())]  # type: ignore[operator]
+    return type(value).__name__.encode() + b"".join(_bytes_of(part, depth - 1) for part in parts if depth)
