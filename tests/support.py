@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -45,6 +46,9 @@ FAMILIES = {
     | {f"linear_{name}_head_dim": 8 for name in ("key", "value")}
     | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
 }
+PADDED = {"bloom", "mamba"}  # the families that cannot take the block-wise plan
+if transformers.__version__.startswith("4."):
+    PADDED |= {"falcon", "opt", "qwen2_moe", "lfm2"}
 CHAT_TEMPLATE = (
     "<s>{% for turn in messages %}[{{ turn.role[0] }}]{{ turn.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}[a]{% endif %}"

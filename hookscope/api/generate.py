@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Unpack
 
 import numpy as np
@@ -37,6 +37,8 @@ class Reply:
     cut_off: bool  # by `max_new_tokens`, or by the model's limit
     thought: str = ""
     still_thinking: bool = False  # it ended inside its thought, and so has no answer
+    plan: str = field(default="", compare=False)  # that the prompt took: "block-wise" or "padded"
+    decoder: str = field(default="", compare=False)  # from the fastest: "tree", "cache", "cache-alone" or "rerun"
 
 
 @public
@@ -102,7 +104,8 @@ def reply_to(
     ):
         split = _read(tokenizer, row, found.ids)
         end = min((split.answer.index(stop) for stop in stops if stop in split.answer), default=None)
-        replies.append(Reply(split.answer[:end], found.ids, found.cut_off, split.thought, split.unfinished))
+        said = split.answer[:end], found.ids, found.cut_off, split.thought, split.unfinished
+        replies.append(Reply(*said, found.plan, found.decoder))
     return replies
 
 

@@ -50,6 +50,7 @@ class Engine:
         self._stream_end = Sites(stack, RESID, [-1])
         self._harness, self._plan, self._sizes = harness, plan, sizes
         self._facts = _facts_about(stack)
+        self._plans_run: set[str] = set()
         self._why_padded = "it was asked for" if plan == PADDED else None
         edited = {key: name for one in active_interventions(stack) for key, name in one.targets.items()}
         self._edited = Sites.of(stack, {key: name for key, name in edited.items() if name or key[0] == FINAL})
@@ -63,6 +64,11 @@ class Engine:
         """`frugal` gives a few long rows small chunks, which save memory and cost some time."""
         with Harness.on(stack) as harness, harness.driving(stack):
             yield cls(harness, stack, plan, _default_sizes(stack, chunk_tokens, frugal))
+
+    @property
+    def plan(self) -> str:
+        """That which the rows have taken so far: "block-wise", "padded", or "block-wise and padded"."""
+        return " and ".join(sorted(self._plans_run))
 
     def remembered(self, question: Hashable, find_out: Callable[[], T]) -> T:
         """Found out once, for as long as the model stays as it is."""
@@ -179,11 +185,13 @@ class Engine:
         too_long = [self.model.spec.past_rope_threshold(len(row.ids)) for row in job.rows]
         for n in np.flatnonzero(too_long).tolist():
             self.reset_rope()
+            self._plans_run.add(PADDED)
             run_padded(self.model, job.only([n]), 1)
         self.reset_rope()
         job = job.only(np.flatnonzero(np.logical_not(too_long)).tolist())
         if not job.rows:
             return
+        self._plans_run.add(proof.plan)
         if proof.plan != BLOCK_WISE:
             run_padded(self.model, job, self._sizes.chunk if proof.batches else 1)
             return

@@ -1,5 +1,6 @@
 """Generate tokens: choose a decoder that is proven on the model, form batches, and let finished rows leave them."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -9,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookscope.core.errors import HookscopeWarning
 from hookscope.core.rows import Row
 from hookscope.engine.decoders import CacheDecoder, Decoder, RerunDecoder, TreeDecoder, shared_length
 from hookscope.engine.engine import Engine
 from hookscope.engine.job import Advance, forks_of, no_progress
 from hookscope.engine.logprobs import not_finite
-from hookscope.engine.proof import BLOCK_WISE, attempt, mismatch, sample_rows
+from hookscope.engine.proof import BLOCK_WISE, PADDED, attempt, mismatch, sample_rows
 from hookscope.engine.tree import split_by_size
 from hookscope.hooks.interventions import Intervention
 from hookscope.model import compat
@@ -30,16 +32,20 @@ Batch = tuple[list[int], Decoder]  # the rows' places
 
 
 class Way(Enum):
-    TREE = "from a block-wise prefill"
-    CACHE = "with the model's cache"
-    CACHE_ALONE = "with the model's cache, one row at a time"
-    RERUN = "without a cache"
+    """The decoders, from the fastest to the surest."""
+
+    TREE = "tree"  # from a block-wise prefill, with our own attention
+    CACHE = "cache"  # the model's own, in batches
+    CACHE_ALONE = "cache-alone"  # the same, one row at a time
+    RERUN = "rerun"  # without a cache
 
 
 @dataclass
 class Generated:
     ids: list[int] = field(default_factory=list)  # without the end token
     cut_off: bool = False
+    plan: str = ""  # that its prompt took
+    decoder: str = ""
 
 
 def greedy(logits: Tensor, _rows: list[Row]) -> np.ndarray:
@@ -72,8 +78,11 @@ def generate_rows(
         return not result.cut_off
 
     engine.prepare(interventions)
-    for live, decoder in _batches(engine, rows, limits, interventions):
+    for way, (live, decoder) in _batches(engine, rows, limits, interventions):
         logits = decoder.start()
+        for place in live:
+            results[place].plan = {Way.TREE: BLOCK_WISE, Way.RERUN: engine.plan}.get(way, PADDED)
+            results[place].decoder = way.value
         while True:
             if (broken := logits.amax(1).isnan()).any():
                 raise not_finite(rows[live[int(broken.nonzero()[0])]])
@@ -96,7 +105,7 @@ def _compacted(going_on: list[bool]) -> list[int]:
 
 def _batches(
     engine: Engine, rows: list[Row], limits: list[int], interventions: Sequence[Intervention]
-) -> Iterator[Batch]:
+) -> Iterator[tuple[Way, Batch]]:
     """Rows that will pass the length at which rotary tables change run alone, as they would in transformers."""
     outgrow = [engine.model.spec.past_rope_threshold(len(row.ids) + limit - 1) for row, limit in zip(rows, limits)]
     for alone in (False, True):
@@ -106,7 +115,7 @@ def _batches(
             way = next((way for way in ways if engine.remembered(way, partial(_works, engine, way))), Way.RERUN)
             room = max(limits[n] for n in places)
             for batch, decoder in _batches_of(way, engine, [rows[n] for n in places], room, interventions):
-                yield [places[n] for n in batch], decoder
+                yield way, ([places[n] for n in batch], decoder)
                 del decoder
 
 
@@ -163,7 +172,11 @@ def _works(engine: Engine, way: Way) -> bool:
             for step, kept in enumerate([list(range(len(live))), [len(live) - 1]]):
                 found.append(decoder.advance(kept, np.repeat(added[step], len(kept))))
                 expected += [plain[live[n]][0, step - 2] for n in kept]  # type: ignore[index]
-        return mismatch(model, {key: torch.cat(found)}, {key: torch.stack(expected)})
+        wrong = mismatch(model, {key: torch.cat(found)}, {key: torch.stack(expected)})
+        if wrong and way is Way.TREE:  # although the prefill is proven
+            message = f"hookscope's fast decoder is not used for this model, since {wrong}. A slower one is."
+            warnings.warn(f"{message} The results are right. Please report this.", HookscopeWarning, stacklevel=2)
+        return wrong
 
     if way is Way.TREE:
         return attempt(compare) is None

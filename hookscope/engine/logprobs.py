@@ -27,6 +27,7 @@ class Scores:
     per_token: list[np.ndarray]  # the same for each of the answer's tokens
     greedy: np.ndarray  # [rows], bool: would greedy decoding have given the answer?
     ids: list[list[int]]  # the answer's tokens
+    plan: str = ""  # that ran: "block-wise", "padded", or "block-wise and padded"
 
     def __len__(self) -> int:
         return len(self.logprob)
@@ -47,7 +48,7 @@ def score_rows(
                 raise not_finite(rows[n])
             per_token[n], greedy[n] = own_logprobs, own_best.all()
     totals = np.array([values.sum() for values in per_token])
-    return Scores(totals, per_token, greedy, [row.answer.tolist() for row in rows])
+    return Scores(totals, per_token, greedy, [row.answer.tolist() for row in rows], engine.plan)
 
 
 def distributions(engine: Engine, states: Tensor) -> Iterator[Tensor]:

@@ -174,6 +174,7 @@ class Explainer:
             control=control,
             method=method,
             notes=notes,
+            plan=self._engine.plan,
         )
 
     def _against_knock_out(self, question: Question) -> str | None:

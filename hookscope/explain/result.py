@@ -44,6 +44,7 @@ class Attribution:
     control: int | None
     method: str
     notes: list[str] = field(default_factory=list)
+    plan: str = ""  # that ran, as in `Scores`
 
     @property
     def scores(self) -> np.ndarray:

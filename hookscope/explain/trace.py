@@ -43,6 +43,7 @@ class Trace:
     source_logprob: float  # of the answer after each prompt as it is
     target_logprob: float
     site: str
+    plan: str = ""  # that ran, as in `Scores`
 
     @property
     def restored(self) -> np.ndarray:
@@ -134,7 +135,7 @@ def trace(
     texts = list(map(str, ids))
     with suppress(HookscopeError):  # ids need no tokenizer
         texts = [opened.tokenizer.decode([token]) for token in ids]
-    return Trace(logprob, held, list(range(*patched)), texts, donors, plain, site)
+    return Trace(logprob, held, list(range(*patched)), texts, donors, plain, site, engine.plan)
 
 
 def _two_spans(spans: Any) -> Sequence[Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
 from hookscope.core.positions import Indices, Pick, Placement
-from hookscope.core.sites import FINAL
+from hookscope.core.sites import FINAL, RESID
 from hookscope.hooks.interventions import Intervention, place_all
 from hookscope.hooks.placed import PlacedEdit, PlacedKnockOut
 from hookscope.model.calls import Stop
@@ -125,6 +125,11 @@ class Step:
         site, layer = missing[0]
         if site == FINAL and self.past_blocks:
             raise HookscopeError("No norm follows this model's last block, so it has no site 'final'. Use resid.")
+        if whole_pass and layer == 0 and site != RESID:
+            raise HookscopeError(
+                f"The hook for {site} never fired: in your own passes, hookscope learns of the tokens only at the "
+                "first block. Use the site 'resid' at layer 0, or extract, score and generate."
+            )
         raise HookscopeError(
             f"The hook for {site}.{layer} never fired: the model skipped that module, or runs a version "
             "compiled earlier. Choose other layers or sites, or call torch.compiler.reset() first."

@@ -2,11 +2,11 @@ from collections import Counter
 
 import pytest
 import torch
-from support import FAMILIES, branching, greedy_by_hand, random_ids, tiny, tokens_through
+from support import FAMILIES, PADDED, branching, greedy_by_hand, random_ids, tiny, tokens_through
 
 import hookscope
 from hookscope import HookscopeError
-from hookscope.engine import generation
+from hookscope.engine import decoders, generation
 
 
 def ids_of(replies):
@@ -23,13 +23,31 @@ def test_replies_are_those_of_each_prompt_alone(family, plan):
     replies = hookscope.generate(model, prompts, 12, plan=plan)
     assert ids_of(replies) == expected
     assert [reply.cut_off for reply in replies] == [len(ids) == 12 for ids in expected]
+    (ran,) = {(reply.plan, reply.decoder) for reply in replies}
+    if plan == "auto" and family not in PADDED:
+        assert ran == ("block-wise", "tree")
+    elif family in ("mamba", "lfm2", "qwen3_5_text"):  # their caches fail after one token in some transformers
+        assert ran in [("padded", "cache-alone"), ("padded", "rerun")]
+    else:
+        assert ran == ("padded", "cache")
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - PADDED))
+def test_a_broken_fast_decoder_is_noticed_in_every_family(family, monkeypatch):
+    """Warnings are errors in the tests, so the test above would fail."""
+    model, real = tiny(family), decoders.TreeDecoder._attend
+    monkeypatch.setattr(decoders.TreeDecoder, "_attend", lambda *args, **more: 0 * real(*args, **more))
+    with pytest.warns(hookscope.HookscopeWarning, match="fast decoder"):
+        (reply,) = hookscope.generate(model, [[5, 6]], 3)
+    assert reply.decoder != "tree" and reply.ids == greedy_by_hand(model, [5, 6], 3)
 
 
 @pytest.mark.parametrize("way", generation.Way)
 def test_every_decoder_gives_what_transformers_does(model, monkeypatch, way):
     monkeypatch.setattr(generation, "_works", lambda _engine, tried: tried is way)
     expected = [model.generate(torch.tensor([ids]), max_new_tokens=5)[0, len(ids) :].tolist() for ids in branching()]
-    assert ids_of(hookscope.generate(model, branching(), 5)) == [[n for n in ids if n != 2] for ids in expected]
+    replies = hookscope.generate(model, branching(), 5)
+    assert ids_of(replies) == [[n for n in ids if n != 2] for ids in expected] and replies[0].decoder == way.value
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])

@@ -4,6 +4,7 @@ import torch
 from support import (
     EXACT,
     FAMILIES,
+    PADDED,
     branching,
     byte_tokenizer,
     chat_ids,
@@ -31,6 +32,7 @@ def test_each_token_matches_the_plain_forward(family, plan):
     answers = [random_ids(1 + n % 4, n) for n in range(len(prompts))]
     answers[0] = greedy_by_hand(model, prompts[0], 3, ends=())
     scores = hookscope.score(model, prompts, answers, plan=plan, chunk_tokens=16)
+    assert scores.plan == ("padded" if plan == "padded" or family in PADDED else "block-wise")
     for n, (prompt, answer) in enumerate(zip(prompts, answers)):
         expected = logprobs_of(model, prompt, answer)
         assert scores.per_token[n] == pytest.approx(expected, abs=EXACT)

@@ -5,8 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
-import transformers
-from support import EXACT, FAMILIES, alone, branching, random_ids, states_of, tiny, worst
+from support import EXACT, FAMILIES, PADDED, alone, branching, random_ids, states_of, tiny, worst
 
 import hookscope
 from hookscope.core.rows import Row
@@ -15,10 +14,6 @@ from hookscope.engine.job import Job
 from hookscope.engine.mixers import attention, kernels
 from hookscope.engine.tree import Tree
 from hookscope.hooks.interventions import Fork
-
-PADDED = {"bloom", "mamba"}
-if transformers.__version__.startswith("4."):
-    PADDED |= {"falcon", "opt", "qwen2_moe", "lfm2"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -69,9 +69,11 @@ def test_knock_out_and_by_layer_match_a_closed_mask(attribute, tokenizer):
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_auto_always_measures_the_best(attribute, tokenizer, family, seed):
     model, sentences = tiny(family, seed=seed), [f"Fact {n} holds." for n in range(12)]
-    found = attribute(" ".join(sentences), model=model)
-    exact = by_deletion(model, tokenizer, sentences, tokenizer.encode(ANSWER)[1:]).sum(1)
-    assert found.measured[found.ranking[0]] and found.measured[found.scores.argmax()]
+    sentences[3 * seed + 1] = "Z" * 150 + "!"  # so that the model's own reply rests on one source
+    reply = greedy_by_hand(model, chat_ids(tokenizer, f"{' '.join(sentences)}\n\n{QUESTION}"), 12, ends=())
+    found = attribute(" ".join(sentences), reply, model=model)
+    exact = by_deletion(model, tokenizer, sentences, reply).sum(1)
+    assert found.ranking[0] == exact.argmax() and found.measured[exact.argmax()]
     assert found.scores[found.measured] == pytest.approx(exact[found.measured], abs=1e-3)
     assert ("without knock-out" in repr(found)) == (family == "lfm2")
 

@@ -90,7 +90,6 @@ def squashed(states):
         ("model.layers.1", None, "model.layers.1"),
         (hookscope.Site("*.post_attention_layernorm", "input"), 1, "model.layers.0.post_attention_layernorm"),
         ("*.self_attn:input", 2, "model.layers.1.input_layernorm"),
-        ("embed_tokens", None, "model.embed_tokens"),
     ],
 )
 @pytest.mark.parametrize("tokens", ["all", "span"])
@@ -101,8 +100,8 @@ def test_edit_with_a_function(model, site, layer, module, tokens):
     assert_all_ways_agree(model, editing, lambda n: hook(module, *(spans[n] if spans else (0, None)), squashed))
 
 
-@pytest.mark.parametrize(("site", "module"), [("final", "model.norm"), ("lm_head", "lm_head")])
-def test_an_edit_after_the_blocks_reaches_the_logits(model, site, module):
+@pytest.mark.parametrize(("site", "module"), [("final", "model.norm"), ("lm_head",) * 2, ("model.embed_tokens",) * 2])
+def test_an_edit_outside_the_blocks_reaches_the_logits(model, site, module):
     with changed(model.get_submodule(module), 0, None, torch.cos):
         logprobs, reply = logprobs_of(model, PROMPTS[0], ANSWER), greedy_by_hand(model, PROMPTS[0], 3)
     with hookscope.edit(model, torch.cos, site=site):
