@@ -25,7 +25,7 @@ from hookscope.model.head import require_head
 from hookscope.model.loading import Model, Source
 from hookscope.text.encoding import Encoder
 from hookscope.text.prompts import Prompt
-from hookscope.text.texts import common_start
+from hookscope.text.texts import common_start, token_labels
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -134,7 +134,7 @@ def trace(
     ids = row.ids[slice(*patched)].tolist()
     texts = list(map(str, ids))
     with suppress(HookscopeError):  # ids need no tokenizer
-        texts = [opened.tokenizer.decode([token]) for token in ids]
+        texts = token_labels(opened.tokenizer, ids)
     return Trace(logprob, held, list(range(*patched)), texts, donors, plain, site, engine.plan)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from hookscope.core.rows import Record
 from hookscope.study.controls import ContextPool, Controls, FirstReleasePool, choose_controls, choose_distractors
 from hookscope.study.templates import Template, as_chat, check_templates, fill
-from hookscope.text.chats import Messages
+from hookscope.text.conversations import Messages
 from hookscope.text.tasks import DEFAULT_CONTEXT, Task
 
 BUILT_IN = ("bare", "context", "control", "control2")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hookscope.core.errors import HookscopeError, HookscopeWarning, listing
-from hookscope.text.chats import Messages, is_chat
+from hookscope.text.conversations import Messages
 from hookscope.text.tasks import Task
 
 Template = str | Messages
@@ -21,7 +21,7 @@ def check_templates(templates: Any, reserved: tuple[str, ...], tasks: list[Task]
     for name, template in templates.items():
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w .-]*", name) or name in reserved:
             raise HookscopeError(f"A condition cannot be called {name!r}. Use a word other than {listing(reserved)}.")
-        is_messages = template and is_chat(template) and all(isinstance(turn.get("content"), str) for turn in template)
+        is_messages = template and isinstance(template, list | tuple) and all(map(_is_plain_message, template))
         if not isinstance(template, str) and not is_messages:
             raise HookscopeError(
                 f"The condition {name!r} is {template!r:.60}. Give a text, or a list of messages with 'role' and "
@@ -67,3 +67,7 @@ def _values(task: Task) -> dict[str, str]:
         for name, value in values.items()
         if name is not None and value is not None
     }
+
+
+def _is_plain_message(turn: Any) -> bool:
+    return isinstance(turn, dict) and "role" in turn and isinstance(turn.get("content"), str)

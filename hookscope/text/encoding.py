@@ -1,7 +1,8 @@
 """Turn prompts into rows of token ids, and check every one before any work starts."""
 
-import re
+import bisect
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any, Protocol
@@ -15,9 +16,10 @@ from hookscope.core.rows import PREFIX, Row
 from hookscope.core.sites import ATTENTION, site_names
 from hookscope.model.loading import Source
 from hookscope.text import thoughts
-from hookscope.text.chats import Template, is_chat
+from hookscope.text.chats import Template
+from hookscope.text.conversations import Conversation, is_conversation
 from hookscope.text.prompts import Prompt
-from hookscope.text.texts import Text, common_start
+from hookscope.text.texts import Text, checked_text, common_end, common_start
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 1 << 16
 _CUT_IT = "Shorten it, or cut its start with --truncate left (truncate='left'), which keeps the last token."
@@ -78,29 +80,70 @@ class Encoder:
         for intervention in self._interventions:
             intervention.check_count(count + len(batch))
 
+    def conversation(self, prompt: Prompt) -> Conversation | None:
+        """The prompt as one, unless it is plain text or ids."""
+        value = prompt.value.tolist() if hasattr(prompt.value, "tolist") else prompt.value
+        if isinstance(value, Conversation):
+            return value
+        if isinstance(value, str) and self._options.chat:
+            tools = prompt.record.get("tools")  # beside a text, such a column may mean anything
+            row = {"tools": tools} if is_conversation(tools) else None
+            return Conversation.of([{"role": "user", "content": value}], prompt.place, row)
+        return Conversation.of(value, prompt.place, prompt.record) if is_conversation(value) else None
+
     def render(self, prompt: Prompt) -> Text | np.ndarray:
         """The text to tokenise, or ids."""
-        value = prompt.value.tolist() if hasattr(prompt.value, "tolist") else prompt.value
+        value, place = prompt.value.tolist() if hasattr(prompt.value, "tolist") else prompt.value, prompt.place
         if value is None or (isinstance(value, str | list | tuple) and not len(value)):
-            raise HookscopeError(f"{prompt.place}: the prompt is empty. Fill it in, or remove the row.")
-        if isinstance(value, str) and self._options.chat:
-            value = [{"role": "user", "content": value}]
+            raise HookscopeError(f"{place}: the prompt is empty. Fill it in, or remove the row.")
         if _is_ids(value):
-            return self._checked_ids(value, prompt.place)
-        if isinstance(value, str):
-            return Text(_checked_text(value, prompt.place), prompt.place, self._source.tokenizer)
-        if not is_chat(value):
-            raise HookscopeError(
-                f"{prompt.place}: {value!r:.60} is not a prompt. A prompt is text (in JSON, within quotes), a list "
-                "of messages with 'role' and 'content', or a list of token ids."
-            )
-        rendered = self.template.render(list(value), prompt.place)
+            return self._checked_ids(value, place)
+        if (conversation := self.conversation(prompt)) is None:
+            if not isinstance(value, str):
+                raise HookscopeError(
+                    f"{place}: {value!r:.60} is not a prompt. A prompt is text (in JSON, within quotes), a list "
+                    "of messages with 'role' and 'content', or a list of token ids."
+                )
+            if prompt.assembled:
+                self.template.warn_of_special_tokens([value], place)
+            return Text(checked_text(value, place), place, self._source.tokenizer)
+        rendered = self.template.render(conversation, place)
+        self.template.warn_of_omissions(conversation, place)
+        self.template.warn_of_special_tokens([message["content"] for message in conversation.messages], place)
         if not isinstance(rendered, str):
-            return self._checked_ids(rendered, prompt.place)
-        text = _checked_text(rendered, prompt.place)
+            return self._checked_ids(rendered, place)
+        text = checked_text(rendered, place)
         if isinstance(prompt.answer, str) and not thoughts.mentions_thought(prompt.answer):
-            text += self.template.lead_to_answer(list(value), text)
-        return Text(text, prompt.place, self._source.tokenizer, (self.template, list(value), rendered))
+            text += self.template.lead_to_answer(conversation, text)
+        return Text(text, place, self._source.tokenizer, (self.template, conversation, rendered))
+
+    def fitting(self, conversation: Conversation, prompt: Prompt, spare: int = 0) -> list[int]:
+        """The most messages that fit the limit with `prompt`'s answer and `spare` tokens; else as few as can be."""
+
+        def fits(numbers: list[int]) -> bool:
+            _, ids, answer = self._tokens(replace(prompt, value=conversation.only(numbers)))
+            return self._excess(ids, answer) + spare <= 0
+
+        ways = conversation.shortenings()
+        return ways[0] if fits(ways[0]) else ways[bisect.bisect_left(ways, True, hi=len(ways) - 1, key=fits)]
+
+    def row_of_any_length(self, prompt: Prompt) -> Row:
+        """For a variant of a prompt that has passed the checks."""
+        return Row.of(0, *self._tokens(prompt)[1:])
+
+    def first_token(self, place: str) -> int:
+        """What the model is given where a text is empty."""
+        tokenizer = self._source.tokenizer
+        if not (known := [n for n in (tokenizer.bos_token_id, tokenizer.eos_token_id) if n is not None]):
+            raise HookscopeError(f"{place}: without its sources the prompt has no token. Leave some text outside them.")
+        return known[0]
+
+    def _tokens(self, prompt: Prompt) -> tuple[Text | None, np.ndarray, np.ndarray]:
+        """One prompt's text, its ids and its answer's, however long they are."""
+        rendered = self.render(prompt)
+        text = rendered if isinstance(rendered, Text) else None
+        ids = np.asarray(text.encode(text.text) if text else rendered, np.int32)
+        return text, *self._with_answer(prompt, text, ids)
 
     def _rows(self, batch: list[tuple[Prompt, Text | np.ndarray]], first: int) -> list[Row]:
         encoded: dict[int, Any] = {n: ids for n, (_, ids) in enumerate(batch) if not isinstance(ids, Text)}
@@ -125,23 +168,30 @@ class Encoder:
         return rows
 
     def _row(self, number: int, prompt: Prompt, text: Text | None, ids: np.ndarray) -> Row:
-        answer = np.empty(0, np.int32)
-        if prompt.answer is not None:
-            ids, answer = self._with_answer(prompt, text, ids)
-        kept = self._kept_tokens(prompt.place, text, ids, len(answer))
+        ids, answer = self._with_answer(prompt, text, ids)
+        given, gone = len(ids), np.empty(0, int)  # `gone` are the tokens of whole turns
+        if self._excess(ids, answer) > 0 and self._options.truncate == "left" and (turns := self.conversation(prompt)):
+            before = ids
+            text, ids, answer = self._tokens(replace(prompt, value=turns.only(self.fitting(turns, prompt))))
+            gone = len(ids) - common_end(before, ids) + np.arange(given - len(ids))
+        kept = self._kept_tokens(prompt.place, text, ids, answer)
+        numbers = np.delete(np.arange(given + len(answer)), gone)  # that the tokens had before any turn went
         row = Row.of(number, ids[kept], answer)
         row.record = prompt.record
         row.added_columns = {f"{PREFIX}row": number}
-        if len(kept) < len(ids):
-            row.cut = np.setdiff1d(np.arange(len(ids)), kept)
+        if len(kept) < given:
+            row.cut = np.setdiff1d(np.arange(given), numbers[kept])
             row.added_columns[f"{PREFIX}truncated"] = len(row.cut)
         row.added_columns[f"{PREFIX}tokens"] = len(kept)
 
         def located(span: Any) -> Range:
             if isinstance(span, str) and text is None:
                 raise HookscopeError(f"{prompt.place}: a span of text needs a prompt that is text. Give (start, stop).")
-            found = text.find(span) if isinstance(span, str) and text else span
-            start, stop = checked_span(found, len(ids) + len(answer), prompt.place)
+            if isinstance(span, str) and text:
+                start, stop = text.find(span)
+                start, stop = int(numbers[start]), int(numbers[min(stop, len(numbers)) - 1]) + 1
+            else:
+                start, stop = checked_span(span, given + len(answer), prompt.place)
             low, high = row.after_cut(start), row.after_cut(stop)
             if high - low < stop - start:
                 raise HookscopeError(f"{prompt.place}: the span {span!r:.80} is not in this row once it is truncated.")
@@ -158,6 +208,8 @@ class Encoder:
 
     def _with_answer(self, prompt: Prompt, text: Text | None, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The prompt's tokens and the answer's, as they are in the two texts joined."""
+        if prompt.answer is None:
+            return ids, np.empty(0, np.int32)
         answer = prompt.answer.tolist() if hasattr(prompt.answer, "tolist") else prompt.answer
         if not isinstance(answer, str) and not _is_ids(answer):
             raise HookscopeError(f"{prompt.place}: the answer {answer!r:.60} is neither text nor a list of token ids.")
@@ -165,7 +217,7 @@ class Encoder:
             raise HookscopeError(f"{prompt.place}: the answer is empty. Give at least one token.")
         if not isinstance(answer, str):
             return ids, self._checked_ids(answer, prompt.place)
-        tokenizer, answer = self._source.tokenizer, _checked_text(answer, prompt.place)
+        tokenizer, answer = self._source.tokenizer, checked_text(answer, prompt.place)
         if text is None:  # the prompt's ids stand, and their end only shows the tokenizer what the answer follows
             ending = tokenizer.decode(ids[-8:].tolist())
             before, joined = (tokenizer.encode(one, add_special_tokens=False) for one in (ending, ending + answer))
@@ -173,7 +225,7 @@ class Encoder:
         else:
             joined = _without_closing_tokens(text, text.text + answer)
             ends_as_written = text.chat is None or (
-                self._options.continue_message and text.chat[1][-1]["role"] == "assistant"
+                self._options.continue_message and text.chat[1].messages[-1]["role"] == "assistant"
             )
             before = _without_closing_tokens(text, text.text.rstrip()) if ends_as_written else ids.tolist()
             shared = common_start(before, joined)
@@ -184,16 +236,19 @@ class Encoder:
             raise HookscopeError(f"{prompt.place}: the answer is empty to this tokenizer. Give at least one token.")
         return ids, self._checked_ids(own, prompt.place)
 
-    def _kept_tokens(self, place: str, text: Text | None, ids: np.ndarray, answer_tokens: int) -> np.ndarray:
+    def _excess(self, ids: np.ndarray, answer: np.ndarray) -> int:
+        return len(ids) + len(answer) - (self.limit or 1 << 62)
+
+    def _kept_tokens(self, place: str, text: Text | None, ids: np.ndarray, answer: np.ndarray) -> np.ndarray:
         """The indices of the prompt's tokens that stay. Special tokens and a chat template's frame always do."""
-        excess = len(ids) + answer_tokens - self.limit if self.limit else 0
-        if excess <= 0:
+        if (excess := self._excess(ids, answer)) <= 0:
             return np.arange(len(ids))
-        what = "prompt and answer have" if answer_tokens else "the prompt has"
-        size = f"{place}: {what} {len(ids) + answer_tokens:,} tokens, and the limit is {self.limit:,}."
+        what = "prompt and answer have" if len(answer) else "the prompt has"
+        size = f"{place}: {what} {len(ids) + len(answer):,} tokens, and the limit is {self.limit:,}."
         if self._options.truncate is None:
             raise HookscopeError(f"{size} {self._remedy_for_length}")
-        own = np.flatnonzero(text.own_tokens(ids) if text else self._ordinary_ids(ids))
+        spared = "system" if self._options.truncate == "left" else None
+        own = np.flatnonzero(text.own_tokens(ids, spared) if text else self._ordinary_ids(ids))
         if excess >= len(own):
             raise HookscopeError(f"{size} Cutting would leave nothing of the prompt's own text. Allow more tokens.")
         return np.delete(np.arange(len(ids)), own[:excess] if self._options.truncate == "left" else own[-excess:])
@@ -214,12 +269,6 @@ class Encoder:
 
 def _is_ids(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(type(id) is int or isinstance(id, np.integer) for id in value)
-
-
-def _checked_text(text: str, place: str) -> str:
-    if re.search("[\ud800-\udfff]", text):
-        raise HookscopeError(f"{place}: the text holds half a character (a lone surrogate). Remove it.")
-    return text
 
 
 def _without_closing_tokens(text: Text, string: str) -> list[int]:

@@ -1,7 +1,7 @@
 """A prompt as a caller gives it, with all that goes with it."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,11 +11,12 @@ from hookscope.core.rows import Record
 
 @dataclass
 class Prompt:
-    value: Any  # text, chat messages or token ids
+    value: Any  # text, a conversation or token ids
     place: str  # for messages
     record: Record = field(default_factory=dict)
     span: Any = None  # text, or a pair of token positions
     answer: Any = None  # text or token ids, to be scored
+    assembled: bool = False  # a plain text that hookscope made of the user's, in which no special token is expected
 
 
 def zip_prompts(prompts: Iterable[Any] | str, **beside: Iterable[Any] | None) -> Iterator[Prompt]:
@@ -24,7 +25,10 @@ def zip_prompts(prompts: Iterable[Any] | str, **beside: Iterable[Any] | None) ->
     for name, values in given.items():
         if not isinstance(values, Iterable):
             raise HookscopeError(f"{name} is a list with an entry for each row, not {values!r:.60}.")
-    columns, missing = [[values] if isinstance(values, str) else values for values in given.values()], object()
+    columns, missing = (
+        [[values] if isinstance(values, str | Mapping) else values for values in given.values()],
+        object(),
+    )
     for number, entries in enumerate(itertools.zip_longest(*columns, fillvalue=missing)):
         row = dict(zip(given, entries))
         if ended := [name for name, entry in row.items() if entry is missing]:
@@ -33,5 +37,7 @@ def zip_prompts(prompts: Iterable[Any] | str, **beside: Iterable[Any] | None) ->
         record: Record = {"prompt": value} if isinstance(value, str) else {}
         if isinstance(value, list) and value and isinstance(value[0], dict):
             record = {"messages": value}
+        elif isinstance(value, Mapping):
+            record = dict(value)
         answer = "" if "answers" in row and row["answers"] is None else row.get("answers")
         yield Prompt(value, f"Row {number}", row.get("records", record), row.get("spans"), answer)

@@ -17,6 +17,7 @@ from typing import IO, Any
 import pyjson5
 
 from hookscope.core.errors import HookscopeError, first_line, listing
+from hookscope.text.conversations import COLUMNS, is_conversation
 from hookscope.text.tables import Line, NoHeader, read_table
 
 FORMATS = ("txt", "jsonl", "json", "csv", "tsv", "parquet")
@@ -65,10 +66,10 @@ def read_prompts(
     path: str | Path, column: str | None, span_column: str | None, format: str | None
 ) -> Iterator[tuple[Any, str, dict[str, Any], Any]]:
     """Each row's prompt, place, columns and span."""
-    needed = [column] if column else ["prompt", "text", "messages"]
+    needed = [column] if column else ["prompt", "text", *COLUMNS]
     for place, record in read_records(path, needed, [span_column] if span_column else [], format):
         if column is None:
-            found = [name for name in needed if name in record]
+            found = [name for name in needed[:3] if name in record] or [name for name in needed if name in record]
             if len(found) > 1:
                 raise HookscopeError(f"{place} has the columns {listing(found)}. Choose one with --text-column.")
             column = next(iter(found), None)
@@ -76,10 +77,13 @@ def read_prompts(
             raise missing_column(place, [column] if column else needed, list(record), "--text-column")
         if span_column and span_column not in record:
             raise HookscopeError(f"{place} has no column {span_column!r} for spans. It has {listing(record)}.")
-        value = record[column]
-        if column == "messages" and isinstance(value, str) and value.lstrip().startswith("["):  # in a table's cell
-            value = parse_json(value, place)
+        value = messages_in(record[column], place) if column in COLUMNS else record[column]
         yield value, place, record, record[span_column] if span_column else None
+
+
+def messages_in(cell: Any, place: str) -> Any:
+    """A table's cell holds them as JSON."""
+    return parse_json(cell, place) if isinstance(cell, str) and cell.lstrip().startswith("[") else cell
 
 
 def read_text(path: str | Path) -> str:
@@ -159,7 +163,7 @@ def _values(path: Path, name: str, format: str, needed: Sequence[str]) -> Iterat
                 f"Cannot tell how to read {name}. Save it as one of {listing(FORMATS)}, or give --format."
             )
         if format == "parquet":
-            yield from _parquet(file.buffer, name)
+            yield from _parquet(file.buffer, name, {*map(fold, needed), "tools", "system"})
             return
         lines = _lines(file, name, MAX_JSON if format == "json" else MAX_ROW)
         lines = itertools.dropwhile(lambda line: not line[1].strip(), lines)
@@ -175,7 +179,7 @@ def _values(path: Path, name: str, format: str, needed: Sequence[str]) -> Iterat
                 lines, name, lambda cell: fold(cell) in wanted, "\t,;|" if format == "tsv" else ",;\t|"
             )
         elif format == "json":
-            yield from _json(lines, name, first[0][0])
+            yield from _json(lines, name, first[0][0], needed)
         else:
             for number, text in lines:
                 text = text.removeprefix("\ufeff").removesuffix("\n")  # files joined by `cat` have a mark each
@@ -202,7 +206,7 @@ def _lines(file: IO[str], name: str, limit: int) -> Iterator[Line]:
         yield number, text
 
 
-def _json(lines: Iterator[Line], name: str, start: int) -> Iterator[tuple[str, Any]]:
+def _json(lines: Iterator[Line], name: str, start: int, needed: Sequence[str]) -> Iterator[tuple[str, Any]]:
     pieces, size = ["\n" * (start - 1)], 0
     for _, text in lines:
         pieces.append(text)
@@ -210,15 +214,22 @@ def _json(lines: Iterator[Line], name: str, start: int) -> Iterator[tuple[str, A
             raise HookscopeError(f"{name} is longer than JSON's limit of {MAX_JSON:,} characters. Use JSON Lines.")
     value = parse_json("".join(pieces), name)
     if isinstance(value, dict):  # {"tasks": [...]}, or a single row
-        wrapped = len(value) == 1 and "messages" not in value and isinstance(next(iter(value.values())), list)
-        value = next(iter(value.values())) if wrapped else [value]
+        wrapped = len(value) == 1 and isinstance(inner := next(iter(value.values())), list)
+        is_row = "messages" in value or (wrapped and is_conversation(value) and _are_messages(inner))
+        value = inner if wrapped and not is_row else [value]
     if not isinstance(value, list):
         raise HookscopeError(f"{name} holds {value!r:.40}, not a list of rows.")
+    if "messages" in needed and _are_messages(value) and not any(fold(column) in needed for column in value[0]):
+        value = [{"messages": value}]  # one conversation, saved by itself
     for number, row in enumerate(value, 1):
         yield f"row {number}", row
 
 
-def _parquet(file: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _are_messages(items: list[Any]) -> bool:
+    return bool(items) and all(isinstance(item, dict) and ("role" in item or "from" in item) for item in items)
+
+
+def _parquet(file: Any, name: str, conversing: set[str]) -> Iterator[tuple[str, Any]]:
     import pyarrow
     import pyarrow.parquet
 
@@ -228,9 +239,18 @@ def _parquet(file: Any, name: str) -> Iterator[tuple[str, Any]]:
         for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
             if sum(len(cell) for cell in record.values() if isinstance(cell, str | bytes)) > MAX_ROW:
                 raise HookscopeError(f"{name}, row {number} is longer than the limit of {MAX_ROW:,} characters.")
-            yield f"row {number}", record
+            yield f"row {number}", {c: _own(cell) if fold(c) in conversing else cell for c, cell in record.items()}
     except pyarrow.ArrowException as error:
         raise HookscopeError(f"{name} cannot be read as Parquet ({first_line(error)}).") from error
+
+
+def _own(value: Any) -> Any:
+    """Parquet gives an object the fields of all others in its column, as nulls; and it gives a map as pairs."""
+    if isinstance(value, list):
+        return _own(dict(value)) if value and isinstance(value[0], tuple) else list(map(_own, value))
+    if isinstance(value, dict):
+        return {name: _own(inner) for name, inner in value.items() if inner is not None}
+    return value
 
 
 def missing_column(place: str, needed: Sequence[str], columns: Sequence[str], flag: str) -> HookscopeError:

@@ -1,5 +1,7 @@
 """A prompt as the tokenizer gets it, and the way from its characters to its tokens."""
 
+import itertools
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +12,14 @@ import numpy as np
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.positions import Range
-from hookscope.text.chats import Messages, Template
+from hookscope.text.chats import Template
+from hookscope.text.conversations import Conversation
+
+
+def checked_text(text: str, place: str) -> str:
+    if re.search("[\ud800-\udfff]", text):
+        raise HookscopeError(f"{place}: the text holds half a character (a lone surrogate). Remove it.")
+    return text
 
 
 def common_start(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.ndarray) -> int:
@@ -19,12 +28,41 @@ def common_start(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.n
     return int(differs.argmax()) if differs.any() else length
 
 
+def common_end(first: np.ndarray, second: np.ndarray) -> int:
+    return common_start(first[::-1], second[::-1])
+
+
+def token_ranges(tokenizer: Any, ids: Sequence[int], skip_special: bool = True) -> tuple[str, list[Range]]:
+    """The decoded text, and each token's characters in it. Tokens that share a character all have it."""
+    ids, ranges = list(ids), list[Range]()
+    whole = tokenizer.decode(ids, skip_special_tokens=skip_special)
+    done = 0
+    for count in range(1, len(ids) + 1):
+        start = tokenizer.decode(ids[:count], skip_special_tokens=skip_special)
+        end = max(done, len(os.path.commonprefix([start, whole])))
+        ranges.append((done, min(len(whole), end + (start[end:].startswith("\ufffd")))))
+        done = end
+    return whole, ranges
+
+
+def token_labels(tokenizer: Any, ids: Sequence[int]) -> list[str]:
+    """Each token as text. One that holds a part of a character shows that character."""
+    labels = []
+    for broken, run in itertools.groupby(ids, lambda token: "\ufffd" in tokenizer.decode([token])):
+        if broken:
+            text, ranges = token_ranges(tokenizer, list(run), skip_special=False)
+            labels += [text[start:stop] for start, stop in ranges]
+        else:
+            labels += [tokenizer.decode([token]) for token in run]
+    return labels
+
+
 @dataclass
 class Text:
     text: str
     place: str
     tokenizer: Any
-    chat: tuple[Template, Messages, str] | None = None  # what it was made from, and what the template gave
+    chat: tuple[Template, Conversation, str] | None = None  # what it was made from, and what the template gave
 
     @property
     def gets_special_tokens(self) -> bool:
@@ -34,13 +72,13 @@ class Text:
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=self.gets_special_tokens, verbose=False)["input_ids"]
 
-    @cached_property
-    def own_ranges(self) -> list[Range]:
+    def own_ranges(self, but_for_role: str | None = None) -> list[Range]:
         """The characters that the user wrote, as against the template."""
         if self.chat is None:
             return [(0, len(self.text))]
-        template, messages, rendered = self.chat
-        return template.own_ranges(messages, rendered, self.place)
+        template, conversation, rendered = self.chat
+        places = [(n, 0, len(m["content"])) for n, m in enumerate(conversation.messages) if m["role"] != but_for_role]
+        return sorted(found for ranges in template.locate(conversation, places, rendered) for found in ranges)
 
     def tokens(self, start: int, stop: int) -> Range | None:
         """The tokens that overlap these characters."""
@@ -56,24 +94,20 @@ class Text:
 
     def find(self, piece: str) -> Range:
         """The tokens of the piece's last occurrence in the user's own text, as a whole word if it occurs as one."""
-        escaped = re.escape(piece.strip())
+        escaped, own = re.escape(piece.strip()), self.own_ranges()
         for pattern in (rf"(?<!\w)(?={escaped}(?!\w))", f"(?={escaped})") if escaped else ():
-            starts = [
-                low + found.start()
-                for low, high in self.own_ranges
-                for found in re.finditer(pattern, self.text[low:high])
-            ]
+            starts = [low + found.start() for low, high in own for found in re.finditer(pattern, self.text[low:high])]
             if starts and (tokens := self.tokens(starts[-1], starts[-1] + len(piece.strip()))):
                 return tokens
         raise HookscopeError(f"{self.place}: the span {piece!r:.80} is not in this row's text. Copy it exactly.")
 
-    def own_tokens(self, ids: np.ndarray) -> np.ndarray:
+    def own_tokens(self, ids: np.ndarray, but_for_role: str | None = None) -> np.ndarray:
         """True at the tokens that are neither the template's nor special ones around the text."""
         if self.chat is None:
             ordinary = np.flatnonzero(~np.isin(ids, self.tokenizer.all_special_ids))
             ranges = [(ordinary[0], ordinary[-1] + 1)] if len(ordinary) else []
         else:
-            ranges = list(filter(None, (self.tokens(*characters) for characters in self.own_ranges)))
+            ranges = list(filter(None, (self.tokens(*characters) for characters in self.own_ranges(but_for_role))))
         own = np.zeros(len(ids), bool)
         for start, stop in ranges:
             own[start:stop] = True

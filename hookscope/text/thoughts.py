@@ -44,3 +44,10 @@ def closing_tag(prompt: str) -> str | None:
 
 def mentions_thought(text: str) -> bool:
     return "<|channel|>" in text or any(tag in text for pair in _TAGS.items() for tag in pair)
+
+
+def between_tags(text: str) -> list[tuple[int, int]]:
+    """Where the text is that is neither a thought's tag nor white space next to one, or at an end."""
+    tags = "|".join(re.escape(tag) for pair in _TAGS.items() for tag in pair)
+    blanked = re.sub(tags, lambda tag: "\0" * len(tag[0]), text.replace("\0", "x"))
+    return [found.span() for found in re.finditer(r"[^\0\s](?:[^\0]*[^\0\s])?", blanked)]
