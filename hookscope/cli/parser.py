@@ -46,7 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--overwrite", action="store_true", help="replace the file if it exists")
 
     _add_study(command("study", "measure how context changes a model's states, and write a report"))
-    _add_attribute(command("attribute", "say which sentences of a context an answer rests on"))
+    _add_attribute(command("attribute", "say which parts of its prompt each sentence of a reply rests on"))
 
     add = command("report", "write RUN/report.html, without the model", run=True).add_argument
     add("--color", metavar="COLUMN", help="colour the projections by a column of the rows")
@@ -105,7 +105,7 @@ def _add_study(study: argparse.ArgumentParser) -> None:
 
 def _add_attribute(attribute: argparse.ArgumentParser) -> None:
     add = attribute.add_argument
-    add("tasks", metavar="TASKS", nargs="?", help="a file of questions, contexts and perhaps answers")
+    add("tasks", metavar="TASKS", nargs="?", help="a file of conversations, or of questions with their contexts")
     add("--model", required=True, help="a name on the Hugging Face hub, or a folder")
     add("--out", metavar="RUN", type=_path, help="a new folder, or an unfinished run to go on with")
     add("--question", help="one question, in place of TASKS")
@@ -115,9 +115,16 @@ def _add_attribute(attribute: argparse.ArgumentParser) -> None:
         "--explain",
         choices=("reply", "answer"),
         default="reply",
-        help="the model's reply (default) or the file's answer",
+        help="the logged or else the model's reply (default), or the file's answer",
     )
-    add("--method", choices=METHODS, default="auto", help="default: screen by knock-out, then delete the best few")
+    add("--method", choices=METHODS, default="auto", help="default: estimate all, then delete each sentence's best")
+    add(
+        "--sources",
+        choices=("sentences", "messages"),
+        default="sentences",
+        help="of a conversation (default: sentences)",
+    )
+    add("--language", metavar="CODE", help="for cutting sentences, such as de (default: en)")
     add("--by-layer", action="store_true", help="also find the blocks in which the best sources are read")
     _add_question_flags(attribute, "in a reply")
     _add_options(attribute, (*Attributing.__annotations__, "overwrite"))

@@ -67,7 +67,7 @@ def _attribute_one(args: Namespace) -> None:
         raise HookscopeError("--explain answer needs --answer for one question.")
     context, options = read_text(args.context).strip(), chosen_options(args)
     del options["out"], options["overwrite"]
-    options |= {"system": args.system, "max_new_tokens": args.max_new_tokens}
+    options |= {name: getattr(args, name) for name in ("system", "max_new_tokens", "sources", "language")}
     print(
         printable(
             hookscope.attribute(args.model, args.question, context, args.answer, args.method, args.by_layer, **options)
@@ -76,9 +76,10 @@ def _attribute_one(args: Namespace) -> None:
 
 
 def _attribute_file(args: Namespace) -> None:
-    from hookscope.text.tasks import read_tasks, sample
+    from hookscope.text.logs import read_tasks_or_logs
+    from hookscope.text.tasks import sample
 
-    tasks = read_tasks(args.tasks, args.format, Columns(*(getattr(args, name) for name in _COLUMN_FLAGS)))
+    tasks = read_tasks_or_logs(args.tasks, args.format, Columns(*(getattr(args, name) for name in _COLUMN_FLAGS)))
     from hookscope.explain.batch import attribute_tasks
     from hookscope.explain.stored import AttributionFolder, Settings
     from hookscope.model.loading import Source
@@ -100,7 +101,8 @@ def _attribute_file(args: Namespace) -> None:
 
 
 def show_attributions(folder: Path, summary: Sequence[str]) -> None:
-    show([("Found", "\n".join(summary)), ("Table", folder / "attribution.csv"), ("Report", folder / "report.html")])
+    tables = "\n".join(str(folder / name) for name in ("citations.csv", "attribution.csv"))
+    show([("Found", "\n".join(summary)), ("Tables", tables), ("Report", folder / "report.html")])
 
 
 def _columns_line(columns: Columns) -> str:

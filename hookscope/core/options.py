@@ -33,6 +33,7 @@ class Attributing(Opening, total=False):
     progress: bool
     template_args: dict[str, Any] | None
     max_length: int | None
+    truncate: str | None
 
 
 class Running(Attributing, total=False):
@@ -40,7 +41,6 @@ class Running(Attributing, total=False):
 
     generation_prompt: bool | None
     continue_message: bool
-    truncate: str | None
 
 
 class Writing(TypedDict, total=False):

@@ -12,6 +12,7 @@ from hookscope.engine.logprobs import score_rows
 from hookscope.explain.question import Question
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.knockouts import KnockOut
+from hookscope.text.conversations import Conversation
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,11 @@ class Ablations:
     def loss(self, ablation: Ablation) -> float:
         return float(self.by_token([ablation]).sum())
 
+    def losses_in(self, conversation: Conversation) -> np.ndarray:
+        """The same for another prompt altogether, [tokens]."""
+        self.compute([])
+        return self._logprobs[Ablation()] - self._scored([self._question.row_of(conversation)], [])[0]
+
     def _scored(self, rows: list[Row], knock_outs: list[KnockOut]) -> list[np.ndarray]:
         return score_rows(self._engine, rows, [*self._interventions, *knock_outs]).per_token
 
@@ -69,9 +75,11 @@ class Ablations:
         if not ablation.hidden:
             return []
         spans, ranges = self._question.layout(ablation.deleted).spans, list[Range]()
-        for source in sorted(ablation.hidden):
+        for source in sorted(ablation.hidden, key=spans.__getitem__):
             start, stop = spans[source]
-            ranges.append((ranges.pop()[0] if source - 1 in ablation.hidden else start, stop))
+            if start < stop:
+                joins = ranges and (start <= ranges[-1][1] or self._question.sources.follows(source, ablation.hidden))
+                ranges.append((ranges.pop()[0] if joins else start, stop))
         return ranges
 
     def _knock_outs(self, ablations: list[Ablation], closed: dict[Ablation, list[Range]]) -> list[KnockOut]:

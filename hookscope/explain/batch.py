@@ -1,18 +1,18 @@
 """Attribution for a file of questions: each finished task is saved, and the same command goes on from there."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from hookscope.api.generate import end_tokens
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Options
 from hookscope.core.progress import bar
-from hookscope.explain.attribute import Explainer, NothingToExplain
+from hookscope.explain.explainer import Explainer, NothingToExplain
 from hookscope.explain.question import Question
 from hookscope.explain.result import Attribution
 from hookscope.explain.stored import AttributionFolder, Saved, Settings, Setup, piece_path, read_setup
@@ -20,10 +20,9 @@ from hookscope.model.loading import Source, loading_dtype
 from hookscope.store.files import DamagedFile, read_json, reading, write_json
 from hookscope.store.folder import digest
 from hookscope.store.spool import ids_digest
-from hookscope.text.sources import Sources
+from hookscope.text.logs import Log
+from hookscope.text.sources import SENTENCES, Context
 from hookscope.text.tasks import DEFAULT_CONTEXT, Task
-
-_ARRAYS = {"per_token": float, "measured": bool, "ranking": int, "by_layer": float}
 
 
 @dataclass
@@ -32,8 +31,9 @@ class Explained:
     question: str
     expected: list[str]
     reply: str
-    cut_off: bool
-    correct: bool | None
+    cut_off: str | None  # why, as far as the run says
+    outcome: str | None  # "right", "wrong" or "unclear", where the task has an answer
+    logged: bool  # the reply came with the task
     found: Attribution | None
     why_not: str | None  # where there is nothing to explain
 
@@ -49,11 +49,11 @@ def attribute_tasks(
     """Fill the folder, whose lock the caller keeps for the report."""
     date, team = run.date({}), run.team
     explainer = Explainer(
-        source, options, settings.method, settings.by_layer, settings.max_new_tokens, None, settings.system, date
+        source, options, settings.method, settings.by_layer, settings.max_new_tokens, None, settings.language, date
     )
     # Every task is checked before the weights are loaded.
-    prompts = [ids_digest([_question(explainer, task, settings).row()]) for task in tasks]
-    texts = [(task.name, task.prompt, task.passages or task.context, task.answers, task.grader) for task in tasks]
+    prompts = [_digest(explainer, task, settings) for task in tasks]
+    texts = [(task.name, task.prompt, _context_of(task), task.answers, task.grader) for task in tasks]
     setup = Setup(
         model=source.exact_about,
         dtype=options.dtype,
@@ -61,6 +61,7 @@ def attribute_tasks(
         settings=settings,
         running={
             "max_length": options.max_length,
+            "truncate": options.truncate,
             "plan": options.plan,
             "blocks": source.outline.names[0],
             "precision": loading_dtype(options),
@@ -89,27 +90,49 @@ def read_results(folder: Path) -> tuple[Setup, list[Explained]]:
     return setup, [_read(folder, n, setup) for n in range(setup.tasks) if piece_path(folder, n).exists()]
 
 
+def _context_of(task: Task) -> Any:
+    if isinstance(task, Log):
+        return json.dumps(vars(task.conversation), default=str)
+    return list(filter(None, task.passages or ())) or task.context
+
+
+def _digest(explainer: Explainer, task: Task, settings: Settings) -> Any:
+    try:
+        question = _question(explainer, task, settings)
+    except NothingToExplain:
+        return None
+    return ids_digest([question.row()]), digest(question.sources.places)
+
+
 def _question(explainer: Explainer, task: Task, settings: Settings) -> Question:
-    if task.context == DEFAULT_CONTEXT:
-        raise HookscopeError(f"{task.place}: the context is empty. Fill it in, or name its column: --context-column.")
     if settings.explain == "answer" and task.gold is None:
         raise HookscopeError(f"{task.place}: --explain answer needs an answer. Fill it in, or use --explain reply.")
     answer = task.gold if settings.explain == "answer" else None
-    return explainer.question(task.prompt, Sources.of(task.passages or task.context), answer, task.place)
+    if isinstance(task, Log):
+        return explainer.whole(task.conversation, answer, task.place, settings.sources, settings.system)
+    if settings.sources != SENTENCES:
+        raise HookscopeError(f"{task.place} is no conversation, so --sources does not apply. Leave it out.")
+    if task.context == DEFAULT_CONTEXT:
+        raise HookscopeError(f"{task.place}: the context is empty. Fill it in, or name its column: --context-column.")
+    context = Context.before(task.prompt, task.passages or task.context, task.place, settings.system, settings.language)
+    return explainer.with_context(context, answer, task.place)
 
 
 def _explain(explainer: Explainer, task: Task, setup: Setup) -> Saved:
-    question = _question(explainer, task, setup.settings)
-    reply, found, why_not = explainer.reply(question), None, None
+    logged = task.conversation.before_reply(task.place)[1] if isinstance(task, Log) else None
+    text, cut_off, found, why_not = (logged or "").strip(), None, None, None
     try:
-        result = explainer.explain(explainer.with_reply(question, reply) if question.answer is None else question)
-        found = vars(result) | {name: getattr(result, name).tolist() for name in _ARRAYS}
-        found["by_layer"] = np.where(np.isnan(result.by_layer), None, result.by_layer).tolist()  # type: ignore[call-overload]
+        question = _question(explainer, task, setup.settings)
+        if logged is None:
+            reply = explainer.reply(question)
+            text, cut_off = reply.text.strip(), explainer.why_cut_off(reply)
+            question = explainer.with_reply(question, reply) if question.answer is None else question
+        found = explainer.explain(question).to_json()
     except NothingToExplain as reason:
         why_not = str(reason)
-    text = reply.text.strip()
-    own = task.name, task.prompt, task.answers
-    return Saved(setup.digests()[0], *own, text, reply.cut_off, task.is_right(text), found, why_not)
+    outcome = {True: "right", False: "wrong", None: None}[task.is_right(text)]
+    own = task.name, task.prompt, task.answers, text, bool(cut_off), outcome and outcome == "right"
+    return Saved(setup.digests()[0], *own, found, why_not, cut_off, outcome, logged is not None)
 
 
 def _is_done(folder: Path, number: int, setup: Setup) -> bool:
@@ -126,10 +149,8 @@ def _read(folder: Path, number: int, setup: Setup) -> Explained:
         if saved.setup_sha256 not in setup.digests():
             raise ValueError("it is from another run")
         if saved.found is not None:
-            arrays: dict[str, Any] = {name: np.array(saved.found[name], to) for name, to in _ARRAYS.items()}
-            found = Attribution(**saved.found | arrays)
-            if not len(found.sources) == len(found.per_token) == len(found.measured) == len(found.ranking):
-                raise ValueError("a source lacks its score")
-    return Explained(
-        saved.task, saved.question, saved.expected, saved.reply, saved.cut_off, saved.correct, found, saved.why_not
-    )
+            found = Attribution.from_json(saved.found)
+    cut_off = saved.cut_off_by or ("unknown" if saved.cut_off else None)
+    outcome = saved.outcome or {True: "right", False: "wrong", None: None}[saved.correct]
+    own = saved.task, saved.question, saved.expected, saved.reply
+    return Explained(*own, cut_off, outcome, saved.logged, found, saved.why_not)

@@ -1,84 +1,108 @@
-"""A question after its context, as tokens: with all of the sources, or with some of them deleted."""
+"""A prompt and its answer as tokens: with all of the sources, or with some of them deleted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from hookscope.core.errors import HookscopeError
 from hookscope.core.positions import Range
 from hookscope.core.rows import Row
 from hookscope.text.asking import ask
+from hookscope.text.conversations import Conversation
 from hookscope.text.encoding import Encoder
 from hookscope.text.prompts import Prompt
-from hookscope.text.sources import BLANK_LINE, Sources
-from hookscope.text.texts import Text
+from hookscope.text.sources import BLANK_LINE, Context, Sources
+from hookscope.text.texts import Text, common_end, common_start
+
+# How a conversation reaches the model.
+CHAT, JOINED, AS_WRITTEN = "through the chat template", "as paragraphs of a plain text", "as the text that it is"
 
 
 @dataclass
 class Layout:
     """Where the parts of a prompt are among its tokens."""
 
-    spans: dict[int, Range]  # of each source that it has
-    question_start: int
+    spans: dict[int, Range]  # of each source that it has; empty for one that the model does not see
+    question_start: int  # what follows the last source
 
 
+@dataclass
 class Question:
-    """`answer` is text or ids, or None until the model has replied."""
+    encoder: Encoder
+    form: str
+    sources: Sources
+    shown: list[int]  # the messages that fit the window
+    answer: Any  # text or ids, or None until the model has replied
+    place: str
+    cut_off: str | None = None  # why the model's own reply ended early
+    _rows: dict[frozenset[int], Row] = field(default_factory=dict, init=False)
+    _layouts: dict[frozenset[int], Layout] = field(default_factory=dict, init=False)
 
-    def __init__(
-        self, encoder: Encoder, chat: bool, system: str | None, text: str, sources: Sources, answer: Any, place: str
-    ) -> None:
-        if not isinstance(text, str) or not text.strip():
-            raise HookscopeError(f"{place}: the question is {text!r:.60}. Give a text that is not empty.")
-        self.text, self.sources, self.answer, self.place = text, sources, answer, place
-        self._encoder, self._chat, self._system = encoder, chat, system
-        self._rows: dict[frozenset[int], Row] = {}
-        self._layouts: dict[frozenset[int], Layout] = {}
+    @property
+    def text(self) -> str:
+        """What was asked last."""
+        if isinstance(self.sources, Context):
+            return self.sources.question
+        return self.sources.conversation.last_question
 
-    def answered(self, answer: Any) -> "Question":
-        return Question(self._encoder, self._chat, self._system, self.text, self.sources, answer, self.place)
+    def answered(self, answer: Any, cut_off: str | None = None) -> "Question":
+        return replace(self, answer=answer, cut_off=cut_off)
 
     def row(self, deleted: frozenset[int] = frozenset()) -> Row:
         if deleted not in self._rows:
-            (row,) = self._encoder.rows([self._prompt(deleted)])
-            if deleted and not np.array_equal(row.answer, self.row().answer):
-                raise HookscopeError(f"{self.place}: the answer's tokens depend on the context. Give it as ids.")
-            self._rows[deleted] = row
+            left = self.sources.without(deleted)[0]
+            self._rows[deleted] = self.row_of(left) if deleted else self.encoder.rows([self._prompt(left)])[0]
         return self._rows[deleted]
+
+    def row_of(self, conversation: Conversation) -> Row:
+        """The answer keeps its tokens, even where it would join the end of this prompt in another way."""
+        prompt, answer = self._prompt(conversation), self.row().answer
+        if isinstance(prompt.value, str) and not prompt.value.strip():
+            return Row.of(0, [self.encoder.first_token(self.place)], answer)
+        row = self.encoder.row_of_any_length(prompt)
+        if not np.array_equal(row.answer, answer):
+            return self.encoder.row_of_any_length(replace(prompt, answer=answer))
+        return row
 
     def layout(self, deleted: frozenset[int] = frozenset()) -> Layout:
         if deleted not in self._layouts:
             self._layouts[deleted] = self._find_layout(deleted)
         return self._layouts[deleted]
 
-    def _message(self, deleted: frozenset[int]) -> str:
-        context = self.sources.text(deleted)
-        return f"{context}{BLANK_LINE}{self.text}" if context else self.text
-
-    def _prompt(self, deleted: frozenset[int]) -> Prompt:
-        messages = [] if self._system is None else [{"role": "system", "content": self._system}]
-        return ask(
-            [*messages, {"role": "user", "content": self._message(deleted)}], self._chat, self.place, self.answer
+    def _prompt(self, conversation: Conversation) -> Prompt:
+        conversation = conversation.only(self.shown)
+        if self.form == JOINED:
+            return ask(conversation.messages, False, self.place, self.answer)
+        return Prompt(
+            conversation if self.form == CHAT else conversation.messages[0]["content"], self.place, answer=self.answer
         )
 
     def _find_layout(self, deleted: frozenset[int]) -> Layout:
-        text, message = self._encoder.render(self._prompt(deleted)), self._message(deleted).strip()
-        if not isinstance(text, Text) or message not in text.text:
-            raise HookscopeError(f"{self.place}: the chat template does not keep the message as text")
-        done, spans = text.text.rindex(message), {}
-        question_end = done + len(message)
-        for number, source in enumerate(self.sources.texts):
-            if number not in deleted:
-                start = text.text.index(source.strip(), done)
-                done = start + len(source.strip())
-                spans[number] = self._tokens(text, start, done)
-        question_start = self._tokens(text, question_end - len(self.text.strip()), question_end)[0]
+        conversation, places = self.sources.without(deleted)
+        text, last = self.encoder.render(self._prompt(conversation)), self.row(deleted).prompt_length - 1
+        if isinstance(text, Text):
+            order = sorted(places, key=places.__getitem__)
+            shown = [(self.shown.index(n), start, stop) for n, start, stop in map(places.__getitem__, order)]
+            if text.chat:
+                template, conversation, rendered = text.chat
+                found = template.locate(conversation, shown, rendered)
+            else:
+                starts = np.cumsum([0, *(len(conversation.messages[n]["content"] + BLANK_LINE) for n in self.shown)])
+                found = [[(starts[n] + start, starts[n] + stop)] for n, start, stop in shown]
+            spans = {n: text.tokens(own[0][0], own[-1][1]) for n, own in zip(order, found) if own}
+        else:
+            spans = {source: self._tokens_lost(deleted, source) for source in places}
         # Models park their spare attention on the first token, and break down without it whatever it says.
-        spans = {number: (max(start, 1), max(stop, 1)) for number, (start, stop) in spans.items()}
-        return Layout(spans, question_start)
+        known = {n: (max(span[0], 1), min(max(span[1], 1), last)) for n, span in spans.items() if span}
+        known = {n: (start, stop) for n, (start, stop) in known.items() if start < stop}
+        question_start = max((stop for _, stop in known.values()), default=last)
+        if isinstance(self.sources, Context) and isinstance(text, Text) and self.text.strip() in text.text:
+            start = text.text.rindex(self.text.strip(), 0, text.own_ranges()[-1][1])
+            question_start = min(last, (text.tokens(start, start + 1) or [question_start])[0])
+        return Layout({n: known.get(n, (0, 0)) for n in range(len(self.sources)) if n not in deleted}, question_start)
 
-    def _tokens(self, text: Text, start: int, stop: int) -> Range:
-        if (tokens := text.tokens(start, stop)) is None:
-            raise HookscopeError(f"{self.place}: the tokenizer has no token for {text.text[start:stop]!r:.60}")
-        return tokens
+    def _tokens_lost(self, deleted: frozenset[int], source: int) -> Range:
+        """Where a tokenizer gives no text, a source is the tokens that its deletion changes."""
+        whole, left = self.row(deleted).ids, self.row(deleted | {source}).ids
+        start = common_start(whole, left)
+        return start, len(whole) - common_end(whole[start:], left[start:])

@@ -1,43 +1,51 @@
-"""What `attribute` gives, and its views: text, a table, a figure and a notebook's."""
+"""What `attribute` gives, with its tables."""
 
 import itertools
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.html import render
-from hookscope.core.positions import Span, checked_span
-from hookscope.text.sources import split_sentences
+from hookscope.core.positions import Range, Span, checked_span
+from hookscope.explain import citations, views
+from hookscope.explain.citations import Group
+from hookscope.text.chats import Place
+from hookscope.text.conversations import Messages
+from hookscope.text.sentences import split
+from hookscope.text.sources import BLANK_LINE
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-_LISTED, _PLOTTED = 3, 12  # sources
+_PLOTTED = 12  # sources
+_ARRAYS = {"per_token": float, "measured": bool, "ranking": int, "by_layer": float, "without_system": float}
 
 
 @dataclass(repr=False, eq=False)
 class Attribution:
     """Which sources an answer rests on. A score is in nats of the answer's log-probability, lost without the source.
 
-    found.answer, found.sources, found.scores, found.ranking, found.measured, found.used, found.by_layer
-    found.together          # sources that matter only together, and `together_score` for all of them at once
-    found.control           # the source in `by_layer` that does not matter
-    found.by_sentence       # [sentences of the answer, sources], beside `found.sentences`
+    found.sentences, found.citations    # for each sentence of the answer, the sources that it rests on, best first
+    found.by_sentence                   # [sentences, sources]
+    found.sources, found.roles, found.places, found.messages
+    found.scores, found.ranking, found.measured, found.used     # for the whole answer
+    found.together                      # sources that matter only together, and `together_score` for all at once
+    found.by_layer, found.control       # the control is a source in `by_layer` that does not matter
     """
 
     question: str
     answer: str
     sources: list[str]
-    gaps: list[str]  # the white space before each source, and after the last
+    gaps: list[str]  # what stands before each source in its message, back to the source before; and after the last
     tokens: list[str]  # of the answer
-    logprob: float  # of the answer, with the whole context
+    logprob: float  # of the answer, with the whole prompt
     per_token: np.ndarray  # [sources, tokens]
     measured: np.ndarray  # [sources], bool: from a real deletion, or an estimate?
     ranking: np.ndarray  # best first; the first few are those that matter most together
-    used: bool
+    used: bool  # does any sentence have a citation?
     together: list[int]
     together_score: float | None
     by_layer: np.ndarray  # [sources, blocks]: the loss with a source hidden from that block on; NaN if not computed
@@ -45,6 +53,45 @@ class Attribution:
     method: str
     notes: list[str] = field(default_factory=list)
     plan: str = ""  # that ran, as in `Scores`
+    messages: Messages = field(default_factory=list)  # the prompt, in the shape that the chat template got
+    places: list[Place] = field(default_factory=list)  # a source is messages[message]["content"][start:stop]
+    token_ranges: list[Range] = field(default_factory=list)  # each token's characters in "".join(tokens)
+    sentence_ranges: list[Range] = field(default_factory=list)  # each sentence's
+    groups: list[Group] = field(default_factory=list)  # that matter only together, to the answer or to a sentence
+    without_system: np.ndarray | None = None  # [tokens]: the loss without a system message that is no source
+    cut_off: str | None = None  # why the model's own reply ended early: "limit" (of new tokens) or "window"
+
+    def __post_init__(self) -> None:
+        """Runs of earlier releases lack the later fields."""
+        if not self.places:
+            ends = np.cumsum([len(gap + text) for gap, text in zip(self.gaps, self.sources)]).tolist()
+            context = "".join(gap + text for gap, text in zip(self.gaps, [*self.sources, ""]))
+            self.messages = [{"role": "user", "content": f"{context}{BLANK_LINE}{self.question}"}]
+            self.places = [(0, end - len(text), end) for end, text in zip(ends, self.sources)]
+        if not self.token_ranges:
+            pairs = itertools.pairwise([0, *itertools.accumulate(map(len, self.tokens))])
+            self.token_ranges = [(start, max(stop, start + 1)) for start, stop in pairs]
+        self.sentence_ranges = self.sentence_ranges or sentence_ranges("".join(self.tokens), self.token_ranges, None)
+
+    def to_json(self) -> dict[str, Any]:
+        def plain(array: np.ndarray | None) -> Any:
+            return None if array is None else np.where(array == array, array, None).tolist()  # type: ignore[call-overload]
+
+        groups = [(group.sources, group.per_token.tolist()) for group in self.groups]
+        return vars(self) | {name: plain(getattr(self, name)) for name in _ARRAYS} | {"groups": groups}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        changed: dict[str, Any] = {
+            name: np.array(saved[name], to) for name, to in _ARRAYS.items() if saved.get(name) is not None
+        }
+        changed["groups"] = [Group(sources, np.array(losses)) for sources, losses in saved.get("groups", ())]
+        for name in ("places", "token_ranges", "sentence_ranges"):
+            changed[name] = list(map(tuple, saved.get(name, ())))
+        found = cls(**saved | changed)
+        if len({*map(len, (found.sources, found.places, found.per_token, found.measured, found.ranking))}) > 1:
+            raise ValueError("a source lacks its score")
+        return found
 
     @property
     def scores(self) -> np.ndarray:
@@ -52,76 +99,56 @@ class Attribution:
         return self.per_token.sum(1)
 
     @property
+    def roles(self) -> list[str]:
+        """Of each source's message."""
+        return [self.messages[message]["role"] for message, _, _ in self.places]
+
+    @property
     def sentences(self) -> list[str]:
         """Those of the answer."""
-        return split_sentences("".join(self.tokens))[0] or [self.answer]
+        text = "".join(self.tokens)
+        return [text[start:stop] or self.answer for start, stop in self.sentence_ranges]
+
+    @property
+    def sentence_tokens(self) -> list[np.ndarray]:
+        """The numbers of each sentence's tokens. Each token counts for one sentence."""
+        return tokens_within(self.sentence_ranges, self.token_ranges)
 
     @property
     def by_sentence(self) -> np.ndarray:
-        """[sentences, sources]. Each token counts for one sentence, so they add up to `scores`."""
-        sentences, gaps = split_sentences("".join(self.tokens))
-        ends = np.cumsum([len(gap) + len(sentence) for gap, sentence in zip(gaps, sentences)])
-        homes = np.searchsorted(ends[:-1], self._token_starts()[:-1], side="right")
-        return np.stack([self.per_token[:, homes == n].sum(1) for n in range(max(1, len(sentences)))])
+        """[sentences, sources]. They add up to `scores`."""
+        return np.stack([self.per_token[:, tokens].sum(1) for tokens in self.sentence_tokens])
+
+    @property
+    def citations(self) -> list[list[int]]:
+        """For each sentence, the sources that it rests on, best first. Empty where it rests on none."""
+        found = []
+        for tokens, scores, group in zip(self.sentence_tokens, self.by_sentence, self.sentence_groups):
+            joint = group and sorted(group.sources, key=lambda source: -scores[source])
+            found.append(joint or (citations.singly(self.per_token, tokens) if self.used else []))
+        return found
+
+    @property
+    def sentence_groups(self) -> list[Group | None]:
+        """For each sentence, its citations' group if it rests on them only together."""
+        return [citations.jointly(self.per_token, tokens, self.groups) for tokens in self.sentence_tokens]
 
     def scores_for(self, span: Span) -> np.ndarray:
         """[sources], for a part of the answer: a piece of its text, or (start, stop) among `tokens`."""
         if not isinstance(span, str):
             return self.per_token[:, slice(*checked_span(span, len(self.tokens), "The answer"))].sum(1)
-        first, starts = "".join(self.tokens).rfind(span.strip()), self._token_starts()
+        first, (starts, stops) = "".join(self.tokens).rfind(span.strip()), np.array(self.token_ranges).T
         if first < 0 or not span.strip():
             raise HookscopeError(f"The span {span!r:.80} is not in the answer. Copy it exactly.")
-        stops = np.maximum(starts[1:], starts[:-1] + 1)  # a token may be a part of a character
-        return self.per_token[:, (starts[:-1] < first + len(span.strip())) & (stops > first)].sum(1)
+        return self.per_token[:, (starts < first + len(span.strip())) & (stops > first)].sum(1)
 
     def read_in(self, source: int) -> tuple[int, int] | None:
-        """The first and last block, from 0, in which hiding the source goes from 3/4 of its effect to 1/4."""
-        losses = np.append(self.by_layer[source], 0)
-        if not losses[0] > 0:
+        """The first and last block, from 0, in which hiding the source goes from 3/4 of its largest effect to 1/4."""
+        losses = self.by_layer[source]
+        if not losses.max() > 0:
             return None
-        first, last = (int(np.flatnonzero(losses >= share * losses[0])[-1]) for share in (0.75, 0.25))
+        first, last = (int(np.flatnonzero(losses >= share * losses.max())[-1]) for share in (0.75, 0.25))
         return first, last
-
-    @property
-    def remarks(self) -> list[str]:
-        """What the result says of itself, in sentences."""
-        remarks, best = [], int(self.ranking[0])
-        if not self.used:
-            remarks.append("No source matters much: the answer does not rest on this context.")
-        if self.together:
-            names = f"{', '.join(map(str, self.together[:-1]))} and {self.together[-1]}"
-            remarks.append(
-                f"Sources {names} matter only together: without all of them the answer loses "
-                f"{self.together_score:.1f} nats."
-            )
-        elif self.used and (blocks := self.read_in(best)):
-            where = f"block {blocks[0]}" if blocks[0] == blocks[1] else f"blocks {blocks[0]} to {blocks[1]}"
-            remarks.append(f"Source {best} is read mostly in {where} of {self.by_layer.shape[1]}, counted from 0.")
-        return remarks + self.notes
-
-    def __repr__(self) -> str:
-        lines, listed = [f"Answer: {_one_line(self.answer, 200)}"], self.ranking[:_LISTED]
-        for source in listed:
-            score = f"{'' if self.measured[source] else '~'}{self.scores[source]:.2f}"
-            lines.append(f"{score:>8}  [{source}] {_one_line(self.sources[source], 100)}")
-        estimates = "" if self.measured[listed].all() else " ~ marks an estimate."
-        return "\n".join([*lines, f"Nats lost without each source, of {len(self.sources)}.{estimates}", *self.remarks])
-
-    def _repr_html_(self) -> str:
-        return render("notebook.html", found=self)
-
-    def frame(self) -> "pd.DataFrame":
-        """A row for each source, in the context's order: source, text, score, measured, and rank from 1."""
-        import pandas as pd
-
-        columns = {"text": self.sources, "score": self.scores, "measured": self.measured}
-        return pd.DataFrame({"source": range(len(self.sources)), **columns, "rank": self.ranking.argsort() + 1})
-
-    def plot(self) -> "Figure":
-        """The best sources' scores and, where it was computed, `by_layer` under them."""
-        from hookscope.explain.figures import plot_attribution
-
-        return plot_attribution(self, sorted(self.ranking[:_PLOTTED].tolist()))
 
     @property
     def layered(self) -> list[int]:
@@ -129,10 +156,51 @@ class Attribution:
         known = [int(source) for source in self.ranking if not np.isnan(self.by_layer[source]).all()]
         return sorted(known, key=lambda source: source == self.control)
 
-    def _token_starts(self) -> np.ndarray:
-        return np.array([0, *itertools.accumulate(map(len, self.tokens))])
+    @property
+    def remarks(self) -> list[str]:
+        """What the result says of itself, in sentences."""
+        return views.remarks(self) + self.notes
+
+    def __repr__(self) -> str:
+        return views.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return render("notebook.html", found=self, views=views)
+
+    def frame(self) -> "pd.DataFrame":
+        """A row for each source, in their order: source, text, score, measured, and rank from 1."""
+        import pandas as pd
+
+        columns = {"text": self.sources, "score": self.scores, "measured": self.measured}
+        return pd.DataFrame({"source": range(len(self.sources)), **columns, "rank": self.ranking.argsort() + 1})
+
+    def sentence_frame(self) -> "pd.DataFrame":
+        """A row for each citation, or for a sentence without: sentence, source, role, text, score, measured."""
+        import pandas as pd
+
+        rows, roles = list[tuple](), self.roles
+        for sentence, (cited, scores) in enumerate(zip(self.citations, self.by_sentence)):
+            own = [(sentence, n, roles[n], self.sources[n], scores[n], self.measured[n]) for n in cited]
+            rows += own or [(sentence, None, None, None, np.nan, None)]
+        frame = pd.DataFrame(rows, columns=["sentence", "source", "role", "text", "score", "measured"])
+        return frame.astype({"source": "Int64", "measured": "boolean"})
+
+    def plot(self) -> "Figure":
+        """The best sources' scores and, where it was computed, `by_layer` under them."""
+        from hookscope.explain.figures import plot_attribution
+
+        return plot_attribution(self, sorted(self.ranking[:_PLOTTED].tolist()))
 
 
-def _one_line(text: str, most: int) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= most else f"{line[: most - 1]}…"
+def sentence_ranges(text: str, token_ranges: list[Range], language: str | None) -> list[Range]:
+    """A sentence in which no token starts, as the end of a code block may be, joins the one before it."""
+    ranges = split(text, language) or [(0, len(text))]
+    joined: list[Range] = []
+    for (start, stop), tokens in zip(ranges, tokens_within(ranges, token_ranges)):
+        joined.append((start if len(tokens) or not joined else joined.pop()[0], stop))
+    return joined
+
+
+def tokens_within(ranges: list[Range], token_ranges: list[Range]) -> list[np.ndarray]:
+    homes = np.searchsorted([stop for _, stop in ranges[:-1]], [start for start, _ in token_ranges], side="right")
+    return [np.flatnonzero(homes == n) for n in range(len(ranges))]

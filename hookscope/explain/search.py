@@ -2,18 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from hookscope.explain.ablations import Ablation, Ablations, deleting, hiding
+from hookscope.explain.citations import FEW, Group, singly
 
-AUTO, DELETE, KNOCK_OUT, COARSE_TO_FINE = "auto", "delete", "knock-out", "coarse to fine"
-FEW = 3  # the sources that are ranked by what they do together
-# In nats from one token of the answer: what a source must take to matter, and a group to matter only together.
-_MATTERS, _MATTERS_JOINTLY = 1.5, 3.0
-_SIZEABLE = 0.5  # of the best score: an estimate above that is worth a deletion
+AUTO, DELETE, ESTIMATE, KNOCK_OUT, COARSE_TO_FINE = "auto", "delete", "estimate", "knock-out", "coarse to fine"
+MATTERS_JOINTLY = 3.0  # nats from one token of the answer: what a group must take to matter only together
+SIZEABLE = 0.5  # of the best score: an estimate above that is worth a deletion
 _PARTNERS, _DELETED_PARTNERS = 16, 4  # sources that are tried beside the best: by knock-out, and where there is none
 _ALL_AT_ONCE = 8  # up to this many sources, a search in groups saves nothing
 
@@ -23,83 +22,96 @@ class Found:
     per_token: np.ndarray  # [sources, tokens]
     measured: np.ndarray
     ranking: list[int]
-    used: bool
-    together: list[int]  # sources that matter only together, if there are such
+    together: list[int]  # sources that matter only together to the whole answer, if there are such
     together_score: float | None
+    groups: list[Group]  # those, and any that do so to one sentence
 
 
 class Search:
-    """First a score for each source by itself; then a look at what the best few do together."""
+    """First a score for each source by itself; then a look at what the best few do together.
 
-    def __init__(self, ablations: Ablations, count: int, method: str, can_hide: bool) -> None:
+    `sentences` has the numbers of each sentence's tokens in the answer.
+    """
+
+    def __init__(
+        self, ablations: Ablations, count: int, sentences: Sequence[np.ndarray], method: str, can_hide: bool = True
+    ) -> None:
         self._ablations, self._sources, self._method, self._can_hide = ablations, range(count), method, can_hide
-        self._without: Callable[..., Ablation] = hiding if method == KNOCK_OUT else deleting
+        self._sentences, self._all = sentences, np.concatenate(sentences)
+        self._deletes = method not in (KNOCK_OUT, ESTIMATE)
+        self._without: Callable[..., Ablation] = deleting if self._deletes else hiding
         self._per_token = np.zeros((count, 0))
         self._measured = np.zeros(count, bool)
+        self._groups: list[Group] = []
 
     def run(self) -> Found:
+        self._score_each()
+        few, together = self._look_at_groups()
+        self._measure_until_best_is_known()
+        best, loss = self._by_score()[0], self._ablations.loss(self._without(*together)) if together else None
+        if loss is not None:
+            leads = self._scores[best] > loss
+            few = [*([best] if leads else []), *sorted(together, key=lambda source: -self._scores[source]), *few]
+        ranking = list(dict.fromkeys([*([] if together else [best]), *few, *self._by_score()]))
+        return Found(self._per_token, self._measured, ranking, sorted(together), loss, self._groups)
+
+    def _score_each(self) -> None:
         if self._method == COARSE_TO_FINE:
             self._delete_in_groups()
-        else:
-            single = deleting if self._method == DELETE else hiding
-            self._ablations.compute([*map(single, self._sources), self._without(*self._sources)])
-            self._per_token = self._ablations.by_token(list(map(single, self._sources)))
-            self._measured[:] = self._method == DELETE
-        if self._method == AUTO:
+            return
+        single = deleting if self._method == DELETE else hiding
+        self._ablations.compute([*map(single, self._sources), self._without(*self._sources)])
+        self._per_token = self._ablations.by_token(list(map(single, self._sources)))
+        self._measured[:] = self._method == DELETE
+        if self._method == AUTO:  # the best estimate mostly holds, so its pairs go into the same run as its deletion
+            self._ablations.compute([*map(deleting, self._rivals()), *self._pairs(self._by_score()[0]).values()])
             self._confirm_best()
 
+    def _look_at_groups(self) -> tuple[list[int], list[int]]:
+        """The best few, and those of the sources that matter only together."""
         few = self._best_few()
-        together = self._matter_only_together(few[:2]) if self._hints_at_pair(few) else []
+        hints = len(few) > 1 and self._exceeds_parts(self._ablations.by_token([self._pair(*few[:2])])[0], few[:2])
+        together = self._matter_only_together(few[:2]) if hints else []
         if not together and self._much_is_unexplained(few):
             together = self._matter_only_together(self._likeliest_group(few))
-        if together:
-            self._measure_until_best_is_known()
-            best = self._by_score()[0]
-            leads = self._scores[best] > self._ablations.loss(self._without(*together))
-            few = [*([best] if leads else []), *sorted(together, key=lambda source: -self._scores[source]), *few]
-        evidence = [self._per_token[self._by_score()[0]]]
-        evidence += list(self._ablations.by_token([self._without(*together)])) if together else []
-        return Found(
-            self._per_token,
-            self._measured,
-            list(dict.fromkeys([*few, *self._by_score()])),
-            bool(np.max(evidence) >= _MATTERS),
-            sorted(together),
-            self._ablations.loss(self._without(*together)) if together else None,
-        )
+        return few, together
 
     @property
     def _scores(self) -> np.ndarray:
         return self._per_token.sum(1)
 
-    def _by_score(self) -> list[int]:
-        return np.argsort(-self._scores, kind="stable").tolist()
+    def _by_score(self, tokens: np.ndarray | None = None) -> list[int]:
+        scores = self._scores if tokens is None else self._per_token[:, tokens].sum(1)
+        return np.argsort(-scores, kind="stable").tolist()
 
     def _measure(self, sources: Iterable[int]) -> None:
-        sources = list(sources)
-        if sources and self._method != KNOCK_OUT:
+        sources = list(dict.fromkeys(sources))
+        if sources and self._deletes:
             self._per_token[sources] = self._ablations.by_token(list(map(deleting, sources)))
             self._measured[sources] = True
 
     def _rivals(self) -> list[int]:
-        """The best source and those of the best few that come near it, as far as they are only estimated."""
-        best, *others = self._by_score()[:FEW]
-        near = [source for source in others if self._scores[source] > _SIZEABLE * abs(self._scores[best])]
-        return [source for source in (best, *near) if not self._measured[source]]
+        """Each sentence's best source and the whole answer's; for an only sentence, also those that come near it."""
+        rivals = [self._by_score(tokens)[0] for tokens in (self._all, *self._sentences)]
+        if len(self._sentences) == 1:
+            least = SIZEABLE * abs(self._scores[rivals[0]])
+            rivals += [source for source in self._by_score()[1:FEW] if self._scores[source] > least]
+        return [source for source in rivals if not self._measured[source]]
 
     def _confirm_best(self) -> None:
-        """The best estimate mostly holds, so its pairs are computed in the same run as its deletion."""
-        best = self._by_score()[0]
-        self._ablations.compute([*map(deleting, self._rivals()), *self._pairs(best).values()])
         self._measure(self._rivals())
         self._measure_until_best_is_known()
 
     def _measure_until_best_is_known(self) -> None:
-        """Each run computes the context again, so each takes twice as many of the estimates that still lead."""
-        count = 2
-        while self._method != KNOCK_OUT and not self._measured[self._by_score()[0]]:
-            leading = itertools.takewhile(lambda source: not self._measured[source], self._by_score())
-            self._measure(itertools.islice(leading, count))
+        """For the answer, each sentence and its first citation. Each round takes twice as many leading estimates."""
+        count = 1
+        while self._deletes:
+            orders = [self._by_score(tokens) for tokens in (self._all, *self._sentences)]
+            orders += [singly(self._per_token, tokens) for tokens in self._sentences]
+            leading = [itertools.takewhile(lambda source: not self._measured[source], order) for order in orders]
+            if not (sources := [source for own in leading for source in itertools.islice(own, count)]):
+                return
+            self._measure(sources)
             count *= 2
 
     def _delete_in_groups(self) -> None:
@@ -113,7 +125,8 @@ class Search:
         self._per_token, self._measured = np.repeat(losses / sizes[:, None], sizes, 0), np.repeat(sizes == 1, sizes)
         totals = losses.sum(1)
         best, *others = np.argsort(-totals, kind="stable")[:FEW]
-        opened = [best, *(n for n in others if totals[n] > _SIZEABLE * abs(totals[best]))]
+        opened = [best, *(n for n in others if totals[n] > SIZEABLE * abs(totals[best]))]
+        opened += [losses[:, tokens].sum(1).argmax() for tokens in self._sentences]
         self._measure(itertools.chain.from_iterable(groups[n] for n in opened))
         self._measure_until_best_is_known()
 
@@ -139,21 +152,21 @@ class Search:
         self._ablations.compute(pairs.values())
         return [best, *sorted(pairs, key=lambda other: -self._ablations.loss(pairs[other]))[: FEW - 1]]
 
-    def _exceeds_parts(self, whole: Ablation, group: list[int]) -> bool:
-        joint, parts = self._ablations.by_token([whole])[0], self._scores[group].clip(0).sum()
-        return bool(joint.max() >= _MATTERS_JOINTLY and joint.sum() >= 2 * parts)
+    def _exceeds_parts(self, joint: np.ndarray, group: list[int], tokens: np.ndarray | None = None) -> bool:
+        tokens = self._all if tokens is None else tokens
+        parts = self._per_token[group][:, tokens].sum(1).clip(0).sum()
+        return bool(joint[tokens].max() >= MATTERS_JOINTLY and joint[tokens].sum() >= 2 * parts)
 
-    def _hints_at_pair(self, few: list[int]) -> bool:
-        return len(few) > 1 and self._exceeds_parts(self._pair(*few[:2]), few[:2])
-
-    def _matter_only_together(self, candidates: list[int]) -> list[int]:
+    def _matter_only_together(self, candidates: list[int], tokens: np.ndarray | None = None) -> list[int]:
         """The fewest first candidates that take far more together than one at a time."""
         groups = [candidates[:size] for size in range(2, len(candidates) + 1)]
         self._ablations.compute([*(self._without(*group) for group in groups), *map(self._without, candidates)])
         self._measure(candidates)
-        losses = [self._ablations.loss(self._without(*group)) for group in groups]
-        for group, loss in zip(groups, losses):
-            if loss >= _SIZEABLE * max(losses) and self._exceeds_parts(self._without(*group), group):
+        losses = self._ablations.by_token([self._without(*group) for group in groups])
+        totals = losses[:, self._all if tokens is None else tokens].sum(1)
+        for group, loss, total in zip(groups, losses, totals):
+            if total >= SIZEABLE * totals.max() and self._exceeds_parts(loss, group, tokens):
+                self._groups.append(Group(sorted(group), loss))
                 return group
         return []
 
@@ -162,7 +175,7 @@ class Search:
         if len(few) < 2:
             return False
         whole = self._ablations.by_token([self._without(*self._sources)])[0]
-        return bool(whole.max() >= _MATTERS_JOINTLY and self._ablations.loss(self._pair(*few[:2])) < whole.sum() / 4)
+        return bool(whole.max() >= MATTERS_JOINTLY and self._ablations.loss(self._pair(*few[:2])) < whole.sum() / 4)
 
     def _likeliest_group(self, few: list[int]) -> list[int]:
         """`few`, or the sources that do most when each is the only one: copies of a fact show there, however many."""

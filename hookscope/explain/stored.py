@@ -27,6 +27,8 @@ class Settings(msgspec.Struct, kw_only=True):
     by_layer: bool
     max_new_tokens: int
     system: str | None
+    sources: str = "sentences"
+    language: str | None = None
 
 
 class Setup(msgspec.Struct, kw_only=True):
@@ -67,11 +69,14 @@ class Saved(msgspec.Struct):
     correct: bool | None
     found: dict[str, Any] | None
     why_not: str | None
+    cut_off_by: str | None = None  # this and the rest were not in the first release
+    outcome: str | None = None
+    logged: bool = False
 
 
 class AttributionFolder(RunFolder):
     WHAT, SETUP = "an attribution", "attribution.json"
-    OWN = re.compile(rf"{_PIECE.pattern}|attribution\.csv|report\.html")
+    OWN = re.compile(rf"{_PIECE.pattern}|(attribution|citations)\.csv|report\.html")
 
     def _read(self) -> dict[str, Any]:
         return msgspec.to_builtins(read_setup(self.folder))
@@ -80,7 +85,7 @@ class AttributionFolder(RunFolder):
         if not wanted:
             return {}
         then, now = msgspec.convert(stored, Setup), msgspec.convert(wanted, Setup)
-        then.running = then.running or now.running | _typed_flags(then.command)
+        then.running = then.running or now.running | {"truncate": None} | _typed_flags(then.command)
         found = changes(then.identity(), now.identity())
         if not found and then.prompts_sha256 not in (None, now.prompts_sha256):
             return {"the model's chat template or tokenizer": ""}

@@ -107,7 +107,7 @@ def answers_of(value: Any, column: str | None, place: str) -> list[str]:
     return list(dict.fromkeys(text.strip() for item in flat(value) if (text := text_of(item, column, place))))
 
 
-def passages_of(value: Any, column: str | None, place: str) -> list[str]:
+def passages_of(value: Any, column: str | None, place: str, keep_blank: bool = False) -> list[str]:
     """From a list of texts, or of objects with `text` and perhaps `title`, which goes on a line before it."""
     passages = []
     for item in value if isinstance(value, list) else [value]:
@@ -118,4 +118,6 @@ def passages_of(value: Any, column: str | None, place: str) -> list[str]:
             item, title = item["text"], text_of(item.get("title"), "title", place)
         if text := text_of(item, column, place):
             passages.append(f"{title}\n{text}" if title else text)
+        elif keep_blank:
+            passages.append("")
     return passages

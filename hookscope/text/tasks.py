@@ -19,6 +19,7 @@ DEFAULT_CONTEXT = (
 )
 _OWN_COLUMNS = ("task", "grader", "topic")
 _OPTIONAL_COLUMNS = ("kind", "control")  # they also travel along
+KNOWN_COLUMNS = ("context", "answer", *_OWN_COLUMNS, *_OPTIONAL_COLUMNS)
 
 TaskSource = str | Path | Iterable[Record] | None
 
@@ -28,7 +29,7 @@ class Task:
     name: str
     prompt: str
     context: str
-    passages: list[str] | None  # where the context came as a list
+    passages: list[str] | None  # where the context came as a list; a blank one keeps its place
     answers: list[str]  # any one is right
     grader: str | None  # None where each answer gets its own default
     topic: str | None
@@ -60,10 +61,14 @@ def read_tasks(source: TaskSource, format: str | None = None, columns: Columns |
     columns = columns or Columns()
     if source is None or isinstance(source, str | Path):
         needed = [columns.prompt] if columns.prompt else NAMES["prompt"]
-        known = ("context", "answer", *_OWN_COLUMNS, *_OPTIONAL_COLUMNS)
-        records = list(read_records(source or DATA / "suite.json", needed, known, format, "--prompt-column"))
+        records = list(read_records(source or DATA / "suite.json", needed, KNOWN_COLUMNS, format, "--prompt-column"))
     else:
         records = [(f"Task {n}", record) for n, record in enumerate(source, 1)]
+    return tasks_of(records, columns, source is None)
+
+
+def tasks_of(records: list[tuple[str, Record]], columns: Columns, built_in: bool = False) -> list[Task]:
+    """From records, each with its place."""
     if not records:
         raise HookscopeError("There are no tasks. Give at least one.")
     present = list(dict.fromkeys(column for place, record in records for column in check_columns(record, place)))
@@ -73,7 +78,7 @@ def read_tasks(source: TaskSource, format: str | None = None, columns: Columns |
         task = _task(record, columns, place, number)
         if task.name in tasks:
             raise HookscopeError(f"{place}: the name {task.name!r} is taken by {tasks[task.name].place}. Rename one.")
-        if source is None:
+        if built_in:
             task.kind = task.topic  # the suite's topics are its kinds
         tasks[task.name] = task
     _assign_clusters(list(tasks.values()))
@@ -112,7 +117,7 @@ def _task(record: Record, columns: Columns, place: str, number: int) -> Task:
             f"{place}: the task has no {columns.prompt!r} (its columns are {listing(record)}). Fill it in."
         )
     context: Any = value_in(record, columns.context, place)
-    passages = passages_of(context, columns.context, place)
+    passages = passages_of(context, columns.context, place, keep_blank=True)
     grader = (text("grader") or "").strip().lower() or None
     if grader and grader not in GRADERS:
         raise HookscopeError(f"{place}: the grader {grader!r} is unknown. Choose from {listing(GRADERS)}.")
@@ -128,7 +133,7 @@ def _task(record: Record, columns: Columns, place: str, number: int) -> Task:
     return Task(
         name=(text("task") or f"task-{number}").strip(),
         prompt=prompt,
-        context="\n\n".join(passages) or DEFAULT_CONTEXT,
+        context="\n\n".join(filter(None, passages)) or DEFAULT_CONTEXT,
         passages=passages if isinstance(context, list) else None,
         answers=answers,
         grader=grader,

@@ -4,7 +4,7 @@ from support import HOSTILE, blinded, byte_tokenizer, chat_ids, greedy_by_hand, 
 
 import hookscope
 from hookscope import HookscopeError, HookscopeWarning
-from hookscope.text.sources import Sources
+from hookscope.text.sources import Context
 
 SENTENCES = ["The owl is 20.", "Dr. Fox is older.", "An eel swims!", "Yaks are slow.", "Bees hum."]
 CONTEXT, QUESTION, ANSWER = " ".join(SENTENCES), "How old?", "It is 20. Yes."
@@ -101,7 +101,7 @@ def test_the_views(attribute):
     found = attribute([HOSTILE, "$x^$ costs", "Plain."], HOSTILE, by_layer=True)
     assert "<img" not in found._repr_html_() and "&lt;img" in found._repr_html_()
     assert found.frame().sort_values("rank").source.tolist() == found.ranking.tolist()
-    assert f"{found.scores[found.ranking[0]]:.2f}  [{found.ranking[0]}]" in repr(found).splitlines()[1]
+    assert f"{found.by_sentence[0].max():.2f}  [{found.by_sentence[0].argmax()}]" in repr(found)
     assert found.plot()._repr_png_().startswith(b"\x89PNG")
 
 
@@ -125,8 +125,8 @@ def test_chinese_without_a_chat_template(attribute, model):
 
 
 def test_paragraphs_stay_paragraphs():
-    sources = Sources.of("One. Two.\n\nThree. Four.")
-    assert [sources.text(without) for without in ([], [1], [2], [0, 3])] == [
+    sources = Context.before("?", "One. Two.\n\nThree. Four.")
+    assert [sources.without(without)[0].last_question.removesuffix("\n\n?") for without in ([], [1], [2], [0, 3])] == [
         "One. Two.\n\nThree. Four.",
         "One.\n\nThree. Four.",
         "One. Two.\n\nFour.",

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hookscope.explain import search
+from hookscope.explain import citations, search
 from hookscope.explain.ablations import Ablations
 
 COUNT = 30
@@ -30,23 +30,28 @@ class Planted(Ablations):
         return 10 * lost + 30 * (self.decoy in ablation.hidden) + NOISE[list(gone)].sum()
 
 
+def used(found):
+    token = np.arange(1)
+    return bool(citations.singly(found.per_token, token) or citations.jointly(found.per_token, token, found.groups))
+
+
 def run(planted, method):
-    return search.Search(planted, COUNT, method, can_hide=method != search.COARSE_TO_FINE).run()
+    return search.Search(planted, COUNT, [np.arange(1)], method, can_hide=method != search.COARSE_TO_FINE).run()
 
 
 @pytest.mark.parametrize("method", METHODS)
 class TestEachMethod:
     def test_finds_the_one_source(self, method):
         found = run(Planted([17]), method)
-        assert (found.ranking[0], found.used, found.together) == (17, True, [])
+        assert (found.ranking[0], used(found), found.together) == (17, True, [])
 
     def test_says_when_no_source_matters(self, method):
-        assert not run(Planted([]), method).used
+        assert not used(run(Planted([]), method))
 
     @pytest.mark.parametrize("holders", [[4, 21], [4, 5], [2, 11, 25]])
     def test_finds_sources_that_hide_each_other(self, method, holders):
         found = run(Planted(holders), method)
-        assert found.used and found.together == holders == sorted(found.ranking[: len(holders)])
+        assert used(found) and found.together == holders == sorted(found.ranking[: len(holders)])
         assert found.together_score == pytest.approx(10, abs=0.5)
 
 

@@ -1,0 +1,234 @@
+"""One model at work on attributions: it checks a prompt, replies, and chooses the search that the model allows."""
+
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+
+from hookscope.api.generate import Reply, reply_to
+from hookscope.core.errors import HookscopeError, HookscopeWarning, listing
+from hookscope.core.options import METHODS, Options, check_count
+from hookscope.engine.engine import Engine
+from hookscope.engine.proof import BLOCK_WISE
+from hookscope.explain import citations, search
+from hookscope.explain.ablations import Ablation, Ablations
+from hookscope.explain.question import AS_WRITTEN, CHAT, JOINED, Question
+from hookscope.explain.result import Attribution, sentence_ranges, tokens_within
+from hookscope.hooks.harness import active_interventions
+from hookscope.hooks.knockouts import KnockOut
+from hookscope.model.head import require_head
+from hookscope.model.loading import Source
+from hookscope.text.chats import has_template
+from hookscope.text.conversations import Conversation, is_conversation
+from hookscope.text.encoding import Encoder
+from hookscope.text.prompts import Prompt
+from hookscope.text.sentences import checked_language
+from hookscope.text.sources import Context, Sources, with_system
+from hookscope.text.texts import token_ranges
+
+_SHORTEN = (
+    "Shorten the context, or use a model that takes more. With --truncate left (truncate='left'), a conversation loses "
+    "its oldest turns, down to the last."
+)
+
+
+class NothingToExplain(HookscopeError):
+    """The reply has no answer."""
+
+
+class Explainer:
+    """`with_context` and `whole` check the input without the weights; the rest needs `running`."""
+
+    def __init__(
+        self,
+        source: Source,
+        options: Options,
+        method: str,
+        by_layer: bool,
+        max_new_tokens: int,
+        chat: bool | None = None,
+        language: str | None = None,
+        date: datetime | None = None,
+    ) -> None:
+        if method not in METHODS:
+            raise HookscopeError(f"method is one of {listing(METHODS)}, not {method!r}.")
+        if options.truncate == "right":
+            raise HookscopeError("attribute needs the prompt's end. Use --truncate left (truncate='left').")
+        check_count("max_new_tokens", max_new_tokens)
+        require_head(source.outline)
+        self._source, self._options, self._method, self._by_layer = source, options, method, by_layer
+        self._new_tokens, self._language, self._chat = max_new_tokens, checked_language(language), chat
+        self._interventions = active_interventions(source.outline)
+        if not all(one.serves_any_prompt for one in self._interventions):
+            raise HookscopeError(
+                "attribute runs many prompts of its own, which an edit with spans or with a vector for each row "
+                "cannot follow. Call it outside that block."
+            )
+        # Turns are dropped once, and not for each deletion, so that all rows have the same.
+        self.encoder = Encoder(source, replace(options, truncate=None), date=date, remedy_for_length=_SHORTEN)
+        self._engine: Engine
+
+    def with_context(self, context: Context, answer: Any, place: str) -> Question:
+        shown = list(range(len(context.conversation.messages)))
+        return self._checked(Question(self.encoder, CHAT if self._chats else JOINED, context, shown, answer, place))
+
+    def whole(
+        self, prompt: Any, answer: Any, place: str, kind: str | Sequence[str], system: str | None, tools: Any = None
+    ) -> Question:
+        """An `answer` takes the place of a last message by the assistant."""
+        prompt = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+        if isinstance(prompt, str) and prompt.strip():
+            conversation = Conversation([{"role": "user", "content": prompt}])
+            form = CHAT if self._chats else AS_WRITTEN if system is None else JOINED
+        elif isinstance(prompt, Conversation) or is_conversation(prompt):
+            conversation = prompt if isinstance(prompt, Conversation) else Conversation.of(prompt, place)
+            form = JOINED if self._chat is False else CHAT
+            conversation, logged = conversation.before_reply(place)
+            if answer is None and logged is not None and not (answer := logged).strip():
+                raise NothingToExplain("The last message has no text to explain, only a tool call or a thought.")
+        else:
+            raise HookscopeError(f"{place} is {prompt!r:.60}. Give a text that is not empty, or a list of messages.")
+        conversation = with_system(conversation, system, place).with_tools(tools, place)
+        shown = list(range(len(conversation.messages)))
+        if self._options.truncate and form == CHAT:
+            spare = min(self._new_tokens, (self.encoder.limit or 0) // 2) if answer is None else 0
+            shown = self.encoder.fitting(conversation, Prompt(None, place, answer=answer), spare)
+        sources = Sources.of(conversation, kind, self._language, shown, place)
+        return self._checked(Question(self.encoder, form, sources, shown, answer, place))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with Engine.on(self._source.stack, self._options.plan, self._options.chunk_tokens, frugal=False) as engine:
+            self._engine = engine
+            yield
+
+    def reply(self, question: Question) -> Reply:
+        asked = question.answered(None)
+        new_tokens = max(1, self._room(asked))
+        return reply_to(self._engine, self._source.tokenizer, [asked.row()], new_tokens, self._interventions)[0]
+
+    def why_cut_off(self, reply: Reply) -> str | None:
+        return None if not reply.cut_off else "limit" if len(reply.ids) >= self._new_tokens else "window"
+
+    def with_reply(self, question: Question, reply: Reply) -> Question:
+        """A thought may repeat the context and so hide it. What follows one is scored as if it had been empty."""
+        cut_off = self.why_cut_off(reply)
+        if reply.still_thinking:
+            more = "Shorten the prompt" if cut_off == "window" else "Raise --max-new-tokens (max_new_tokens=)"
+            raise NothingToExplain(
+                f"The reply ended inside its thought, so it has no answer. {more}, or turn thinking off with "
+                "--template-arg enable_thinking=false (template_args=)."
+            )
+        if not reply.text.strip():
+            raise NothingToExplain("The model's reply is empty, so there is nothing to explain. Give an answer.")
+        is_whole_reply = self._source.tokenizer.decode(reply.ids, skip_special_tokens=True) == reply.text
+        return question.answered(reply.ids if is_whole_reply else reply.text, cut_off)
+
+    def explain(self, question: Question) -> Attribution:
+        sources, conversation = question.sources, question.sources.conversation
+        text, tokens = token_ranges(self._source.tokenizer, question.row().answer.tolist())
+        sentences = sentence_ranges(text, tokens, self._language)
+        sentence_tokens, notes = tokens_within(sentences, tokens), list[str]()
+        if dropped := len(conversation.messages) - len(question.shown):
+            notes.append(f"To fit the window, the oldest messages were left out ({dropped}). They have no sources.")
+
+        obstacle, method = self._against_knock_out(question), self._method
+        if obstacle and method == search.KNOCK_OUT:
+            raise HookscopeError(f"{obstacle}. Use the method 'auto' or 'delete'.")
+        slowness = obstacle or self._against_sharing(question)
+        if slowness and method == search.AUTO:
+            method = search.COARSE_TO_FINE
+            notes.append(f"{slowness}. So sources were deleted, first in groups and then singly, without knock-out.")
+        ablations = Ablations(self._engine, question, self._interventions)
+        found = search.Search(ablations, len(sources), sentence_tokens, method, can_hide=not slowness).run()
+
+        by_layer, control = np.full((len(sources), self._engine.model.stack.depth), np.nan), None
+        if self._by_layer and obstacle:
+            notes.append(f"by_layer needs knock-out, and so is empty. {obstacle}.")
+            warnings.warn(notes[-1], HookscopeWarning, stacklevel=3)
+        elif self._by_layer:
+            control = _fill_by_layer(by_layer, ablations, found, sources.texts)
+        has_system = isinstance(sources, Context) and len(conversation.messages) > 1
+        return Attribution(
+            question=question.text,
+            answer=question.answer if isinstance(question.answer, str) else text,
+            sources=sources.texts,
+            gaps=sources.gaps,
+            tokens=[text[start:stop] for start, stop in itertools.pairwise([*(low for low, _ in tokens), len(text)])],
+            logprob=ablations.logprob,
+            per_token=found.per_token,
+            measured=found.measured,
+            ranking=np.array(found.ranking),
+            used=any(
+                citations.singly(found.per_token, own) or citations.jointly(found.per_token, own, found.groups)
+                for own in sentence_tokens
+            ),
+            together=found.together,
+            together_score=found.together_score,
+            by_layer=by_layer,
+            control=control,
+            method=method,
+            notes=notes,
+            plan=self._engine.plan,
+            messages=conversation.messages,
+            places=sources.places,
+            token_ranges=tokens,
+            sentence_ranges=sentences,
+            groups=found.groups,
+            without_system=ablations.losses_in(conversation.with_texts({0: ""})) if has_system else None,
+            cut_off=question.cut_off,
+        )
+
+    @property
+    def _chats(self) -> bool:
+        return has_template(self._source.tokenizer) if self._chat is None else self._chat
+
+    def _checked(self, question: Question) -> Question:
+        question.row()
+        if question.answer is None and not self._room(question):
+            raise HookscopeError(
+                f"{question.place}: the prompt fills all {self.encoder.limit:,} tokens, and leaves no room to reply. "
+                f"{_SHORTEN}"
+            )
+        return question
+
+    def _room(self, question: Question) -> int:
+        """For the reply to a question without an answer."""
+        length = len(question.row().ids)
+        return min(self._new_tokens, (self.encoder.limit or length + self._new_tokens) - length)
+
+    def _against_knock_out(self, question: Question) -> str | None:
+        try:
+            self._engine.prepare([KnockOut(spans=(0, 1), layers=[1])])
+        except HookscopeError as refusal:
+            return str(refusal).removesuffix(".")
+        if not any(start < stop for start, stop in question.layout().spans.values()):
+            return "The chat template does not keep the messages as text"
+        return None
+
+    def _against_sharing(self, question: Question) -> str | None:
+        """Where rows share no work, a knock-out costs as much as the deletion that it estimates."""
+        proof = self._engine.proof(self._engine.last_layer)
+        if proof.plan != BLOCK_WISE:
+            return f"The model takes the padded plan, because {proof.reason}"
+        if self._engine.model.spec.past_rope_threshold(len(question.row().ids)):
+            return "The prompt passes the length at which the model's rotary tables change"
+        return None
+
+
+def _fill_by_layer(by_layer: np.ndarray, ablations: Ablations, found: search.Found, texts: list[str]) -> int | None:
+    """For the best few and a control, which is returned: of the half that matters least, the nearest in length."""
+    best = found.ranking[: max(1, min(citations.FEW, len(texts) - 1))]
+    effects = np.abs(found.per_token.sum(1))
+    rest = sorted((source for source in found.ranking[len(best) :] if texts[source]), key=effects.__getitem__)
+    length = len(texts[best[0]])
+    control = min(rest[: (len(rest) + 1) // 2], key=lambda n: abs(len(texts[n]) - length), default=None)
+    chosen, blocks = best if control is None else [*best, control], range(by_layer.shape[1])
+    hidden = [Ablation(hidden=frozenset([source]), block=block) for source in chosen for block in blocks]
+    by_layer[chosen] = ablations.by_token(hidden).sum(1).reshape(len(chosen), len(blocks))
+    return control

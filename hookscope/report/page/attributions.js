@@ -1,0 +1,79 @@
+const tasks = [...document.querySelectorAll(".task")];
+const sourceIn = (task, number) => task.querySelector(`.source[data-source="${number}"]`);
+
+function choose(sentence) {
+  const task = sentence.closest(".task"), shading = JSON.parse(sentence.dataset.shading);
+  for (const other of task.querySelectorAll(".sentence")) other.setAttribute("aria-pressed", other === sentence);
+  for (const source of task.querySelectorAll(".source")) {
+    const [colour, nats] = shading[source.dataset.source] ?? ["", ""];
+    source.style.background = colour;
+    source.classList.remove("shown");
+    source.nextElementSibling.textContent = nats && ` ${nats} nats `;
+  }
+  scrollToFirstSource(sentence);
+}
+
+// A long conversation scrolls in its own box, and the page stays where it is.
+function scrollToFirstSource(sentence) {
+  const task = sentence.closest(".task"), box = task.querySelector(".conversation");
+  const source = sourceIn(task, sentence.nextElementSibling.querySelector(".cite").dataset.source);
+  if (source) box.scrollTop += source.getBoundingClientRect().top - box.getBoundingClientRect().top - box.clientHeight / 4;
+}
+
+function reveal(cite) {
+  choose(cite.closest(".rests").previousElementSibling);
+  const source = sourceIn(cite.closest(".task"), cite.dataset.source);
+  source?.classList.add("shown");
+  source?.scrollIntoView({ block: "center" });
+}
+
+const folded = (text) => text.normalize("NFD").replace(/\p{M}/gu, "").replace(/\s+/g, " ").toLowerCase();
+const searched = tasks.map((task) => folded(task.querySelector(".prompt").textContent));
+
+function filter() {
+  const kind = document.getElementById("filter").value, words = folded(document.getElementById("search").value).trim();
+  tasks.forEach((task, n) => {
+    task.hidden = !(searched[n].includes(words) && (!kind || task.dataset.kinds.split(" ").includes(kind)));
+  });
+  document.getElementById("count").textContent = `${tasks.filter((task) => !task.hidden).length} of ${tasks.length}`;
+}
+
+// The byte-order mark tells Excel that the file is UTF-8.
+function download(name) {
+  const pairs = JSON.parse(document.getElementById("downloads").textContent)[name];
+  const lines = pairs.flatMap(([start, ends]) => ends.map((end) => `${start},${end}\r\n`));
+  const href = URL.createObjectURL(new Blob(["\ufeff", ...lines], { type: "text/csv;charset=utf-8" }));
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+}
+
+for (const cite of document.querySelectorAll(".cite")) Object.assign(cite, { tabIndex: 0, role: "link" });
+document.addEventListener("click", ({ target }) => {
+  if (target.closest(".sentence")) choose(target.closest(".sentence"));
+  else if (target.matches(".cite")) reveal(target);
+  else if (target.dataset.download) download(target.dataset.download);
+});
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && event.target.matches(".cite")) reveal(event.target);
+  const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+  if (!step || !event.target.matches(".sentence")) return;
+  const sentences = [...event.target.parentElement.querySelectorAll(".sentence")];
+  const next = sentences[sentences.indexOf(event.target) + step];
+  if (next) {
+    event.preventDefault();
+    next.focus();
+    choose(next);
+  }
+});
+for (const task of tasks) {
+  task.addEventListener("toggle", () => {
+    const chosen = task.querySelector(".sentence[aria-pressed=true]");
+    if (task.open && chosen) scrollToFirstSource(chosen);
+  });
+}
+let closed = [];
+addEventListener("beforeprint", () => (closed = tasks.filter((task) => !task.open)).forEach((task) => (task.open = true)));
+addEventListener("afterprint", () => closed.forEach((task) => (task.open = false)));
+const form = document.querySelector(".filters");
+form.addEventListener("input", filter);
+form.addEventListener("submit", (event) => event.preventDefault());
+filter();

@@ -1,0 +1,49 @@
+"""Read what `hookscope attribute` takes: a file of questions, or a log whose rows are conversations."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hookscope.core.errors import HookscopeError
+from hookscope.text.conversations import COLUMNS, Conversation, is_conversation
+from hookscope.text.questions import NAMES, Columns
+from hookscope.text.readers import fold, messages_in, missing_column, read_records
+from hookscope.text.tasks import KNOWN_COLUMNS, Task, tasks_of
+
+_FLAG = "--prompt-column"
+
+
+@dataclass(kw_only=True)
+class Log(Task):
+    """A conversation. Its `prompt` is what the user said last, and an `answer` grades its reply."""
+
+    conversation: Conversation
+
+
+def read_tasks_or_logs(path: str | Path, format: str | None, columns: Columns) -> list[Task]:
+    needed = [columns.prompt] if columns.prompt else [*NAMES["prompt"], *COLUMNS]
+    records = list(read_records(path, needed, (*KNOWN_COLUMNS, "id", "tools", "system"), format, _FLAG))
+    column = _conversations_column(records[0][1], needed, columns)
+    if column is None:
+        return tasks_of(records, columns)
+    ids = [str(record.get("id") or "").strip() for _, record in records]
+    ids_are_names = all(ids) and len(set(ids)) == len(ids)
+    conversations, rows = [], []
+    for (place, record), name in zip(records, ids):
+        if column not in record:
+            raise missing_column(place, [column], list(record), _FLAG)
+        conversations.append(Conversation.of(messages_in(record[column], place), place, record))
+        if not (asked := conversations[-1].last_question).strip():
+            raise HookscopeError(f"{place}: no message has any text. Fill one in, or remove the row.")
+        rows.append((place, record | {column: asked, "task": record.get("task") or (name if ids_are_names else None)}))
+    tasks = tasks_of(rows, replace(columns, prompt=column, context=""))
+    return [Log(**vars(task), conversation=conversation) for task, conversation in zip(tasks, conversations)]
+
+
+def _conversations_column(first: dict[str, Any], needed: list[str], columns: Columns) -> str | None:
+    """A file that has a question and a context too is one of questions."""
+    names = {fold(column) for column in first}
+    if not columns.prompt and names & {*NAMES["prompt"]} and (columns.context or names & {*NAMES["context"]}):
+        return None
+    named = [column for column in COLUMNS if column in first and column in needed]
+    return next(iter(named or [column for column in needed if is_conversation(first.get(column))]), None)
