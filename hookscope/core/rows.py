@@ -19,6 +19,7 @@ class Row(RowInfo):
     wanted: Range  # the tokens to read
     span: Range | None = None  # that the site `attention` looks at
     answer: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # to score; `ids` has all but its last
+    rival: "Row | None" = None  # the same prompt with the answer that this one is held against
     record: Record = field(default_factory=dict)  # the user's columns
     added_columns: dict[str, int] = field(default_factory=dict)  # ours
 
@@ -31,7 +32,12 @@ class Row(RowInfo):
 
     def variant(self, number: int) -> "Row":
         """The same tokens as another row, for an intervention to tell apart."""
-        return replace(self, number=number)
+        return replace(self, number=number, rival=self.rival and self.rival.variant(number))
+
+    @property
+    def sides(self) -> list[tuple["Row", int]]:
+        """The rows whose answers count in this one's metric, each with its sign."""
+        return [(self, 1), (self.rival, -1)] if self.rival else [(self, 1)]
 
 
 def check_columns(record: Any, place: str) -> Record:

@@ -1,0 +1,143 @@
+"""The gradient of each row's metric at its own states: block by block where that is proven, else by plain autograd."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from hookscope.core.errors import HookscopeError, HookscopeWarning
+from hookscope.core.positions import Placement
+from hookscope.core.rows import Row
+from hookscope.core.sites import RESID
+from hookscope.engine.backward import Backward, Zeros, differentiating, obstacle
+from hookscope.engine.engine import Engine
+from hookscope.engine.job import Advance, Job, Readout, no_progress
+from hookscope.engine.metrics import Answers
+from hookscope.engine.mixers.differentiable import ChunkedAttention
+from hookscope.engine.proof import BLOCK_WISE, attempt, sample_rows, tolerance
+from hookscope.engine.shelf import Shelf
+from hookscope.engine.stages import even_ranges
+from hookscope.engine.tree import Tree
+from hookscope.hooks.interventions import Fork, Intervention, place_all
+from hookscope.hooks.sites import Sites
+from hookscope.hooks.step import Buffers, Read, Step
+from hookscope.model.calls import Argument, input_device, logits_in, run_model
+from hookscope.model.head import no_head
+
+AUTOGRAD = "autograd"
+_COST = "Plain autograd holds a whole row's graph, so its memory grows with both the length and the depth."
+_WORTH_A_WARNING = 1024  # tokens in a row
+
+
+class Gradients:
+    """As `Engine.run`, with gradients in the states' place. `plan` and `reason` say how they are computed."""
+
+    def __init__(self, engine: Engine, sites: Sites, chunk_tokens: int | None = None) -> None:
+        stack = engine.model.stack
+        if sites.attention_layers:
+            raise HookscopeError("The site 'attention' has no gradient. For the heads' outputs, use the site 'heads'.")
+        if any(weight.is_inference() for weight in stack.model.parameters()):
+            raise HookscopeError("This model was loaded under torch.inference_mode(). Load it outside that.")
+        self._engine, self._chunk = engine, chunk_tokens or (512 if input_device(stack).type == "cpu" else 4096)
+        proof = engine.proof(sites)
+        with differentiating():
+            reason = proof.reason if proof.plan != BLOCK_WISE else obstacle(engine)
+            reason = reason or engine.remembered("backward", lambda: attempt(self._against_autograd))
+        self.plan = AUTOGRAD if reason else BLOCK_WISE
+        self.reason = f"{reason}. {_COST}" if reason else "it matched plain autograd on a test input"
+
+    def run(
+        self,
+        rows: list[Row],
+        readout: Readout,
+        interventions: Sequence[Intervention] = (),
+        advance: Advance = no_progress,
+    ) -> None:
+        job, spec = Job.of(rows, readout, interventions, advance), self._engine.model.spec
+        lengths = [max(len(side.ids) for side, _ in row.sides) for row in rows]
+        plain = [self.plan == AUTOGRAD or spec.past_rope_threshold(length) for length in lengths]
+        if any(length > _WORTH_A_WARNING for length, slow in zip(lengths, plain) if slow):
+            reason = self.reason if self.plan == AUTOGRAD else f"its rotary tables change with the length. {_COST}"
+            warnings.warn(f"This model takes plain autograd, since {reason}", HookscopeWarning, stacklevel=2)
+        self._engine.prepare(interventions)
+        with differentiating():
+            for n in np.flatnonzero(plain).tolist():
+                self._by_autograd(job.only([n]))
+            self._engine.reset_rope()
+            for pack in _packs(rows, np.flatnonzero(np.logical_not(plain)).tolist(), self._chunk):
+                self._block_wise(job.only(pack), self._chunk)
+
+    def _block_wise(self, job: Job, chunk: int) -> None:
+        """Each row needs a gradient of its own, so rows share nothing but with their rivals."""
+        sides = [side for row in job.rows for side in row.sides]
+        apart = [[Fork(0, 0, n)] for n, row in enumerate(job.rows) for _ in row.sides]
+        tree = Tree.of([row for row, _ in sides], apart)
+        placements = [Placement(row, path) for (row, _), path in zip(sides, tree.paths)]
+        edits, knock_outs = place_all(job.interventions, placements, len(tree))
+        pick = job.pick([path for (_, sign), path in zip(sides, tree.paths) if sign > 0])
+        read, metric = Read(job.readout.sites.keys, pick, job.readout.sink), Answers(sides, tree.paths)
+        tokens, chunks = sum(len(row.ids) for row in job.rows), even_ranges(len(tree), chunk)
+
+        def advance(share: float) -> None:
+            job.advance(share * tokens)
+
+        with Shelf() as shelf:
+            attend = ChunkedAttention(tree, knock_outs, shelf)
+            backward = Backward(self._engine, tree.ids, tree.positions, chunks, attend, shelf, edits, advance)
+            backward.down(backward.from_head(metric.tokens, metric, read), read)
+
+    def _by_autograd(self, job: Job) -> None:
+        """One row, through the model's own forward."""
+        model, (row,), keys = self._engine.model, job.rows, job.readout.sites.keys
+        pick, totals = job.pick([np.arange(len(row.ids))]), {}
+        outside = self._engine.edits_after_blocks or job.readout.sites.after_blocks
+        trim = Argument(model.stack.model.forward, ["logits_to_keep"]).exists and not outside
+        at_once = row.rival is None or np.array_equal(row.ids, row.rival.ids)
+        for sides in [row.sides] if at_once else [[side] for side in row.sides]:
+            own, zeros = sides[0][0], Zeros(keys, pick)
+            path, count = np.arange(len(own.ids)), len(own.answer)
+            step = Step.over_batch(np.ones((1, len(path)), bool), 0, [Placement(own, path)], job.interventions)
+            step.edits = [*step.edits, *zeros.edits]
+            self._engine.reset_rope()
+            with model.taps.during(step), torch.no_grad():  # until the first zeros
+                logits = logits_in(run_model(model.stack, own.ids[None], **{"logits_to_keep": count} if trim else {}))
+                if logits is None:
+                    raise no_head(model.stack)
+                step.require_filled(whole_pass=True)
+                terms = Answers(sides, [path] * len(sides))(logits[0, -count:], np.arange(count))
+                found = torch.autograd.grad(terms.sum(), list(zeros.zeros.values()), materialize_grads=True)
+            totals = {key: totals.get(key, 0) + gradient for key, gradient in zip(zeros.zeros, found)}
+        for key, gradient in totals.items():
+            job.readout.sink.put(key, pick.within(zeros.tokens), gradient)
+        job.advance(len(row.ids))
+
+    def _against_autograd(self) -> str | None:
+        """On a row of two chunks with a rival. Autograd would hold streamed weights, so there two blocks must do."""
+        model = self._engine.model
+        ids = sample_rows(model)[0].ids
+        row = replace(Row.of(0, ids[:-2], ids[-2:]), wanted=(0, len(ids) - 2), rival=Row.of(0, ids[:-2], ids[:2]))
+        streamed = any(weight.is_meta for weight in model.stack.model.parameters())
+        sites = Sites(model.stack, RESID, max(0, model.stack.depth - 2) if streamed else 0)
+        found, expected = Buffers(len(ids)), Buffers(len(ids))
+        self._block_wise(Job.of([row], Readout(sites, found)), 7)
+        self._by_autograd(Job.of([row], Readout(sites, expected)))
+        ours, theirs = (buffers.drain()[sites.keys[0]].double() for buffers in (found, expected))
+        if (ours - theirs).norm() <= 5 * tolerance(model) * theirs.norm():
+            return None
+        return f"its gradient by blocks differed from autograd's by {(ours - theirs).norm() / theirs.norm():.1e}"
+
+
+def _packs(rows: list[Row], chosen: list[int], tokens: int) -> Iterator[list[int]]:
+    """As many rows as fit one chunk, or a single one."""
+    pack, size = list[int](), 0
+    for n in chosen:
+        own = len(rows[n].ids) + sum(len(side.answer) - 1 for side, _ in rows[n].sides[1:])
+        if pack and size + own > tokens:
+            yield pack
+            pack, size = [], 0
+        pack.append(n)
+        size += own
+    if pack:
+        yield pack

@@ -1,0 +1,66 @@
+"""Tensors that are needed again later."""
+
+import tempfile
+from collections.abc import Hashable
+from typing import IO, Self
+
+import torch
+from torch import Tensor
+
+from hookscope.core.errors import HookscopeError
+
+_ON_CPU, _ON_ACCELERATOR = 48 << 20, 1 << 30
+
+
+class Shelf:
+    """They stay where they are while they fit a budget of bytes, and go to a temporary file beyond it.
+
+    with Shelf() as shelf:
+        shelf.put("stream", stream)    # a copy
+        shelf.get("stream")
+    """
+
+    def __init__(self, budget: int | None = None) -> None:
+        self._budget, self._used = budget, 0
+        self._held: dict[Hashable, Tensor] = {}
+        self._filed: dict[Hashable, tuple[int, torch.Size, torch.dtype, torch.device]] = {}
+        self._file: IO[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.clear()
+        if self._file:
+            self._file.close()
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._held or key in self._filed
+
+    def put(self, key: Hashable, tensor: Tensor) -> None:
+        budget = (_ON_CPU if tensor.is_cpu else _ON_ACCELERATOR) if self._budget is None else self._budget
+        if self._used + tensor.nbytes <= budget:
+            self._held[key], self._used = tensor.detach().clone(), self._used + tensor.nbytes
+            return
+        try:
+            self._file = self._file or tempfile.TemporaryFile(prefix="hookscope-")  # noqa: SIM115
+            self._filed[key] = self._file.seek(0, 2), tensor.shape, tensor.dtype, tensor.device
+            self._file.write(_bytes(tensor.detach().cpu().contiguous()))
+            self._file.flush()
+        except OSError as error:
+            raise HookscopeError(f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR.") from error
+
+    def get(self, key: Hashable) -> Tensor:
+        """Not to be written into."""
+        if key in self._held:
+            return self._held[key]
+        start, shape, dtype, device = self._filed[key]
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        assert self._file
+        self._file.seek(start)
+        self._file.readinto(_bytes(tensor))  # type: ignore[attr-defined]
+        return tensor.to(device)
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data
