@@ -159,7 +159,7 @@ class Probe:
 
     def _logits(self, states: np.ndarray) -> np.ndarray:
         """[..., classes], or [..., 1] for numbers."""
-        outputs = states @ self.weight.T + self.bias
+        outputs = np.einsum("...w,ow->...o", states, self.weight) + self.bias  # BLAS's threads would fight torch's
         two = self.classes is not None and len(self.classes) == 2
         return np.concatenate([np.zeros_like(outputs), outputs], -1) if two else outputs
 
@@ -195,7 +195,7 @@ def probe(
     except CannotProbe as reason:
         raise HookscopeError(f"Cannot probe {name!r}: {reason}. Choose another column, or add rows.") from None
 
-    site, rows = site or acts.main_site, []
+    site, rows = site or acts.main_site, list[dict[str, Any]]()
     wanted = resolve_layers(layers, acts.manifest["model"]["depth"])
     chosen = [layer for layer in acts.layers_of(site) if layer in wanted]
     if not chosen:
@@ -230,7 +230,7 @@ def load_probe(path: str | Path) -> Probe:
     return Probe(**msgspec.structs.asdict(about) | tensors | {"scores": scores})
 
 
-def check_use(probe: Probe, model: dict[str, Any], tokens: str) -> None:
+def check_use(probe: Probe, model: dict[str, Any], tokens: str, stacklevel: int = 4) -> None:
     """Refuse another model's states, and warn of other tokens."""
     if change := _other_model(probe.model, model):
         raise HookscopeError(f"This probe was fitted on another model: {change}. Fit one on this model's states.")
@@ -239,7 +239,7 @@ def check_use(probe: Probe, model: dict[str, Any], tokens: str) -> None:
             f"The probe for {probe.label!r} was fitted on tokens={probe.tokens!r} and now reads tokens={tokens!r}. "
             "Such states differ, so its scores may not hold. Test it on these, or fit it on the same kind.",
             HookscopeWarning,
-            stacklevel=4,
+            stacklevel=stacklevel,
         )
 
 

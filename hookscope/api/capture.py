@@ -17,7 +17,7 @@ from hookscope.core.errors import HookscopeError, HookscopeWarning
 from hookscope.core.keywords import public
 from hookscope.core.layers import Key, Layers
 from hookscope.core.positions import Pick, Range, Tokens, checked_span, slot_offsets
-from hookscope.core.rows import PREFIX, Record
+from hookscope.core.rows import PREFIX, Record, Row
 from hookscope.core.sites import SiteNames
 from hookscope.hooks import pitfalls
 from hookscope.hooks.harness import Harness
@@ -34,6 +34,7 @@ from hookscope.store.growing import GrowingRows, Vectors
 from hookscope.store.manifest import new_manifest
 from hookscope.store.parts import MemoryPart
 from hookscope.store.shards import dtype_name
+from hookscope.store.spool import ids_digest
 from hookscope.store.writer import RunWriter
 
 
@@ -58,7 +59,8 @@ def capture(
         cap.activations.tensor()  # [rows, layers, hidden]
 
     `blocks` names the blocks where they cannot be found. `rows` sizes the buffer once. `out` streams to a run
-    folder. `spans` has a (start, stop) of real tokens for each row, over all calls.
+    folder. `spans` has a (start, stop) of real tokens for each row, over all calls. With `tokens="generated"`,
+    it records the state that gave each new token, in the model's own `generate` or in hookscope's.
     """
     choice = Tokens.parse(tokens)
     choice.check_spans(spans is not None)
@@ -73,41 +75,51 @@ def capture(
         if writer:
             writer.check({})
         collector = Collector(rows, writer)
-        watcher = _Watcher(stack, chosen, choice, spans, collector)
+        recorder = Recorder(stack, chosen, choice, spans, collector)
         harness = held.enter_context(Harness.on(stack))
         prepare_reads(harness, chosen.targets)
         held.callback(collector.close)  # after an exception too: finished rows reach the disk
-        with harness.follower.listeners.holding(watcher):
-            yield Capture(collector, watcher)
+        held.callback(recorder.drop_unfinished)
+        with harness.follower.listeners.holding(recorder):
+            yield Capture(collector, recorder)
         with harness.turns.turn():  # a worker's pass may be under way
             if writer:
-                watcher.so_far()  # a run without rows is an error
+                recorder.drop_unfinished()
+                recorder.so_far()  # a run without rows is an error
                 collector.finish()
 
 
 class Capture:
     """What `with hookscope.capture(model) as cap` gives."""
 
-    def __init__(self, collector: Collector, watcher: "_Watcher") -> None:
-        self._collector, self._watcher = collector, watcher
+    def __init__(self, collector: Collector, recorder: "Recorder") -> None:
+        self._collector, self._recorder = collector, recorder
 
     @property
     def activations(self) -> Activations:
         """The rows so far, with those of a generation that is under way."""
-        return self._watcher.so_far()
+        return self._recorder.so_far()
 
     def annotate(self, records: Iterable[Record]) -> None:
         """Give columns to the rows of the latest calls: a dict for each row."""
         self._collector.annotate(list(records))
 
 
-class _Watcher:
-    """Turns the passes that the follower reports into rows."""
+def recorders_of(stack: Stack) -> list["Recorder"]:
+    """The captures that the calling code is in or, if there are none, those that may have started its thread."""
+    with Harness.on(stack) as harness:
+        listeners = harness.follower.listeners
+        chosen = listeners.own or [entry.thing for entry in listeners.entries if entry.may_have_started_this_thread]
+    return [listener for listener in chosen if isinstance(listener, Recorder)]
+
+
+class Recorder:
+    """Makes rows of the passes that the follower reports, and of the steps of `hookscope.generate`."""
 
     def __init__(
         self, stack: Stack, sites: Sites, tokens: Tokens, spans: Sequence[Range] | None, collector: Collector
     ) -> None:
-        self._stack, self._keys = stack, dict.fromkeys(sites.keys)
+        self._stack, self._sites, self._keys = stack, sites, dict.fromkeys(sites.keys)
         self._autocast: str | None = None
         self._tokens, self._spans, self._collector = tokens, spans, collector
         self._buffers, self._offsets = Buffers(0), np.zeros(1, np.int64)
@@ -116,9 +128,11 @@ class _Watcher:
         self._ids: np.ndarray | None = None  # of the tokens that are being read
         self._growing, self._generation = GrowingRows(), cast(Generation | None, None)
         self._lock = threading.Lock()  # a streamer's reader is often another thread
+        self._driven = False  # by hookscope.generate
         self._warned: set[str] = set()
         self._why_none = (
-            "Call the model inside the with block; if it was compiled earlier, call torch.compiler.reset() first."
+            "Call the model itself inside the with block, since extract and score are not recorded. If it was "
+            "compiled earlier, call torch.compiler.reset() first."
         )
 
     def generation_began(self) -> None:
@@ -169,6 +183,34 @@ class _Watcher:
             growing, self._growing = self._growing, GrowingRows()
             if growing.steps:
                 self._add(growing.joined(np.array(generation.new_tokens(output)))[1])
+
+    @contextmanager
+    def generating(self, rows: list[Row]) -> Iterator[Sites | None]:
+        """Around `hookscope.generate`. Gives the sites that `stepped` is to get, if any."""
+        if self._tokens.name != "generated" or self._driven or not rows:
+            self._why_none = "hookscope.generate is recorded with tokens='generated'. For its prompts, use extract."
+            yield None
+            return
+        self.drop_unfinished()
+        self._lengths, self._generation, self._driven = [len(row.ids) for row in rows], None, True
+        self._autocast, self._digest = identity.autocast_dtype(input_device(self._stack)), ids_digest(rows).encode()
+        self._why_none = "generate has made no token yet."
+        try:
+            yield self._sites
+            with self._lock:
+                growing, self._growing = self._growing, GrowingRows()
+                self._add(growing.joined()[1])
+        finally:
+            self._driven = False
+            self.drop_unfinished()
+
+    def stepped(self, rows: np.ndarray, tokens: np.ndarray, states: dict[Key, Tensor]) -> None:
+        with self._lock:
+            self._growing.add(rows, Vectors({key: states[key] for key in self._keys}, np.arange(len(rows) + 1), tokens))
+
+    def drop_unfinished(self) -> None:
+        with self._lock:
+            self._growing = GrowingRows()
 
     def so_far(self) -> Activations:
         with self._lock:

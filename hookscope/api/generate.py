@@ -1,17 +1,19 @@
 """`generate`: a model's replies to many prompts."""
 
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from hookscope.api.watching import OnToken, Watchers, token_texts
 from hookscope.core.errors import HookscopeError
+from hookscope.core.html import render
 from hookscope.core.keywords import public
 from hookscope.core.options import MAX_NEW_TOKENS, Options, Running, check_count
 from hookscope.core.progress import bar
@@ -19,6 +21,7 @@ from hookscope.core.rows import Row
 from hookscope.engine.engine import Engine
 from hookscope.engine.generation import Choose, generate_rows, greedy
 from hookscope.engine.job import Advance, no_progress
+from hookscope.engine.watched import Watched
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.interventions import Intervention
 from hookscope.model.head import require_head
@@ -26,6 +29,13 @@ from hookscope.model.loading import Model, Source
 from hookscope.text import thoughts
 from hookscope.text.encoding import Encoder
 from hookscope.text.prompts import zip_prompts
+
+if TYPE_CHECKING:
+    from hookscope.analysis.probes import Probe
+
+
+def _of_probes(empty: Any) -> Any:
+    return field(default_factory=empty, compare=False, repr=False)
 
 
 @dataclass
@@ -39,6 +49,12 @@ class Reply:
     still_thinking: bool = False  # it ended inside its thought, and so has no answer
     plan: str = field(default="", compare=False)  # that the prompt took: "block-wise" or "padded"
     decoder: str = field(default="", compare=False)  # from the fastest: "tree", "cache", "cache-alone" or "rerun"
+    readings: dict[str, np.ndarray] = _of_probes(dict)  # by a probe's name, [ids, classes]; for a number, [ids, 1]
+    classes: dict[str, list[Any] | None] = _of_probes(dict)  # by a probe's name, what its readings' columns are
+    tokens: list[str] = _of_probes(list)  # with probes, the text of each of `ids`
+
+    def _repr_html_(self) -> str | None:
+        return render("reply.html", reply=self) if self.readings and self.ids else None
 
 
 @public
@@ -54,6 +70,8 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int | None = None,
+    probes: Mapping[str, "Probe"] | None = None,
+    on_token: OnToken | None = None,
     **options: Unpack[Running],
 ) -> list[Reply]:
     """A reply to each prompt, in their order, as if each had run alone.
@@ -64,6 +82,9 @@ def generate(
     Each token is the one with the largest logit, whatever the checkpoint's generation config says. With a
     `temperature` it is sampled, from the `top_k` or `top_p` likeliest if those are given; a row's draws depend on
     `seed` and its number alone. `model`, `prompts` and the `options` that apply are as for `extract`.
+
+    Each of `probes` reads the state that gave each new token, into `Reply.readings`. `on_token(row, token_id,
+    readings)` is called as each token is made. If it returns True, that row ends after the token.
     """
     settings = Options(chat=chat, **options)
     check_count("max_new_tokens", max_new_tokens)
@@ -73,6 +94,7 @@ def generate(
     choose = _sampler(temperature, top_k, top_p, seed)
     source = Source(model, tokenizer, settings)
     require_head(source.outline)
+    watchers = Watchers(source, probes, on_token)
     interventions = active_interventions(source.outline)
     rows = Encoder(source, settings, interventions).rows(zip_prompts(prompts))
     found_tokenizer = source.tokenizer if stops or tokenizer is not None else None
@@ -81,8 +103,15 @@ def generate(
     with (
         Engine.on(source.stack, settings.plan, settings.chunk_tokens) as engine,
         bar(settings.progress, "Generating", len(rows), "replies") as advance,
+        watchers.watching(rows) as watched,
     ):
-        return reply_to(engine, found_tokenizer, rows, max_new_tokens, interventions, stops, choose, advance)
+        replies = reply_to(
+            engine, found_tokenizer, rows, max_new_tokens, interventions, stops, choose, advance, watched, watchers.made
+        )
+    for row, reply in zip(rows, replies) if probes else ():
+        reply.readings, reply.tokens = watchers.readings_of(row), token_texts(found_tokenizer, reply.ids)
+        reply.classes = {name: probe.classes for name, probe in watchers.probes.items()}
+    return replies
 
 
 def reply_to(
@@ -94,13 +123,17 @@ def reply_to(
     stops: Sequence[str] = (),
     choose: Choose = greedy,
     advance: Advance = no_progress,
+    watched: Watched | None = None,
+    ends_on: Callable[[Row, int], bool] = lambda _row, _token: False,
 ) -> list[Reply]:
     def has_stopped(row: Row, ids: list[int]) -> bool:
-        return bool(stops) and any(map(_read(tokenizer, row, ids).answer.__contains__, stops))
+        return ends_on(row, ids[-1]) or (
+            bool(stops) and any(map(_read(tokenizer, row, ids).answer.__contains__, stops))
+        )
 
     ends, replies = end_tokens(engine.model.stack.model, tokenizer), []
     for row, found in zip(
-        rows, generate_rows(engine, rows, new_tokens, ends, interventions, choose, has_stopped, advance)
+        rows, generate_rows(engine, rows, new_tokens, ends, interventions, choose, has_stopped, advance, watched)
     ):
         split = _read(tokenizer, row, found.ids)
         end = min((split.answer.index(stop) for stop in stops if stop in split.answer), default=None)

@@ -20,6 +20,7 @@ from hookscope.engine.linear import fastest_linear
 from hookscope.engine.mixers import kernels
 from hookscope.engine.mixers.recurrent import RecurrentModule, map_token_tensors
 from hookscope.engine.mixers.routing import AttentionCall, attention_routed, handled_by, positions_as_cache
+from hookscope.engine.watched import Watched
 from hookscope.hooks.interventions import Intervention, place_all
 from hookscope.hooks.placed import PlacedKnockOut
 from hookscope.hooks.step import Step, first_output
@@ -65,6 +66,7 @@ class TreeDecoder:
         engine: Engine,
         rows: list[Row],
         interventions: Sequence[Intervention],
+        watched: Watched,
         prefill: Prefill,
         places: list[int],
         states: Tensor,
@@ -72,6 +74,7 @@ class TreeDecoder:
     ) -> None:
         """`places` are the rows' numbers in the prefill, and `states` their last layer's."""
         self._engine, self._rows, self._interventions, self._states = engine, rows, interventions, states
+        self._watched = watched
         self._lengths = np.array([len(row.ids) for row in rows])
         self._shared = shared = shared_length(prefill, places)
         self._width = int(self._lengths.max()) - shared  # of the columns in use
@@ -105,7 +108,8 @@ class TreeDecoder:
             undo.enter_context(attention_routed(model))
             undo.enter_context(handled_by(model, partial(self._attend, iter(self._caches), positions, knock_outs, {})))
             undo.enter_context(positions_as_cache(model, model.stack.blocks, self._lengths))
-            undo.enter_context(model.taps.during(Step((1, len(tokens)), edits=edits)))
+            undo.enter_context(model.taps.during(step := Step((1, len(tokens)), edits=edits)))
+            undo.enter_context(self._watched.reading(step, np.arange(len(tokens))))
             undo.enter_context(fastest_linear(input_device(model.stack)))
             output = run_model(model.stack, tokens[None], positions=self._lengths[None])
         self._lengths = self._lengths + 1
@@ -187,8 +191,10 @@ def _as_batch(
 class CacheDecoder:
     """The model's own forward with its own cache, padded on the left."""
 
-    def __init__(self, engine: Engine, rows: list[Row], interventions: Sequence[Intervention]) -> None:
-        self._engine, self._rows, self._interventions = engine, rows, interventions
+    def __init__(
+        self, engine: Engine, rows: list[Row], interventions: Sequence[Intervention], watched: Watched
+    ) -> None:
+        self._engine, self._rows, self._interventions, self._watched = engine, rows, interventions, watched
         width = max(len(row.ids) for row in rows)
         self._ids = np.stack([np.pad(row.ids, (width - len(row.ids), 0), "edge") for row in rows])
         self._real = np.stack([np.arange(width) >= width - len(row.ids) for row in rows])
@@ -218,9 +224,10 @@ class CacheDecoder:
             for n, row in enumerate(self._rows)
         ]
         positions = None if self._real.all() else (self._real.cumsum(1) - 1).clip(0)[:, cached:]
-        can_trim = Argument(model.stack.model.forward, ["logits_to_keep"]).exists
+        can_trim = Argument(model.stack.model.forward, ["logits_to_keep"]).exists and not self._watched.outside_blocks
         more = {"logits_to_keep": 1} if can_trim and not self._engine.edits_after_blocks else {}
-        with model.taps.during(Step.over_batch(self._real, cached, placements, self._interventions)):
+        step = Step.over_batch(self._real, cached, placements, self._interventions)
+        with model.taps.during(step), self._watched.reading(step, np.arange(1, len(real) + 1) * real.shape[1] - 1):
             ids = self._ids[:, cached:]
             output = run_model(model.stack, ids, self._real, positions, use_cache=True, **self._cache, **more)
         returned = output if isinstance(output, dict) else {}
@@ -231,11 +238,15 @@ class CacheDecoder:
 class RerunDecoder:
     """Runs the whole of each row again for every token."""
 
-    def __init__(self, engine: Engine, rows: list[Row], interventions: Sequence[Intervention]) -> None:
-        self._engine, self._rows, self._interventions = engine, rows, interventions
+    def __init__(
+        self, engine: Engine, rows: list[Row], interventions: Sequence[Intervention], watched: Watched
+    ) -> None:
+        self._engine, self._rows, self._interventions, self._watched = engine, rows, interventions, watched
 
     def start(self) -> Tensor:
-        return self._engine.head.logits(self._engine.last_states(self._rows, self._interventions))
+        engine, watched = self._engine, self._watched
+        watched.states = engine.states(self._rows, engine.with_last_layer(watched.sites), self._interventions)
+        return engine.head.logits(watched.states[engine.last_layer.keys[0]])
 
     def advance(self, kept: list[int], tokens: np.ndarray) -> Tensor:
         rows = [self._rows[n] for n in kept]

@@ -131,13 +131,18 @@ class Engine:
         """The same for the last layer alone, as `head` takes them."""
         return self.states(rows, self.last_layer, interventions, advance)[self.last_layer.keys[0]]
 
-    def prefill(self, rows: list[Row], interventions: Sequence[Intervention]) -> tuple[Tensor, Prefill]:
-        """`last_states` on the block-wise plan as one tree, and all that decoding needs of it."""
-        buffers, kept, traits = Buffers(len(rows)), Prefill(), self.proof(self.last_layer).traits
-        job = Job.of(rows, Readout(self.last_layer, buffers), interventions)
+    def with_last_layer(self, sites: Sites | None) -> Sites:
+        return Sites.of(self.model.stack, self.last_layer.targets | sites.targets) if sites else self.last_layer
+
+    def prefill(
+        self, rows: list[Row], sites: Sites, interventions: Sequence[Intervention]
+    ) -> tuple[dict[Key, Tensor], Prefill]:
+        """`states` on the block-wise plan as one tree, and all that decoding needs of it."""
+        buffers, kept, traits = Buffers(len(rows)), Prefill(), self.proof(sites).traits
+        job = Job.of(rows, Readout(sites, buffers), interventions)
         self.reset_rope()
         self._within_memory(job, lambda: Blockwise(self.model, traits, job, self._sizes, kept).run())
-        return buffers.drain()[self.last_layer.keys[0]], kept
+        return buffers.drain(), kept
 
     @cached_property
     def head(self) -> Head:

@@ -18,6 +18,7 @@ from hookscope.engine.job import Advance, forks_of, no_progress
 from hookscope.engine.logprobs import not_finite
 from hookscope.engine.proof import BLOCK_WISE, PADDED, attempt, mismatch, sample_rows
 from hookscope.engine.tree import split_by_size
+from hookscope.engine.watched import Watched
 from hookscope.hooks.interventions import Intervention
 from hookscope.model import compat
 from hookscope.model.calls import logits_in, run_model
@@ -61,8 +62,13 @@ def generate_rows(
     choose: Choose = greedy,
     is_complete: Callable[[Row, list[int]], bool] = lambda _row, _ids: False,
     advance: Advance = no_progress,
+    watched: Watched | None = None,
 ) -> list[Generated]:
-    """`is_complete` may end a row on what it has so far. `advance` counts finished rows."""
+    """`is_complete` may end a row on what it has so far. `advance` counts finished rows.
+
+    `watched` gets a report of each step, with the tokens that went in, before those that come out are chosen.
+    """
+    watched = watched or Watched()
     context = engine.model.spec.context_length
     limits = [max(1, min(new_tokens, context - len(row.ids))) if context else new_tokens for row in rows]
     results = [Generated() for _ in rows]
@@ -78,20 +84,23 @@ def generate_rows(
         return not result.cut_off
 
     engine.prepare(interventions)
-    for way, (live, decoder) in _batches(engine, rows, limits, interventions):
-        logits = decoder.start()
+    for way, (live, decoder) in _batches(engine, rows, limits, interventions, watched):
+        logits, tokens = decoder.start(), np.array([rows[place].ids[-1] for place in live])
         for place in live:
             results[place].plan = {Way.TREE: BLOCK_WISE, Way.RERUN: engine.plan}.get(way, PADDED)
             results[place].decoder = way.value
         while True:
             if (broken := logits.amax(1).isnan()).any():
                 raise not_finite(rows[live[int(broken.nonzero()[0])]])
+            if watched.sites:
+                watched.report([rows[place] for place in live], tokens, watched.states)
             tokens = choose(logits, [rows[place] for place in live])
             kept = _compacted([goes_on(place, token) for place, token in zip(live, tokens.tolist())])
             advance(len(live) - len(kept))
             if not kept:
                 break
-            live, logits = [live[n] for n in kept], decoder.advance(kept, tokens[kept])
+            live, tokens = [live[n] for n in kept], tokens[kept]
+            logits = decoder.advance(kept, tokens)
         del decoder  # before the next one takes its memory
     return results
 
@@ -104,39 +113,41 @@ def _compacted(going_on: list[bool]) -> list[int]:
 
 
 def _batches(
-    engine: Engine, rows: list[Row], limits: list[int], interventions: Sequence[Intervention]
+    engine: Engine, rows: list[Row], limits: list[int], interventions: Sequence[Intervention], watched: Watched
 ) -> Iterator[tuple[Way, Batch]]:
     """Rows that will pass the length at which rotary tables change run alone, as they would in transformers."""
     outgrow = [engine.model.spec.past_rope_threshold(len(row.ids) + limit - 1) for row, limit in zip(rows, limits)]
+    no_tree = watched.sites and engine.proof(engine.with_last_layer(watched.sites)).plan != BLOCK_WISE
     for alone in (False, True):
         places = [n for n in range(len(rows)) if outgrow[n] == alone]
         if places:
-            ways = [Way.CACHE_ALONE] if alone else [Way.TREE, Way.CACHE, Way.CACHE_ALONE]
+            ways = [Way.CACHE_ALONE] if alone else [*([] if no_tree else [Way.TREE]), Way.CACHE, Way.CACHE_ALONE]
             way = next((way for way in ways if engine.remembered(way, partial(_works, engine, way))), Way.RERUN)
             room = max(limits[n] for n in places)
-            for batch, decoder in _batches_of(way, engine, [rows[n] for n in places], room, interventions):
+            for batch, decoder in _batches_of(way, engine, [rows[n] for n in places], room, interventions, watched):
                 yield way, ([places[n] for n in batch], decoder)
                 del decoder
 
 
 def _batches_of(
-    way: Way, engine: Engine, rows: list[Row], room: int, interventions: Sequence[Intervention]
+    way: Way, engine: Engine, rows: list[Row], room: int, interventions: Sequence[Intervention], watched: Watched
 ) -> Iterator[Batch]:
     if way is not Way.TREE:
         decoder = RerunDecoder if way is Way.RERUN else CacheDecoder
         for batch in _by_length([len(row.ids) + room for row in rows], 1 if way is Way.CACHE_ALONE else _BATCH_ROWS):
-            yield batch, decoder(engine, [rows[n] for n in batch], interventions)
+            yield batch, decoder(engine, [rows[n] for n in batch], interventions, watched)
         return
     most_rows = _RECURRENT_ROWS if engine.model.spec.recurrent else None
     for group in split_by_size(rows, forks_of(rows, interventions), _PREFILL_TOKENS, most_rows):
         own = [rows[n] for n in group]
-        states, prefill = engine.prefill(own, interventions)
+        states, prefill = engine.prefill(own, engine.with_last_layer(watched.sites), interventions)
         shared = shared_length(prefill, range(len(own)))
         for batch in _by_length([len(row.ids) - shared + room for row in own], _BATCH_ROWS):
-            chosen = [own[n] for n in batch]
+            watched.states = {key: values[batch] for key, values in states.items()}
+            chosen, last = [own[n] for n in batch], watched.states[engine.last_layer.keys[0]]
             yield (
                 [group[n] for n in batch],
-                TreeDecoder(engine, chosen, interventions, prefill, batch, states[batch], room),
+                TreeDecoder(engine, chosen, interventions, watched, prefill, batch, last, room),
             )
         del prefill
 
@@ -166,7 +177,7 @@ def _works(engine: Engine, way: Way) -> bool:
 
     def compare() -> str | None:
         found, expected = [], []
-        for live, decoder in _batches_of(way, engine, rows, len(added), ()):
+        for live, decoder in _batches_of(way, engine, rows, len(added), (), Watched()):
             found.append(decoder.start())
             expected += [plain[n][0, -3] for n in live]  # type: ignore[index]
             for step, kept in enumerate([list(range(len(live))), [len(live) - 1]]):

@@ -50,7 +50,7 @@ def _pieces(parts: Sequence[Part], skip_first: int, longest: int) -> tuple[list[
     for part in parts:
         rows = np.arange(len(part))
         while isinstance(part, SelectedPart):
-            part, rows = part.whole, part.chosen[rows]
+            rows, part = part.chosen[rows], part.whole
         if id(part) not in sources:
             sources[id(part)] = len(sources), part, part.offsets()
         number, _, offsets = sources[id(part)]

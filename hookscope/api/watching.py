@@ -1,0 +1,107 @@
+"""Those who watch `generate`: its probes, its `on_token`, and the captures that it runs in."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+
+from hookscope.api.capture import Recorder, recorders_of
+from hookscope.core.errors import HookscopeError
+from hookscope.core.layers import Key
+from hookscope.core.rows import Row
+from hookscope.core.sites import ATTENTION
+from hookscope.engine.watched import States, Watched
+from hookscope.hooks.sites import Sites
+from hookscope.model.loading import Source
+
+if TYPE_CHECKING:
+    from hookscope.analysis.probes import Probe
+
+OnToken = Callable[[int, int, dict[str, np.ndarray]], Any]
+
+
+class Watchers:
+    """Checked before the weights load. Then it sees each step's states, and `made` gets each token that they gave."""
+
+    def __init__(self, source: Source, probes: Mapping[str, "Probe"] | None, on_token: OnToken | None) -> None:
+        if on_token is not None and not callable(on_token):
+            raise HookscopeError(f"on_token= is a function of (row, token_id, readings), not {on_token!r:.60}.")
+        self.probes = {} if probes is None else _checked(probes, source)
+        self._source, self._on_token = source, on_token
+        self._targets = {key: name for probe in self.probes.values() for key, name in _target(probe, source).items()}
+        self._recorders: list[Recorder] = []
+        self._latest: dict[int, dict[str, np.ndarray]] = {}  # by row
+        self._readings: dict[tuple[int, str], list[np.ndarray]] = defaultdict(list)
+
+    @contextmanager
+    def watching(self, rows: list[Row]) -> Iterator[Watched]:
+        targets = dict(self._targets)
+        with ExitStack() as recording:
+            for recorder in recorders_of(self._source.stack):
+                if sites := recording.enter_context(recorder.generating(rows)):
+                    self._recorders.append(recorder)
+                    targets |= sites.targets
+            yield Watched(Sites.of(self._source.stack, targets) if targets else None, self._saw)
+
+    def made(self, row: Row, token: int) -> bool:
+        """Whether the row is to end. Only a truth value says so, and not the count that a file's `write` gives."""
+        readings = self._latest.get(row.number, {})
+        for name, values in readings.items():
+            self._readings[row.number, name].append(values.copy())
+        said: Any = self._on_token(row.number, token, readings) if self._on_token else None
+        return (said.item() if getattr(said, "shape", None) in ((), (1,)) else said) is True
+
+    def readings_of(self, row: Row) -> dict[str, np.ndarray]:
+        return {
+            name: np.reshape(self._readings[row.number, name], (-1, len(probe.classes or [None])))
+            for name, probe in self.probes.items()
+        }
+
+    def _saw(self, rows: list[Row], inputs: np.ndarray, states: States) -> None:
+        numbers = [row.number for row in rows]
+        for recorder in self._recorders:
+            recorder.stepped(np.array(numbers), inputs, states)
+        readings = {name: _read(probe, states[probe.site, probe.layer]) for name, probe in self.probes.items()}
+        self._latest = {row: {name: values[n] for name, values in readings.items()} for n, row in enumerate(numbers)}
+
+
+def _checked(probes: Any, source: Source) -> dict[str, "Probe"]:
+    from hookscope.analysis.probes import Probe, check_use  # scikit-learn takes a second to import
+
+    if not isinstance(probes, Mapping) or not all(isinstance(probe, Probe) for probe in probes.values()):
+        raise HookscopeError(
+            f"probes= is a dict of names and probes, such as {{'mood': load_probe(path)}}, not {probes!r:.60}."
+        )
+    for probe in probes.values():
+        # The caller's own hooks are no reason to refuse, any more than edits are.
+        settings = {name: probe.model[name] for name in {"settings_sha256"} & probe.model.keys() & source.about.keys()}
+        check_use(probe, source.about | settings, "generated", stacklevel=6)
+    return dict(probes)
+
+
+def _target(probe: "Probe", source: Source) -> dict[Key, str | None]:
+    if probe.site == ATTENTION:
+        raise HookscopeError("A probe on the site 'attention' needs a span, so it cannot watch generate. Use resid.")
+    return Sites(source.outline, probe.site, [probe.layer]).targets
+
+
+def _read(probe: "Probe", states: Tensor) -> np.ndarray:
+    return probe.predict(states)[:, None] if probe.classes is None else probe.probabilities(states)
+
+
+def token_texts(tokenizer: Any, ids: list[int]) -> list[str]:
+    """What each token adds to the text. A character of several tokens goes to the last of them."""
+    if tokenizer is None:
+        return [f"{token} " for token in ids]
+    texts, start, done = [], 0, 0  # a token is decoded after the one before, which may decide on its space
+    for stop in range(1, len(ids) + 1):
+        before, after = (tokenizer.decode(ids[start:end], clean_up_tokenization_spaces=False) for end in (done, stop))
+        if after.endswith("\ufffd") and stop - done < 4 and stop < len(ids):
+            texts.append("")
+        else:
+            texts.append(after[len(before) :])
+            start, done = done, stop
+    return texts
