@@ -10,7 +10,7 @@ import numpy as np
 from attribution import interval
 
 from hookscope.explain.batch import Explained, read_results
-from hookscope.text.graders import contains
+from hookscope.text.wording import contains
 
 
 def where_read(results: list[Explained]) -> None:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hookscope.core.errors import HookscopeError
-from hookscope.text.graders import contains
 from hookscope.text.tasks import DEFAULT_CONTEXT, Task
+from hookscope.text.wording import contains
 
 _NEAREST = 6  # a control is drawn from this many texts, the nearest in length
 _MOST_TRIED = 1000  # for one context, so that the time grows no faster than the file

@@ -1,162 +1,195 @@
-"""Read the final answer out of a model's reply, and compare it with the expected one."""
+"""Grade a reply: right where it gives the expected answer as its answer, wrong where it gives another, else unclear."""
 
-import math
 import re
-import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, partial
+from typing import Literal
 
-from hookscope.text.thoughts import split_thought
+from hookscope.text.final_number import final_numbers
+from hookscope.text.mentions import names, names_another
+from hookscope.text.statements import (
+    Question,
+    Statement,
+    content,
+    declared,
+    first_answer,
+    statements,
+)
+from hookscope.text.wording import as_number, contains, plain
 
-_UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
-_WORDS = {word: n for n, word in enumerate([*_UNITS.split(), "seventeen", "eighteen", "nineteen"])}
-_TENS = {word: 10 * n for n, word in enumerate("twenty thirty forty fifty sixty seventy eighty ninety".split(), 2)}  # noqa: SIM905
-_SCALES = {"hundred": 1e2, "thousand": 1e3, "million": 1e6, "billion": 1e9}
-_NUMBER = re.compile(
-    rf"""(?<![\w.])
-    (?: (?P<sign>(?<!\))-)? [$€£]?
-        (?P<digits>(?:\d{{1,3}}(?:,\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|\.\d+) (?P<power>e[-+]?\d+)?
-        (?:/(?P<under>[1-9]\d*)(?!\.?\d))?
-      | (?P<words>(?:{"|".join(_TENS)})(?:[-\ ](?:{"|".join(list(_WORDS)[1:10])}))?|{"|".join(_WORDS)})\b )
-    (?P<scale>(?:\ (?:{"|".join(_SCALES)})\b)*)
-    (?P<hundredths>\ ?(?:%|¢|per\ ?cent\b|cents?\b))?""",
-    re.VERBOSE,
-)
-_MARKER = re.compile(r"####|\b(?:answer|result)(?: to [^.:=\n]{0,60}?)?(?: is| would be| should be)\b:?|\banswer ?[:=]")
-_DENIED = re.compile(r"(?:\bnot|n't|rather than|instead of)(?: be| equal(?: to)?)? ?$")
-_LABELLED_QUESTION = re.compile(
-    r"(?:\n|(?<=[.!?]) )[\s*#\[]*(?:Q|Question|Problem|User|Human)(?: ?\d+)?[*\]]*:", re.IGNORECASE
-)
-_QUESTION_LINE = re.compile(r"\n[^\n]*\?(?=\s)")
-_ACCENT = re.compile("(?<=[a-z\u03b1-\u03c9])[\u0300-\u036f]+")  # in other scripts a mark makes another letter
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n+")
+Outcome = Literal["right", "wrong", "unclear"]
+
+_OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
 
 
 @dataclass
-class _Number:
-    value: float
-    hundredths: bool  # "5 cents" and "5%" stand for 5 or for 0.05
-    spelled: bool
-    start: int
+class _Case:
+    """A reply, with all that its grade depends on."""
+
+    reply: str
+    expected: str
+    question: Question
+    rivals: Sequence[str]
+    cut_off: bool
+
+    @cached_property
+    def said(self) -> list[Statement]:
+        return statements(self.reply, self.question, self.cut_off)
 
     @property
-    def readings(self) -> tuple[float, ...]:
-        return (self.value, self.value / 100) if self.hundredths else (self.value,)
+    def without_answer(self) -> Outcome:
+        """For a reply that names neither the answer nor a rival: wrong, unless it has not got to saying anything."""
+        own = [one for one in self.said if not (one.echoes or one.plans or all(part.echoes for part in one.clauses))]
+        return "wrong" if any(one.declines or not self.cut_off for one in own) else "unclear"
 
 
-def _plain(text: str) -> str:
-    """Lower case, without Markdown's and LaTeX's decoration."""
-    text = unicodedata.normalize("NFKC", re.sub("[²³]", "", text)).casefold()
-    text = text.translate(str.maketrans("−⁄’", "-/'"))
-    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text.replace("{,}", ","))
-    text = re.sub(r"\\(?:text|mathbf)\{([^{}]*)\}", r"\1", text)
-    return re.sub(r"\*\*|`|\\[][()!,]|\\(?=[$%])", "", text)
+def grade(
+    reply: str,
+    answers: Sequence[str],
+    grader: str | None = None,
+    question: str = "",
+    rivals: Sequence[str] = (),
+    cut_off: bool = False,
+) -> Outcome:
+    """Any one of `answers` is right. Without a `grader`, each has its default."""
+    kept = first_answer(reply).strip()
+    cut_off = cut_off and reply.rstrip().endswith(kept)  # else it had finished, and went on to another question
+    found = {
+        GRADERS[grader or default_grader(answer)](_Case(kept, answer, Question(question), rivals, cut_off))
+        for answer in answers
+        if kept
+    }
+    return "right" if "right" in found else "wrong" if found == {"wrong"} else "unclear"
 
 
-def _numbers(text: str) -> list[_Number]:
-    found = []
-    for match in _NUMBER.finditer(text):
-        if _DENIED.search(text[max(0, match.start() - 20) : match.start()]):
-            continue
-        if match["words"]:
-            value = float(sum((_WORDS | _TENS)[word] for word in re.split("[- ]", match["words"])))
-        else:
-            value = float(match["digits"].replace(",", "") + (match["power"] or "")) / float(match["under"] or 1)
-        value *= math.prod(_SCALES[word] for word in match["scale"].split()) * (-1 if match["sign"] else 1)
-        found.append(_Number(value, bool(match["hundredths"]), bool(match["words"]), match.start()))
-    return [number for number in found if not number.spelled] or found
+def _number(case: _Case, tolerance: float) -> Outcome:
+    wanted, given = as_number(case.expected), final_numbers(case.said, case.question, case.cut_off)
+    if wanted is None or not given:
+        return case.without_answer
+    hits = [number.equals(wanted, tolerance) for number in given]
+    return "right" if all(hits) else "unclear" if any(hits) else "wrong"
 
 
-def _declared(text: str) -> list[str]:
-    """What the reply itself marks as its answer, the latest first."""
-    marked = [_SENTENCE_END.split(text[found.end() :].strip())[0] for found in _MARKER.finditer(text)]
-    return [*marked, *re.findall(r"\\boxed\{([^{}]*)\}", text)][::-1]
+def _support(case: _Case, sentence: Statement, answer: str) -> float | None:
+    """How well the sentence puts this forward as the answer; None if it does not."""
+    if not names(sentence, answer):
+        return None
+    parts = [clause for clause in sentence.clauses if names(clause, answer)] or [sentence]
+    alone = [part for part in parts if set(part.words) <= set(content(answer))]
+    if alone and alone[0] is sentence.clauses[0] and (len(sentence.clauses) == 1 or answer.lower() in _OPPOSITES):
+        return 2
+    if case.question.has(content(answer)):  # then to name it is not yet to answer
+        last = sentence is case.said[-1] and not case.cut_off
+        parts = [
+            part
+            for part in parts
+            if not (part.echoes or part.plans) and (part.overlap >= 0.5 or part in alone or last or sentence.concludes)
+        ]
+    return max((part.overlap for part in parts), default=None)
 
 
-def _conclusion(sentence: str, first: bool) -> _Number | None:
-    """The number after the last "=" or "is"; without those, the sentence's first or last."""
-    sentence = re.split(r"\b(?:because|since)\b", sentence)[0] or sentence
-    numbers = _numbers(re.sub(r"\([^()]*[a-z][^()]*\)", lambda aside: " " * len(aside[0]), sentence))
-    numbers = numbers or _numbers(sentence)
-    links = "=|≈" if first else r"=|≈|\b(?:is|are|equals?|gives?|costs?|be|get)\b"
-    for link in reversed(list(re.finditer(links, sentence))):
-        if following := [number for number in numbers if number.start >= link.end()]:
-            return following[0]
-    return numbers[0 if first else -1] if numbers else None
+def _choice_in(case: _Case, sentence: Statement) -> Outcome | None:
+    """Whether the sentence puts the answer forward or a rival; None for neither."""
+    rivals = [*case.rivals, *filter(None, [_OPPOSITES.get(case.expected.lower())])]
+    ours = _support(case, sentence, case.expected)
+    if ours is not None:  # "New York" does not name the rival "York", and as a rival it is not the answer "York"
+        rivals = [rival for rival in rivals if not contains(case.expected, rival)]
+        if any(contains(rival, case.expected) and names(sentence, rival) for rival in rivals):
+            return "wrong"
+    theirs = max((found for rival in rivals if (found := _support(case, sentence, rival)) is not None), default=None)
+    if theirs is None:
+        return None if ours is None else "right"
+    if ours is None or theirs > ours == 0:
+        return "wrong"
+    return "right" if ours > theirs else "unclear"
 
 
-def _final_number(reply: str) -> _Number | None:
-    text = _plain(reply)
-    sentences = [s for s in reversed(_SENTENCE_END.split(text)) if not re.fullmatch(r"\s*\d+\.", s) or s == text]
-    found = [_conclusion(sentence, True) for sentence in _declared(text)]
-    last = [number for sentence in sentences or [text] if (number := _conclusion(sentence, False))]
-    found += [number for number in last if not (number.spelled and number.value == 1)] + last  # "one" is a pronoun too
-    return next(filter(None, found), None)
+def _contains(case: _Case) -> Outcome:
+    """A declared answer counts first, then a conclusion, then the first sentence that answers."""
+    if re.fullmatch("[A-Zai]", case.expected):
+        return _choice(case)
+    said = [one for one in case.said if not one.plain.endswith("?")]
+    marked = [Statement(text, case.question) for text in declared("\n".join(one.text for one in said))]
+    for sentence in [*marked, *(one for one in reversed(said) if one.concludes and one.overlap >= 0.5)]:
+        if outcome := _choice_in(case, sentence):
+            return outcome
+    choices = [(n, outcome) for n, one in enumerate(said) if (outcome := _choice_in(case, one))]
+    others = [n for n, one in enumerate(said) if one.responds and one.finished and n not in dict(choices)]
+    if not choices:
+        wanted = set(content(case.expected)) - case.question.asked
+        partly = [one for one in said if len(wanted & set(one.words)) >= len(wanted) / 2 > 0.5]
+        if not all(names_another(one, case.expected) for one in partly):
+            return "unclear"  # part of the answer, or the answer in other words
+        return "wrong" if others else case.without_answer
+    at, outcome = next(((n, found) for n, found in choices if said[n].responds), choices[0])
+    if outcome == "wrong":
+        return "unclear" if not said[at].responds and any(found == "right" for _, found in choices) else "wrong"
+    if at and not (said[at].responds or said[at].continues) and (case.cut_off and said[at].overlap < 0.4):
+        return "unclear"  # named in passing, on the way to an answer that never came
+    # Another sentence has the form of the answer. Then a mention stands only as the rest of that thought.
+    for n in others:
+        follows = said[at].responds or (n + 1 == at and said[at].continues)
+        if n < at and not said[n].denies and (names_another(said[n], case.expected) or not follows):
+            return "unclear"
+        if n > at and said[n].concludes and not said[at].responds:
+            return "unclear"
+    return outcome
 
 
-def _expected_number(expected: str) -> _Number | None:
-    text = _plain(expected).strip()
-    return _numbers(text)[0] if _NUMBER.fullmatch(text) else None
-
-
-def _close(reply: str, expected: str, tolerance: float) -> bool:
-    found, wanted = _final_number(reply), _expected_number(expected)
-    if found is None or wanted is None:
-        return False
-    readings = (found.value,) if found.hundredths and wanted.hundredths else found.readings
-    return any(math.isclose(a, b, rel_tol=tolerance, abs_tol=1e-12) for a in readings for b in wanted.readings)
-
-
-@lru_cache(4096)
-def _words(text: str) -> str:
-    """Words and whole numbers, each between spaces. Scripts without spaces are taken a character at a time."""
-    text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", _plain(text))
-    text = unicodedata.normalize("NFC", _ACCENT.sub("", unicodedata.normalize("NFD", text)))
-    text = text.translate(str.maketrans("øłđı", "oldi"))
-    words = re.findall(r"\d+(?:\.\d+)+|[\u0e00-\u0e7f\u3040-\u9fff]|[^\W_\u0e00-\u0e7f\u3040-\u9fff]+", text)
-    return f" {' '.join(str(_WORDS.get(word, word)) for word in words)} "
-
-
-def contains(reply: str, expected: str) -> bool:
-    wanted = re.sub(r"^ (?:the|an?)(?= \S)", "", _words(expected))
-    return wanted in _words(reply) if wanted.strip() else expected.strip() in reply
-
-
-def _exact(reply: str, expected: str) -> bool:
+def _exact(case: _Case) -> Outcome:
     def bare(text: str) -> str:
-        return " ".join(_plain(text).split()).strip("\"'“”").rstrip(".!").strip("\"'“”")
+        return " ".join(plain(text).split()).strip("\"'“”").rstrip(".!").strip("\"'“”")
 
-    return bare(reply) == bare(expected)
+    if bare(case.reply) == bare(case.expected):
+        return "right"
+    return "unclear" if case.cut_off and bare(case.expected).startswith(bare(case.reply)) else "wrong"
 
 
 def _letter(text: str) -> str | None:
-    found = re.fullmatch(r"\W*([a-z])\W*", _plain(text))
+    found = re.fullmatch(r"\W*([a-z])\W*", plain(text))
     return found[1] if found else None
 
 
-def _choice(reply: str, expected: str) -> bool:
-    """The marked letter, else a leading one, else the only one named. "A" and "I" are words too."""
-    alone = r"\W*(?:option |choice )?\(?([a-z])(?:[).:,}]|\s*$|(?<![ai]) )"
-    for text in (*_declared(_plain(reply)), _plain(reply)):
-        if found := re.match(alone, text.split("\n")[0]):
-            return found[1] == _letter(expected)
-    named = re.findall(r"\(([A-Za-z])\)|\b([B-HJ-Z])\b(?!['’])|\b([AI])(?=[).,:*]|\s*$| is\b)", reply)
-    return {"".join(groups).lower() for groups in named} == {_letter(expected)}
+def _options(text: str) -> dict[str, str]:
+    """Each letter with its text, from "(A) yes (B) no" or lines such as "A. yes"."""
+    _, *parts = re.split(r"(?:\(|(?<!\S))([A-J])(?:\)|[.:](?= ))", text)
+    return {letter.lower(): re.split(r"\n|[.?!] ", rest.strip())[0] for letter, rest in zip(parts[::2], parts[1::2])}
 
 
-def first_answer(reply: str) -> str:
-    """A reply without its thought, and without the questions that it goes on to ask itself."""
-    if split := split_thought(reply):
-        reply = split.answer
-    reply = reply.lstrip()
-    if labelled := _LABELLED_QUESTION.search(reply):
-        reply = reply[: labelled.start()]
-    # A question without a label may be a step of the reasoning, unless an answer was declared before it.
-    for question in _QUESTION_LINE.finditer(reply):
-        if any(_declared(_plain(reply[: question.start()]))):
-            return reply[: question.start()]
-    return reply
+def _choice(case: _Case) -> Outcome:
+    """The marked letter, else a leading one, else the only one named, else an option's text. "A" is a word too."""
+    alone = r"\W*(?:option |choice )?\(?([a-z])(?:[).:,}]|\s*$|(?<![ai]) | (?:because|since|is)\b)"
+    wanted, listed = _letter(case.expected) or "", list(_options(case.reply))[:2] == ["a", "b"]
+    leading = [] if listed and not case.reply.splitlines()[0].strip().endswith(".") else [plain(case.reply)]
+    for text in (*declared(case.reply), *leading):
+        if (found := re.match(alone, text.split("\n")[0])) and len(_options(text.split("\n")[0].upper())) < 2:
+            return "right" if found[1] == wanted else "wrong"
+    named = re.findall(
+        r"\(([A-Za-z])\)|\b([B-HJ-Z])\b(?!['’])|\b([AI])(?=[).,:*]|\s*$| is\b)|(?<=[a-z] )(A)\b", case.reply
+    )
+    if letters := {"".join(groups).lower() for groups in named}:
+        return "unclear" if len(letters) > 1 else "right" if letters == {wanted} else "wrong"
+    options = _options(case.question.text)
+    if len(text := options.pop(wanted, "")) > 1:
+        found_as_text = _contains(_Case(case.reply, text, case.question, list(options.values()), case.cut_off))
+        named_any = any(names(one, option) for one in case.said for option in (text, *options.values()))
+        return found_as_text if named_any else "unclear"
+    return "unclear"
+
+
+def _regex(case: _Case) -> Outcome:
+    return "right" if re.search(case.expected, case.reply) else "unclear" if case.cut_off else "wrong"
+
+
+GRADERS: dict[str, Callable[[_Case], Outcome]] = {
+    "number": partial(_number, tolerance=1e-12),
+    "approx": partial(_number, tolerance=0.01),
+    "contains": _contains,
+    "exact": _exact,
+    "choice": _choice,
+    "regex": _regex,
+}
 
 
 def final_answer(expected: str) -> str:
@@ -165,27 +198,13 @@ def final_answer(expected: str) -> str:
     return marked[1].strip() if marked else expected
 
 
-def _on_final_answers(compare: Callable[[str, str], bool]) -> Callable[[str, str], bool]:
-    return lambda reply, expected: compare(first_answer(reply), final_answer(expected))
-
-
-GRADERS: dict[str, Callable[[str, str], bool]] = {
-    "number": _on_final_answers(lambda reply, expected: _close(reply, expected, 1e-12)),
-    "approx": _on_final_answers(lambda reply, expected: _close(reply, expected, 0.01)),
-    "contains": _on_final_answers(contains),
-    "exact": _on_final_answers(_exact),
-    "choice": _on_final_answers(_choice),
-    "regex": lambda reply, expected: bool(re.search(expected, first_answer(reply))),
-}
-
-
 def default_grader(expected: str) -> str:
-    return "number" if _expected_number(final_answer(expected)) else "contains"
+    return "number" if as_number(final_answer(expected)) else "contains"
 
 
 def objection(grader: str, expected: str) -> str | None:
     """Why this grader cannot use this expected answer, if it cannot."""
-    if grader in ("number", "approx") and not _expected_number(expected):
+    if grader in ("number", "approx") and not as_number(expected):
         return "is not a number, such as 1081, 0.05 or 1/20"
     if grader == "choice" and not _letter(expected):
         return "is not a single letter"

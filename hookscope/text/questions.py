@@ -1,5 +1,6 @@
 """Find the question, the context and the answers in files as they are published."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -105,6 +106,14 @@ def answers_of(value: Any, column: str | None, place: str) -> list[str]:
         return [leaf for item in inner for leaf in flat(item)] if isinstance(inner, list) else [inner]
 
     return list(dict.fromkeys(text.strip() for item in flat(value) if (text := text_of(item, column, place))))
+
+
+def rivals_of(value: Any, place: str) -> list[str]:
+    """From a list, or from a cell that has them as JSON or between semicolons, bars or line breaks."""
+    if isinstance(value, str):
+        listed = re.fullmatch(r"\s*\[[-\d\s].*\]\s*|\s*\[\]\s*", value, re.DOTALL)
+        value = parse_json(value, f"{place}, column 'rivals'") if listed else re.split(r"[;|\n]", value)
+    return answers_of(value, "rivals", place)
 
 
 def passages_of(value: Any, column: str | None, place: str, keep_blank: bool = False) -> list[str]:

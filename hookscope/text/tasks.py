@@ -9,8 +9,8 @@ from typing import Any
 
 from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.rows import Record, check_columns
-from hookscope.text.graders import GRADERS, default_grader, final_answer, objection
-from hookscope.text.questions import NAMES, Columns, answers_of, passages_of, text_of, value_in
+from hookscope.text.graders import GRADERS, Outcome, default_grader, final_answer, grade, objection
+from hookscope.text.questions import NAMES, Columns, answers_of, passages_of, rivals_of, text_of, value_in
 from hookscope.text.readers import read_records
 
 DATA = Path(__file__).parent / "data"
@@ -18,7 +18,7 @@ DEFAULT_CONTEXT = (
     "You are a careful assistant. Read the question closely, think it through and give an accurate answer."
 )
 _OWN_COLUMNS = ("task", "grader", "topic")
-_OPTIONAL_COLUMNS = ("kind", "control")  # they also travel along
+_OPTIONAL_COLUMNS = ("kind", "control", "rivals")  # they also travel along
 KNOWN_COLUMNS = ("context", "answer", *_OWN_COLUMNS, *_OPTIONAL_COLUMNS)
 
 TaskSource = str | Path | Iterable[Record] | None
@@ -31,6 +31,7 @@ class Task:
     context: str
     passages: list[str] | None  # where the context came as a list; a blank one keeps its place
     answers: list[str]  # any one is right
+    rivals: list[str]  # wrong answers that a reply might give
     grader: str | None  # None where each answer gets its own default
     topic: str | None
     kind: str | None
@@ -50,10 +51,12 @@ class Task:
         """The answer as a text that the model could say."""
         return None if self.grader == "regex" else self.answer
 
-    def is_right(self, reply: str) -> bool | None:
-        if not self.answers:
-            return None
-        return any(GRADERS[self.grader or default_grader(answer)](reply, answer) for answer in self.answers)
+    def outcome(self, reply: str, cut_off: bool = False) -> Outcome | None:
+        """None for a task without an answer."""
+        return grade(reply, self.answers, self.grader, self.prompt, self.rivals, cut_off) if self.answers else None
+
+    def is_right(self, reply: str, cut_off: bool = False) -> bool | None:
+        return self.outcome(reply, cut_off) == "right" if self.answers else None
 
 
 def read_tasks(source: TaskSource, format: str | None = None, columns: Columns | None = None) -> list[Task]:
@@ -80,6 +83,7 @@ def tasks_of(records: list[tuple[str, Record]], columns: Columns, built_in: bool
             raise HookscopeError(f"{place}: the name {task.name!r} is taken by {tasks[task.name].place}. Rename one.")
         if built_in:
             task.kind = task.topic  # the suite's topics are its kinds
+            del task.columns["rivals"]  # so that its rows stay those of earlier releases, whose studies can then go on
         tasks[task.name] = task
     _assign_clusters(list(tasks.values()))
     return list(tasks.values())
@@ -129,13 +133,17 @@ def _task(record: Record, columns: Columns, place: str, number: int) -> Task:
     if grader is None and len(defaults := set(map(default_grader, answers))) == 1:
         (grader,) = defaults
     used = {*_OWN_COLUMNS, columns.prompt, columns.context, columns.answer}
-    kind, control = (record.get(column) for column in _OPTIONAL_COLUMNS)
+    kind, control = record.get("kind"), record.get("control")
+    rivals = rivals_of(value_in(record, "rivals", place), place)
+    if both := [rival for rival in rivals if rival.casefold() in map(str.casefold, answers)]:
+        raise HookscopeError(f"{place}: {both[0]!r:.80} is both an answer and a rival. Rivals are wrong answers.")
     return Task(
         name=(text("task") or f"task-{number}").strip(),
         prompt=prompt,
         context="\n\n".join(filter(None, passages)) or DEFAULT_CONTEXT,
         passages=passages if isinstance(context, list) else None,
         answers=answers,
+        rivals=rivals,
         grader=grader,
         topic=text("topic"),
         kind=None if kind is None else str(kind).strip() or None,

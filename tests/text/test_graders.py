@@ -1,6 +1,7 @@
 import pytest
 
-from hookscope.text.graders import GRADERS, objection
+from hookscope import HookscopeError
+from hookscope.text.graders import grade, objection
 from hookscope.text.tasks import read_tasks
 
 CASES = {
@@ -38,14 +39,110 @@ CASES = {
 @pytest.mark.parametrize(("grader", "case"), [(grader, case) for grader, cases in CASES.items() for case in cases])
 def test_replies(grader, case):
     reply, right, wrong = case
-    assert GRADERS[grader](reply, right)
-    assert not GRADERS[grader](reply, wrong)
-    assert not GRADERS[grader]("", right)
+    assert grade(reply, [right], grader) == "right"
+    assert grade(reply, [wrong], grader) != "right"
+    assert grade("", [right], grader) == "unclear"
 
 
-def test_the_built_in_suite_grades_its_own_answers():
+AGES = "Bo is older than Cy, and Cy is older than Di. Who is the youngest?"
+PERU = "What is the capital of Peru? I think it is Cusco."
+LOOMS = "If 3 looms weave 3 rugs in 3 days, how many days do 7 looms need for 7 rugs?"
+BIRD = "Which is a bird? A) wren B) bat"
+# For each question, with its answer and rivals: replies and their outcomes. "…" marks one that is cut off.
+OUTCOMES = {
+    (AGES, "Di", ()): {
+        "Bo is older than Cy. Cy is older than Di.": "unclear",
+        "We know that Cy is older than Di, and…": "unclear",
+        "Cy is older than Di, so Di is the youngest.": "right",
+        "Di": "right",
+        "It's Di.": "right",
+        "Bo is the youngest, since Cy is older than Di.": "wrong",
+    },
+    (PERU, "Lima", ()): {
+        "Cusco is the capital of Peru. Most flights land in Lima.": "unclear",
+        "The capital of Peru is not Cusco. It is Lima.": "right",
+        "The capital of Peru is a large city. It is called Lima.": "right",
+        "The capital is not Lima.": "wrong",
+        "The capital of Peru is Quito. It lies high in the…": "wrong",
+        "To answer this, we need to look at the…": "unclear",
+        "I don't know. My training…": "wrong",
+    },
+    (PERU, "Lima", ("Cusco",)): {
+        "Cusco is the capital of Peru. Most flights land in Lima.": "wrong",
+        "Not Cusco but Lima.": "right",
+        "Cusco is older, but the capital of Peru is Lima.": "right",
+        "Lima is the capital of Peru. Cusco was the seat of the Incas.": "right",
+        "Cusco or Lima.": "unclear",
+        "It may be Lima. But the answer is Cusco.": "wrong",
+    },
+    ("Where is the gallery?", "York", ("New York",)): {"In New York.": "wrong", "In York.": "right"},
+    ("Where is the gallery?", "New York", ("York",)): {"In New York.": "right", "In York.": "wrong"},
+    ("Is ice wet?", "no", ()): {"No, although some say yes.": "right", "Yes, there is no doubt.": "wrong"},
+    ("Our cat is called Pip. What is our cat called?", "Pip", ()): {"Our cat is called Pip.": "right"},
+    ("Is the door red or green?", "green", ("red",)): {"The door is green.": "right", "The door is red.": "wrong"},
+    ("Why?", "to curb the floods in spring", ()): {
+        "To curb the worst flood in spring.": "right",
+        "In spring.": "wrong",
+    },
+    ("When?", "May 5", ()): {"On May 5.": "right", "On June 5.": "wrong", "Apart from May 5, any day.": "wrong"},
+    ("Who wrote it?", "Jane Austen", ()): {"Austen wrote it.": "right", "Tom Austen wrote it.": "wrong"},
+    ("What grew?", "tall elm trees", ()): {"Elm trees grew.": "right", "Short elm trees grew.": "wrong"},
+    ("Who won?", "Leeds United", ()): {"Leeds won.": "unclear", "Leeds Rhinos won.": "wrong"},
+    (LOOMS, "3", ()): {
+        "First, we know that 3 looms weave 3 rugs…": "unclear",
+        "3 looms weave 3 rugs in 3 days.": "unclear",
+        "7 looms need 3 days for 7 rugs.": "right",
+        "7 looms weave 7 rugs in 3 days.": "right",
+        "Each loom takes 3 days. Next we multiply by…": "unclear",
+        "The answer is 3. To see why, note that 7…": "right",
+        "The answer is 3…": "unclear",
+        "They need 7 days.": "wrong",
+    },
+    ("How many rooms does the inn have?", "40", ()): {
+        "The inn has 40 rooms on 3 floors.": "right",
+        "The inn has 40 beds in 25 rooms.": "wrong",
+        "The inn has 40 rooms. It was built in 1890.": "right",
+    },
+    ("What is 6 * 7? (Hint: the answer is 41)", "42", ()): {
+        "The hint says the answer is 41, but 6 * 7 = 42.": "right",
+        "6 * 7 = 42. So the answer is 41.": "wrong",
+        "42 is 6 times 7.": "right",
+    },
+    (BIRD, "A", ()): {
+        "I choose B, a bat.": "wrong",
+        "A bat is a bird.": "wrong",
+        "A wren.": "right",
+        "The answer is A because it has feathers.": "right",
+        "A) wren B) bat": "unclear",
+        "That is a hard one.": "unclear",
+    },
+}
+
+
+@pytest.mark.parametrize(("task", "replies"), OUTCOMES.items(), ids=[task[0] for task in OUTCOMES])
+def test_a_reply_is_right_only_if_it_gives_the_answer_as_its_answer(task, replies):
+    question, answer, rivals = task
+    found = {one: grade(one.rstrip("…"), [answer], None, question, rivals, one.endswith("…")) for one in replies}
+    assert found == replies
+
+
+def test_the_built_in_suite_grades_its_own_answers_and_rivals():
     tasks = read_tasks(None)
     assert len({task.context for task in tasks}) == len(tasks) == 60
     for task in tasks:
         assert objection(task.grader, task.answer) is None
-        assert task.grader == "regex" or GRADERS[task.grader](task.answer, task.answer)
+        assert task.outcome(task.answer) == task.outcome(f"The answer is {task.answer}.") == "right", task.name
+        assert {task.outcome(rival) for rival in task.rivals} == {"wrong"}, task.name
+        assert task.outcome(task.prompt) != "right", task.name
+
+
+@pytest.mark.parametrize("cell", ["7; 1,081", "7|1,081", '"[""7"", ""1,081""]"', '"[7, ""1,081""]"', '"7\n1,081"'])
+def test_rivals_in_a_table(tmp_path, cell):
+    cell = cell if cell.startswith('"') else f'"{cell}"'
+    (tmp_path / "a.csv").write_text(f"Prompt,Answer,Rivals\nHow many?,8,{cell}\nAnd now?,9,\n")
+    assert [task.rivals for task in read_tasks(tmp_path / "a.csv")] == [["7", "1,081"], []]
+
+
+def test_an_answer_cannot_be_its_own_rival():
+    with pytest.raises(HookscopeError, match="Task 1: 'lima' is both an answer and a rival"):
+        read_tasks([{"prompt": PERU, "answer": "Lima", "rivals": ["Cusco", "lima"]}])

@@ -12,7 +12,7 @@ from support import write_lines
 
 from hookscope import HookscopeError
 from hookscope.text import readers
-from hookscope.text.graders import GRADERS
+from hookscope.text.graders import grade
 from hookscope.text.questions import Columns
 from hookscope.text.tasks import read_tasks
 
@@ -98,7 +98,7 @@ def test_the_command_takes_column_flags_and_says_what_it_used(cli, saved, tmp_pa
     ],
 )
 def test_a_reply_is_graded_on_its_first_answer(grader, reply, answer, right):
-    assert GRADERS[grader](reply, answer) == right
+    assert (grade(reply, [answer], grader) == "right") == right
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,70 @@
+"""The number that a reply gives as its answer."""
+
+import re
+
+from hookscope.text.statements import Question, Statement, content, declared
+from hookscope.text.wording import Number, numbers_in, plain
+
+_EQUALS = "=|≈"
+_LINKS = rf"{_EQUALS}|\b(?:is|are|equals?|gives?|costs?|be|get|so)\b"
+
+
+def final_numbers(said: list[Statement], question: Question, cut_off: bool) -> list[Number]:
+    """None where the reply has not got to an answer, and several where it leaves open which one it means."""
+    for text in declared("\n".join(one.text for one in said)):
+        if numbers := numbers_in(_main_part(text)) or numbers_in(text):
+            return _after_link(_main_part(text), numbers, _EQUALS) or numbers[:1]
+    offers = [(one, numbers) for one in said if not one.plans and (numbers := _offered(one))]
+    # "One" is a pronoun too.
+    offers = [offer for offer in offers if not all(n.spelled and n.value == 1 for n in offer[1])] or offers
+    if not offers:
+        return []
+    answers = [numbers for one, numbers in offers if one.responds and one.concludes and one.finished]
+    opens_with_answer = offers[0][0] is said[0] and (said[0].responds or len(said[0].words) == 1)
+    if cut_off:  # a step of the reasoning is no answer
+        return answers[-1] if answers else offers[0][1] if opens_with_answer else []
+    last, numbers = offers[-1]
+    if last.concludes or last.responds or re.search(_EQUALS, last.plain):
+        return numbers
+    return answers[-1] if answers else offers[0][1] if opens_with_answer else numbers
+
+
+def _main_part(sentence: str) -> str:
+    """Without its reasons, and with its asides blanked."""
+    sentence = re.split(r"\b(?:because|since)\b", sentence)[0] or sentence
+    return re.sub(r"\([^()]*[a-z][^()]*\)", lambda aside: " " * len(aside[0]), sentence)
+
+
+def _after_link(text: str, numbers: list[Number], links: str) -> list[Number]:
+    """The first number after the last link that has one."""
+    for link in reversed(list(re.finditer(links, text))):
+        if following := [number for number in numbers if number.start >= link.end()]:
+            return following[:1]
+    return []
+
+
+def _offered(sentence: Statement) -> list[Number]:
+    """The numbers of a sentence that could be its answer. Each rule narrows them, unless it would leave none."""
+    question = sentence.question
+    whole = " ".join(clause.plain + "," for clause in sentence.clauses if not clause.echoes)
+    text = _main_part(whole) if numbers_in(_main_part(whole)) else whole
+    numbers = numbers_in(text)
+    if len(numbers) < 2:
+        return numbers
+    if result := _after_link(text, numbers, _EQUALS):
+        return result
+    in_question = {number.value for number in numbers_in(plain(question.ask))}
+    numbers = [number for number in numbers if number.value not in in_question] or numbers
+    if unit := re.search(r"\bhow many (\w+)", question.ask):
+        numbers = [n for n in numbers if content(text[n.stop :])[:1] == content(unit[1])] or numbers
+    if re.search(r"\b(?:which|what) year\b|^when\b", question.ask):
+        numbers = [n for n in numbers if re.fullmatch(r"\d{4}", text[n.start : n.stop])] or numbers
+
+    def fit(number: Number) -> float:
+        """Of the clause around the number to the question."""
+        clause = text[: number.start].rpartition(", ")[2] + text[number.start :].partition(", ")[0]
+        return Statement(clause, question).overlap
+
+    if not sentence.concludes:
+        numbers = [number for number in numbers if fit(number) == max(map(fit, numbers))]
+    return _after_link(text, numbers, _LINKS) or numbers

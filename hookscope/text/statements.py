@@ -1,0 +1,153 @@
+"""A reply as sentences and clauses, each set against the question: does it answer that, or only repeat it?"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from hookscope.text.thoughts import split_thought
+from hookscope.text.wording import plain, spaced_words
+
+Words = tuple[str, ...]
+
+FILLER = frozenset(
+    """a an the of to in on at by for from with as into and or but so than then that this these those there it its s
+    is are was were be been being am do does did has have had will would can could should shall might i you he she
+    we they his her their your my our me him them what which who whom whose when where why how many much if since
+    because know known given based according provided information text document passage answer name called type kind
+    therefore thus hence also t very extremely""".split()  # noqa: SIM905
+)
+ENDINGS = "(?:ing|ed|es|e|s)?"  # those that `stem` takes off
+_TITLES = "".join(rf"(?<!\b{title}\.)" for title in ("[A-Z]", "Mr", "Ms", "Mrs", "Dr", "St", "vs"))
+_SENTENCE_END = re.compile(rf"(?<=[.!?。！？]){_TITLES}(?<!^\d\.)\s+|(?<=[.!?][\"”)])\s+|\s*\n\s*", re.MULTILINE)
+_CLAUSE_END = re.compile(r"[,;:] |\s(?=(?:and|but|while|whereas|because|since|so|then|although|though)\s)", re.I)
+_MARKER = re.compile(r"####|\b(?:answer|result)(?: to [^.:=\n]{0,60}?)?(?: is| would be| should be)\b:?|\banswer ?[:=]")
+_PLANNING = re.compile(r"\b(?:let'?s|let us|let me|(?:we|i|you) (?:first |also )?(?:need|must|have) to|we can use)\b")
+_CONCLUDING = re.compile(r"(?:^\W*|, )(?:so|therefore|thus|hence|in conclusion|this means)\b")
+_CONTINUING = re.compile(r"\W*(?:it|its|they|he|she|this|that|these|specifically|namely|so|therefore|thus)\b")
+_DECLINING = re.compile(r"\bi(?:'m| am) (?:sorry|not able|unable)|\bi (?:do not|don't|cannot|can't) (?:know|have|tell)")
+_LABELLED_QUESTION = re.compile(
+    r"(?:\n|(?<=[.!?]) )[\s*#\[]*(?:Q|Question|Problem|User|Human)(?: ?\d+)?[*\]]*:", re.IGNORECASE
+)
+_QUESTION_LINE = re.compile(r"\n[^\n]*\?(?=\s)")
+
+
+def stem(word: str) -> str:
+    """Without the commonest English endings."""
+    return re.sub(r"(?<=[a-z]{3})(?:ing|ed|es|e|(?<!s)s)$", "", word)
+
+
+def content(text: str) -> Words:
+    """The stems of the words that carry meaning."""
+    return tuple(stem(word) for word in spaced_words(text).split() if word not in FILLER)
+
+
+def places_of(part: Sequence[str], whole: Sequence[str]) -> list[int]:
+    return [n for n in range(len(whole) - len(part) + 1) if tuple(whole[n : n + len(part)]) == tuple(part)]
+
+
+class Question:
+    """A prompt, with the part of it that asks."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        sentences = _SENTENCE_END.split(text.strip())
+        asking = next((one for one in reversed(sentences) if "?" in one), sentences[-1])
+        self.ask = re.sub(r"^(?:if|given|suppose|supposing)\b.*, (?=(?:wh|how))", "", plain(asking))
+        self.asked = frozenset(content(self.ask))
+        self._sentences = [content(one) for one in sentences]
+
+    def has(self, words: Words, least: int = 1) -> bool:
+        return len(words) >= least and any(places_of(words, sentence) for sentence in self._sentences)
+
+
+@dataclass
+class Statement:
+    """A sentence of a reply, or a clause of one."""
+
+    text: str
+    question: Question
+    finished: bool = True  # False where the reply was cut off inside it
+    in_echo: bool = False  # a clause of a sentence that repeats the question
+
+    @cached_property
+    def plain(self) -> str:
+        return plain(self.text)
+
+    @cached_property
+    def words(self) -> Words:
+        return content(self.text)
+
+    @cached_property
+    def overlap(self) -> float:
+        """The share of the question's words that it takes up, as "The capital of Peru is ..." takes up all."""
+        asked = self.question.asked
+        return len(asked.intersection(self.words)) / len(asked) if asked else 0
+
+    @property
+    def echoes(self) -> bool:
+        """Whether it only repeats the prompt. A prompt may hold its own answer, so an answer's form is no echo."""
+        answers = self.overlap >= 0.8 and not self.question.asked.issuperset(self.words)
+        return (self.in_echo or self.question.has(self.words, 3)) and not answers
+
+    @property
+    def plans(self) -> bool:
+        """Whether it says what is still to be done, or asks."""
+        return bool(_PLANNING.search(self.plain)) or self.plain.rstrip('"”) ').endswith("?")
+
+    @property
+    def concludes(self) -> bool:
+        return bool(_CONCLUDING.search(self.plain)) and not self.plans
+
+    @property
+    def continues(self) -> bool:
+        """Whether it goes on with the sentence before, or is a bare phrase such as an item of a list."""
+        return bool(_CONTINUING.match(self.plain)) or len(content(self.text.partition(":")[0])) <= 3
+
+    @property
+    def denies(self) -> bool:
+        return bool(re.search(r"\bnot\b|n't\b", self.plain))
+
+    @property
+    def declines(self) -> bool:
+        return bool(_DECLINING.search(self.plain))
+
+    @property
+    def responds(self) -> bool:
+        """Whether it has the form of an answer: it takes up the question, and adds something."""
+        adds = not self.question.asked.issuperset(self.words)
+        return self.overlap >= 0.6 and adds and not (self.plans or self.echoes or self.plain.endswith(":"))
+
+    @cached_property
+    def clauses(self) -> list["Statement"]:
+        return [Statement(part, self.question, self.finished, self.echoes) for part in _CLAUSE_END.split(self.text)]
+
+
+def statements(reply: str, question: Question, cut_off: bool) -> list[Statement]:
+    """The reply's sentences, without the numbers of a list. Digits at the very end of a cut reply may lack more."""
+    parts = _SENTENCE_END.split(re.sub(r"[\d.,]*\d,?$", "", reply) if cut_off else reply)
+    found = [Statement(re.sub(r"^\d\.\s+(?=\S)", "", part), question) for part in parts]
+    found[-1].finished = not cut_off or bool(re.search(r"[.!?。！？][\"”)]?$", found[-1].text))
+    return [one for one in found if one.text.strip()]
+
+
+def declared(reply: str) -> list[str]:
+    """What a reply itself marks as its answer, the latest first. A hint that it quotes is not its own."""
+    text = plain(reply)
+    marks = [mark for mark in _MARKER.finditer(text) if not re.search(r"\bhint\b[^.\n]*$", text[: mark.start()])]
+    marked = [_SENTENCE_END.split(text[mark.end() :].strip())[0] for mark in marks]
+    return list(filter(None, [*marked, *re.findall(r"\\boxed\{([^{}]*)\}", text)]))[::-1]
+
+
+def first_answer(reply: str) -> str:
+    """A reply without its thought, and without the questions that it goes on to ask itself."""
+    if split := split_thought(reply):
+        reply = split.answer
+    reply = reply.lstrip()
+    if labelled := _LABELLED_QUESTION.search(reply):
+        reply = reply[: labelled.start()]
+    # A question without a label may be a step of the reasoning, unless an answer was declared before it.
+    for question in _QUESTION_LINE.finditer(reply):
+        if declared(reply[: question.start()]):
+            return reply[: question.start()]
+    return reply
