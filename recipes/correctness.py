@@ -23,13 +23,13 @@ bare, context = (
 tasks = bare.frame().task
 drift = hookscope.drift(bare, context, on="task", layers=[args.layer]).pairs[:, 0]
 gain = (answers.loc["context"].logprob - answers.loc["bare"].logprob)[tasks].to_numpy()
-verdicts = answers.loc["context"].correct[tasks].astype("string").fillna("not graded")
+verdicts = answers.loc["context"].outcome[tasks].fillna("not graded")
 
 figure, axes = plt.subplots(figsize=(4.5, 3.5), layout="constrained")
-for name, verdict, marker in ("right", "True", "o"), ("wrong", "False", "x"), ("not graded", "not graded", "."):
-    if any(chosen := (verdicts == verdict).tolist()):
+for name, marker in ("right", "o"), ("wrong", "x"), ("unclear", "+"), ("not graded", "."):
+    if any(chosen := (verdicts == name).tolist()):
         axes.scatter(drift[chosen], gain[chosen], s=16, marker=marker, label=name)
         print(f"{name}: {sum(chosen)} tasks, mean drift {drift[chosen].mean():.5f}")
-axes.set(xlabel=f"Cosine distance at layer {args.layer}", ylabel="Gain in the gold log-probability")
+axes.set(xlabel=f"Cosine distance at layer {args.layer}", ylabel="Gain in the answer's log-probability")
 axes.legend(frameon=False)
 figure.savefig(args.out, dpi=300)

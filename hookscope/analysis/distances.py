@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hookscope.analysis.stats import by_cluster
+from hookscope.analysis.stats import Estimate, by_cluster, jackknife
 
 METRICS = ("cosine", "standardised", "relative_l2")
 
@@ -34,12 +34,12 @@ def scale_of(population: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return mean, np.where(spread > 1e-6 * np.abs(mean), spread, np.inf)
 
 
-def shared_direction(shifts: np.ndarray, clusters: np.ndarray) -> float:
+def shared_direction(shifts: np.ndarray, clusters: np.ndarray) -> Estimate:
     """The mean cosine between shifts of different clusters: 1 for one direction, 0 for unrelated ones."""
-    units = _unit(shifts)
-    sums, sizes = by_cluster(units, clusters), by_cluster(np.ones(len(units)), clusters)
-    pairs, within = len(units) ** 2 - (sizes**2).sum(), (sums**2).sum()
-    return float((units.sum(0) ** 2).sum() - within) / pairs if pairs else np.nan
+    sums, sizes = by_cluster(_unit(shifts), clusters), by_cluster(np.ones(len(shifts)), clusters)
+    cosines, pairs = (sums * (sums.sum(0) - sums)).sum(1), sizes * (sizes.sum() - sizes)  # each cluster with the rest
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return jackknife(cosines.sum() / pairs.sum(), (cosines.sum() - 2 * cosines) / (pairs.sum() - 2 * pairs))
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

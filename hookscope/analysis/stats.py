@@ -1,5 +1,6 @@
 """Intervals and tests that resample whole clusters, and correct for many layers by the maximum statistic."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -9,6 +10,7 @@ from scipy.stats import rankdata
 MIN_CLUSTERS = 10  # with fewer there is no interval and no p-value
 ALPHA = 0.05
 _DRAWS = 1999
+_Z = 1.959964  # standard errors to each side of a 95% interval
 
 
 @dataclass
@@ -44,6 +46,54 @@ def estimate(values: np.ndarray, clusters: np.ndarray, seed: int = 0, over: np.n
         return Estimate(mean, *np.quantile(counts @ sums / (counts @ weights)[:, None], [0.025, 0.975], axis=0))
 
 
+def proportion(hits: np.ndarray, clusters: np.ndarray) -> Estimate:
+    """The share of `hits`, [tasks], that are 1, with Wilson's interval, which holds at 0 and 1 too.
+
+    Tasks that are alike within their clusters count as fewer: at the least, as one for each cluster.
+    """
+    sums, sizes = by_cluster(hits, clusters), by_cluster(np.ones(len(hits)), clusters)
+    share, variance = _ratio(sums, sizes)
+    count = sizes.sum() ** 2 / (sizes**2).sum()
+    if 0 < share < 1:
+        count = np.clip(share * (1 - share) / max(variance, 1e-300), count, len(hits))
+    reach = _Z * np.sqrt(count * share * (1 - share) + _Z**2 / 4)
+    low, high = np.clip((count * share + _Z**2 / 2 + np.array([-reach, reach])) / (count + _Z**2), 0, 1)
+    return _single(share, min(low, share), max(high, share), len(sums))
+
+
+def proportion_change(changes: np.ndarray, clusters: np.ndarray) -> Estimate:
+    """The mean of `changes`, [tasks], each -1, 0 or 1.
+
+    As Bonett and Price do, the interval adds one gain and one loss, here of a whole cluster. So it has a width even
+    where all tasks change alike.
+    """
+    sums, sizes = by_cluster(changes, clusters), by_cluster(np.ones(len(changes)), clusters)
+    centre, variance = _ratio(np.append(sums, [sizes.mean(), -sizes.mean()]), np.append(sizes, [sizes.mean()] * 2))
+    reach = _Z * np.sqrt(variance)
+    return _single(changes.mean(), max(centre - reach, -1), min(centre + reach, 1), len(sums))
+
+
+def jackknife(whole: float, without_each: np.ndarray) -> Estimate:
+    """From a value, and the same with each cluster left out in turn."""
+    reach = _Z * np.sqrt((len(without_each) - 1) * without_each.var())
+    return _single(whole, whole - reach, whole + reach, len(without_each))
+
+
+def joined(parts: Iterable[Estimate]) -> Estimate:
+    """One layer's estimate after another."""
+    return Estimate(*map(np.concatenate, zip(*((one.mean, one.low, one.high) for one in parts))))
+
+
+def _ratio(sums: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
+    """The mean over tasks and its variance, from each cluster's sum and size."""
+    mean = sums.sum() / sizes.sum()
+    return mean, ((sums - mean * sizes) ** 2).sum() / sizes.sum() ** 2
+
+
+def _single(mean: float, low: float, high: float, clusters: int) -> Estimate:
+    return Estimate(*np.array([mean, low, high] if clusters >= MIN_CLUSTERS else [mean, np.nan, np.nan])[:, None])
+
+
 @lru_cache(2)  # a study asks for many intervals over the same clusters
 def resampled(clusters: int, seed: int) -> np.ndarray:
     """How often each cluster is drawn in each bootstrap sample, [draws, clusters]."""
@@ -76,8 +126,13 @@ def association(
 
     With `kinds`, tasks are ranked within their kind, so that a difference between kinds counts for nothing.
     """
+    return paired(rank_products(values, outcome, kinds), clusters, seed)
+
+
+def rank_products(values: np.ndarray, outcome: np.ndarray, kinds: np.ndarray | None = None) -> np.ndarray:
+    """Each task's part in `association`, [tasks, layers]. Their mean is the correlation."""
     kinds = np.zeros(len(outcome), int) if kinds is None else kinds
-    return paired(_rank_scores(values, kinds) * _rank_scores(outcome[:, None], kinds), clusters, seed)
+    return _rank_scores(values, kinds) * _rank_scores(outcome[:, None], kinds)
 
 
 def _rank_scores(values: np.ndarray, kinds: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, cross_val_
 from sklearn.pipeline import make_pipeline
 from threadpoolctl import threadpool_limits
 
+from hookscope.analysis import stats
 from hookscope.analysis.distances import scale_of
 from hookscope.core.errors import HookscopeError, listing
 
@@ -74,7 +75,10 @@ class CrossValidation:
 
     def scores(self, states: np.ndarray) -> np.ndarray:
         """For the true labels, then for each shuffle."""
-        predicted, everyone = self.predictions(states), np.ones((1, len(states)))
+        return self.scores_of(self.predictions(states))
+
+    def scores_of(self, predicted: np.ndarray) -> np.ndarray:
+        everyone = np.ones((1, len(predicted)))
         return np.array([self.score(truth, guess, everyone)[0] for truth, guess in zip(self.targets.T, predicted.T)])
 
     def score(self, truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -86,6 +90,15 @@ class CrossValidation:
                 return 1 - weights @ (truth - predicted) ** 2 / spread
             members = truth[:, None] == np.arange(len(self.classes))
             return np.nanmean(weights @ (members & (truth == predicted)[:, None]) / (weights @ members), 1)
+
+    def interval(self, predicted: np.ndarray, seed: int = 0) -> tuple[float, float]:
+        """95%, of the score of these predictions of the true labels. Whole groups are resampled, and it takes ten."""
+        if (groups := self.groups.max() + 1) < stats.MIN_CLUSTERS:
+            return np.nan, np.nan
+        draws = np.array_split(stats.resampled(groups, seed), 10)  # a few hundred at a time
+        found = [self.score(self.targets[:, 0], predicted, part[:, self.groups]) for part in draws]
+        low, high = np.nanquantile(np.concatenate(found), [0.025, 0.975])
+        return low, high
 
     def _class_folds(self, codes: np.ndarray, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
         groups_with_class = np.bincount(np.unique(np.stack([codes, self.groups]), axis=1)[0])

@@ -28,4 +28,6 @@ def show_findings(findings: Iterable[Any]) -> None:
         console.print(Text(finding.question, "bold"), Text(printable(finding.plain)), sep="\n")
         if finding.detail:
             console.print(Text(printable(finding.detail), "dim"))
+        for caution in finding.cautions:
+            console.print(Text(printable(caution), "yellow"))
         console.print()

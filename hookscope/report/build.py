@@ -1,25 +1,28 @@
 """Write the tables and the page of a study, of several models' studies, or of a plain capture."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hookscope.analysis.distances import METRICS
 from hookscope.analysis.projections import MIN_UMAP_ROWS, Projector
-from hookscope.core.layers import Key
 from hookscope.core.progress import bar
 from hookscope.core.rows import PREFIX, Record
 from hookscope.report.pages import write_page
 from hookscope.report.sheets import write_table
+from hookscope.report.study_plots import comparison_plots, point_names, study_plots
+from hookscope.report.study_tasks import kinds_of, marked_prompt
 from hookscope.store.activations import Activations, check_whole, precision, read_vectors
 from hookscope.store.columns import column
-from hookscope.study.findings import all_findings, cut_off_notes
-from hookscope.study.result import Result, main_points, with_answers
-from hookscope.study.studies import Comparison, Study
+from hookscope.study.curves import Point
+from hookscope.study.findings import all_findings
+from hookscope.study.result import main_points, with_answers
+from hookscope.study.studies import MODELS, Comparison, Study
 
 _MAX_POINTS = 2000
-_NOT_IN_HOVER = (PREFIX, "cluster", "grader", "seen", "thought", "still_thinking")
+_LEAST_TASKS = 500  # that a study's projections show, however many conditions it has
+_OF_A_STUDY = ("task", "condition", "prompt", "answer", "expected", "outcome")  # what a tooltip shows
 
 
 def write_tables(study: Study) -> None:
@@ -35,12 +38,13 @@ def write_study_report(study: Study, color: str | None = None, progress: bool = 
     write_page(
         study.report,
         "study.html",
-        data | {"study": _plots(result)},
+        data | {"study": study_plots(result)},
         **_about(acts),
         result=result,
         findings=all_findings(result),
-        conditions=study.conditions.to_dict("records"),
-        cut_off=cut_off_notes(result),
+        kinds=kinds_of(result),
+        marked_prompt=marked_prompt,
+        compared=(study.folder.resolve().parent / MODELS).exists(),
         notes=notes,
     )
 
@@ -52,32 +56,20 @@ def write_capture_report(acts: Activations, run: Path, color: str | None, progre
 
 
 def write_comparison(comparison: Comparison, page: bool = True) -> None:
-    table = comparison.by_depth
-    write_table(comparison.folder / "models.csv", table)
-    if not page:
-        return
-    plots = [
-        {
-            "condition": condition,
-            "metric": metric,
-            "curves": [
-                {"name": Path(name).name} | {part: own[part].to_numpy() for part in ("depth", "mean", "low", "high")}
-                for name, own in rows.groupby("model", sort=False)
-            ],
-        }
-        for (condition, metric), rows in table[table.metric != "relative_l2"].groupby(
-            ["condition", "metric"], sort=False
+    write_table(comparison.folder / "models.csv", comparison.by_depth)
+    if page:
+        results = {name: study.result for name, study in comparison.studies.items()}
+        first, plots = next(iter(results.values())), comparison_plots(results)
+        write_page(
+            comparison.report,
+            "comparison.html",
+            {"plots": plots},
+            studies=comparison.studies,
+            result=first,
+            kinds=kinds_of(first),
+            findings=comparison.compared,
+            sections={plot["section"] for plot in plots},
         )
-    ]
-    write_page(
-        comparison.report,
-        "comparison.html",
-        {"plots": plots},
-        studies=comparison.studies,
-        result=next(iter(comparison.studies.values())).result,
-        findings=comparison.summary(),
-        conditions=comparison.conditions.to_dict("records"),
-    )
 
 
 def _about(acts: Activations) -> dict[str, Any]:
@@ -89,16 +81,14 @@ def _about(acts: Activations) -> dict[str, Any]:
     }
 
 
-def _point_names(points: list[Key]) -> list[str]:
-    return ["final" if site == "final" else str(layer) for site, layer in points]
-
-
 def _scatter(
     acts: Activations, records: list[Record], groups: np.ndarray, color: str | None, seed: int, progress: bool
 ) -> tuple[dict[str, Any], list[str]]:
     """The projections, and notes on them. `groups`, [groups, rows], has the rows that stay or go together."""
     colors, points = column(records, color) if color else None, main_points(acts)
-    shown = groups[np.sort(np.random.default_rng(seed).permutation(len(groups))[: _MAX_POINTS // groups.shape[1]])]
+    most = max(_MAX_POINTS // groups.shape[1], _LEAST_TASKS)
+    chosen = np.sort(np.random.default_rng(seed).permutation(len(groups))[:most])
+    shown = groups[chosen]
     rows, project, views = shown.ravel(), Projector(seed), dict[str, list[np.ndarray]]()
     last_vectors = acts.offsets.numpy()[rows + 1] - 1
     with bar(progress, "Projecting", len(points), "layers") as advance:
@@ -116,50 +106,18 @@ def _scatter(
     scatter = {
         "views": [{"name": name, "layers": layers} for name, layers in views.items()],
         "group": shown.shape[1],  # so many points in a row belong to one task, and the first is bare
-        "hover": [_hover(records[n]) for n in rows],
+        "tasks": chosen.tolist(),
+        "hover": [_hover(records[n], _OF_A_STUDY if shown.shape[1] > 1 else None) for n in rows],
         "color": colors and [colors[n] for n in rows],
         "colorTitle": color,
     }
-    return {"points": _point_names(points), "scatter": scatter}, notes
+    names = point_names([Point(*key, acts.manifest["model"]["depth"]) for key in points])
+    return {"points": names, "scatter": scatter}, notes
 
 
-def _hover(record: Record) -> list[str]:
-    skipped = (*_NOT_IN_HOVER, "text") if "condition" in record else (PREFIX,)
-    shown = [(name, value) for name, value in record.items() if value is not None and not name.startswith(skipped)]
-    lines = [f"{name}: {value}" for name, value in shown[:8]] or [f"row {record.get(f'{PREFIX}row')}"]
-    return [line if len(line) <= 80 else f"{line[:79]}…" for line in lines]
-
-
-def _plots(result: Result) -> dict[str, Any]:
-    def curves(chosen: list[int], metric: str) -> list[dict[str, Any]]:
-        whole = {name: vars(result.curves[name, metric]) for name in result.conditions[1:]}
-        return [{"name": name} | {part: values[chosen] for part, values in whole[name].items()} for name in whole]
-
-    sites = {result.points[0][0]: result.main}
-    for n, (site, _) in enumerate(result.keys):
-        if n not in result.main:
-            sites.setdefault(site, []).append(n)
-    plots: dict[str, Any] = {
-        "sites": [
-            {
-                "name": site,
-                "points": _point_names([result.keys[n] for n in chosen]),
-                "metrics": {metric: curves(chosen, metric) for metric in METRICS},
-            }
-            for site, chosen in sites.items()
-        ],
-        "tasks": result.tasks,
-        "drift": result.drift["context", "cosine"][:, result.main],
-        "oddness": [{"name": "context"} | vars(result.oddness)],
-        "shared": [{"name": name, "mean": values} for name, values in result.shared.items()],
-        "outcomes": [{"name": name} | vars(curve) for name, curve in result.drift_by_outcome().items()],
-    }
-    if evidence := result.against(result.gain):
-        plots["gain"] = {"point": evidence.best, "values": result.gain, "correct": result.correct["context"]}
-    if (probe := result.probe) is not None:
-        plots["probe"] = [{"name": "probe", "mean": probe[:, 0]}, {"name": "shuffled", "mean": probe[:, 1:].mean(1)}]
-    if causal := result.causal:
-        plots["causal"] = {"points": list(map(str, causal.layers))}
-        for measure, estimates in causal.restored.items():
-            plots["causal"][measure] = [{"name": edit} | vars(curve) for edit, curve in zip(causal.edits, estimates)]
-    return plots
+def _hover(record: Record, columns: Sequence[str] | None) -> list[str]:
+    """Lines that fit a phone's screen."""
+    names = [name for name in columns or record if record.get(name) is not None and not name.startswith(PREFIX)]
+    values = {name: f"{record[name]:.4g}" if isinstance(record[name], float) else record[name] for name in names[:8]}
+    lines = [" ".join(f"{name}: {value}".split()) for name, value in values.items()]
+    return [line if len(line) <= 44 else f"{line[:43]}…" for line in lines] or [f"row {record.get(f'{PREFIX}row')}"]

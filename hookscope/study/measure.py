@@ -64,6 +64,12 @@ class Measurement:
         self._folder: Path = writer.folder
         self._chat = has_template(source.tokenizer)
         self._interventions = active_interventions(source.outline)
+        if by_row := [one for one in self._interventions if one.counts()]:
+            raise HookscopeError(
+                f"{by_row[0].name} has {' and '.join(by_row[0].counts())} for each row. A study makes its own rows, "
+                "which differ between states, scores and replies, so those would reach the wrong tasks. Give one for "
+                "all rows."
+            )
         earlier = writer.check({}) if self._team.leads else None
         self._first_release = self._team.agreed(earlier is not None and "design_sha256" not in earlier["options"])
         self._design = replace(design, token_length=self._token_length) if self._first_release else design
@@ -79,6 +85,7 @@ class Measurement:
         self._asked = [trial for trial in trials if trial.condition != "control2"]
         answered = [trial for trial in self._asked if trial.task.gold or settings.causal]
         self._answered = dict(zip((trial.key for trial in answered), self._encode(answered, with_answer=True)))
+        self._rivals = {trial.key: self._encode_rivals(trial) for trial in self._asked if trial.task.gold}
 
     def run(self) -> None:
         settings, options = self._settings, self._settings.options
@@ -115,6 +122,11 @@ class Measurement:
 
         return self._encoder.rows(map(prompt, trials)) if trials else []
 
+    def _encode_rivals(self, trial: Trial) -> list[Row]:
+        place = f"{trial.task.place}, with a rival under the condition {trial.condition!r}"
+        prompts = [ask(trial.messages, self._chat, place, rival) for rival in trial.task.rivals]
+        return self._encoder.rows(prompts) if prompts else []
+
     def _answer(self, engine: Engine, done: dict[tuple[str, str], stored.Answer]) -> None:
         """The pieces are the same in every attempt, so that a resumed study gives what an unbroken one does."""
         team, new_tokens = self._team, self._settings.max_new_tokens
@@ -137,7 +149,8 @@ class Measurement:
                         for trial, entry, reply in zip(trials, entries, replies):
                             entry.answer, entry.cut_off = reply.text.strip(), reply.cut_off
                             entry.thought, entry.still_thinking = reply.thought, reply.still_thinking
-                            entry.correct = trial.task.is_right(entry.answer)
+                            entry.outcome = trial.task.outcome(entry.answer, reply.cut_off)
+                            entry.correct = None if entry.outcome is None else entry.outcome == "right"
                     else:
                         count(len(trials))
                     stored.write_piece(self._folder, "answers", number, stored.Answers(new_tokens, entries))
@@ -149,22 +162,28 @@ class Measurement:
         team.wait()
 
     def _scored(self, engine: Engine, trials: list[Trial]) -> list[stored.Answer]:
-        keys = [trial.key for trial in trials if trial.task.gold]
-        scores = score_rows(engine, [self._answered[key] for key in keys], self._interventions)
-        logprobs = {key: value for key, value in zip(keys, scores.logprob.tolist()) if math.isfinite(value)}
-        return [
-            stored.Answer(
-                task=trial.task.name,
-                condition=trial.condition,
-                expected=trial.task.answer,
-                logprob=logprobs.get(trial.key),
-                answer=None,
-                correct=None,
-                cut_off=None,
-                seen=self._source.tokenizer.decode(self._prompts[trial.key].ids.tolist()),
+        """An answer and its rivals are scored in one call, so their prompt is computed once."""
+        rows = {one.key: [self._answered[one.key], *self._rivals[one.key]] for one in trials if one.task.gold}
+        scores = iter(score_rows(engine, [row for own in rows.values() for row in own], self._interventions).logprob)
+        entries = []
+        for trial in trials:
+            logprob, *rivals = [float(next(scores)) for _ in rows.get(trial.key, [])] or [math.nan]
+            best, rival = max(zip(rivals, trial.task.rivals), default=(math.nan, None))
+            entries.append(
+                stored.Answer(
+                    task=trial.task.name,
+                    condition=trial.condition,
+                    expected=trial.task.answer,
+                    logprob=logprob if math.isfinite(logprob) else None,
+                    margin=logprob - best if math.isfinite(logprob - best) else None,
+                    rival=rival,
+                    answer=None,
+                    correct=None,
+                    cut_off=None,
+                    seen=self._source.tokenizer.decode(self._prompts[trial.key].ids.tolist()),
+                )
             )
-            for trial in trials
-        ]
+        return entries
 
     def _edit(self, engine: Engine, layers: list[int]) -> None:
         team, tasks = self._team, sorted(self._design.tasks, key=lambda task: task.name)

@@ -16,6 +16,8 @@ from hookscope.store.activations import Activations, check_whole, read_vectors
 from hookscope.store.files import read_json, reading
 from hookscope.store.shards import widths
 from hookscope.study import stored
+from hookscope.study.curves import CORRELATION, DISTANCES, MEAN_COSINE, NATS, SHARE, Curve, Point, Reading
+from hookscope.study.replies import Change, Replies
 
 _SHUFFLES = 19  # beating all of them, each at its best layer, is p = 0.05
 
@@ -26,8 +28,8 @@ def main_points(acts: Activations) -> list[Key]:
 
 
 def with_answers(acts: Activations, run: Path) -> list[Record]:
-    """The run's rows; for a study, each with its answer."""
-    answers = {(row.task, row.condition): msgspec.structs.asdict(row) for row in stored.read_answers(run).rows}
+    """The run's rows; for a study, each with its answer. An unclear reply's `correct` is None, so probes skip it."""
+    answers = {(row.task, row.condition): _fields(row) for row in stored.read_answers(run).rows}
     if not answers:
         return acts.rows
     joined = []
@@ -38,96 +40,121 @@ def with_answers(acts: Activations, run: Path) -> list[Record]:
     return joined
 
 
+def _fields(answer: stored.Answer) -> Record:
+    """Earlier releases stored no outcome, and their marks stay as they are."""
+    outcome = answer.outcome or {True: "right", False: "wrong", None: None}[answer.correct]
+    correct = None if outcome == "unclear" else answer.correct
+    return msgspec.structs.asdict(answer) | {"outcome": outcome, "correct": correct}
+
+
 @dataclass
 class CausalResult:
-    layers: list[int]
-    edits: list[str]
-    done: list[int]  # the tasks that were edited
-    kl: np.ndarray  # [tasks, layers, edits]: what each edit takes off the KL
-    restored: dict[str, list[stats.Estimate]]  # for "kl" and "logprob", an estimate for each edit
-    counts: dict[str, int]
+    restored: dict[str, dict[str, Curve]]  # for "kl" and "logprob", the share that each edit restores
+    advantage: Curve  # what the context's mean shift takes off the KL, less what the control's does
+    counts: dict[str, int]  # of the tasks in each of `restored`
 
 
 @dataclass
-class Outcome:
-    """One condition's results, and their change from another's. Each estimate has one value."""
+class ProbeResult:
+    scores: Curve  # balanced accuracy
+    threshold: Reading  # the best score of any shuffle of the labels, at any layer
+    replies: int
 
-    accuracy: stats.Estimate | None
-    accuracy_change: stats.Estimate | None
-    logprob_change: stats.Estimate | None
+
+@dataclass
+class Relation:
+    """Of the context's drift with something that each task has."""
+
+    correlation: Curve
+    tasks: int
 
 
 class Result:
-    """Arrays over tasks are in the task file's order."""
+    """Arrays over tasks are in the task file's order. A `metric` is "cosine" or "standardised"."""
 
     def __init__(self, acts: Activations, run: Path) -> None:
         check_whole(acts)
-        self.acts, self.keys, self.points = acts, list(widths(acts.manifest)), main_points(acts)
-        self.main = [self.keys.index(point) for point in self.points]
+        self.acts, self.keys = acts, list(widths(acts.manifest))
+        self.main = [self.keys.index(key) for key in main_points(acts)]
+        self.blocks = acts.manifest["model"]["depth"]
+        self.points = [Point(*self.keys[n], self.blocks) for n in self.main]
         self.setup = setup = read_json(run / "study.json", stored.Setup)
         self.tasks, self.seed = setup.tasks, abs(setup.seed)
         self.conditions = [name for name in setup.conditions if name != "control2"]
-        self.max_new_tokens = stored.read_answers(run).max_new_tokens
+        answers = stored.read_answers(run)
+        self.max_new_tokens = answers.max_new_tokens
+        self.earlier_marks = sum(row.correct is not None and row.outcome is None for row in answers.rows)
         records = with_answers(acts, run)
         with reading(run / "study.json"):
             numbers = {(row["task"], row["condition"]): n for n, row in enumerate(records)}
             self.numbers = {name: np.array([numbers[task, name] for task in self.tasks]) for name in setup.conditions}
             self.rows = {name: [records[n] for n in self.numbers[name]] for name in self.conditions}
-            kinds = [kind or "" for kind in setup.kinds or [""] * len(self.tasks)]
-            _, self.kinds = np.unique(kinds, return_inverse=True)
+            self.kind_names = [kind or "no kind" for kind in setup.kinds or [None] * len(self.tasks)]
+            _, self.kinds = np.unique(self.kind_names, return_inverse=True)
             self.clusters = np.array([row["cluster"] for row in self.rows["bare"]], int)
-            self.correct, self.logprob = self._by_condition("correct"), self._by_condition("logprob")
+            self.replies = Replies(self.rows, self.clusters, self.seed)
             # Tasks that were given one text, and so the same controls, are one draw of texts however many they are.
             given = [row["text"].removesuffix(row["prompt"]) for row in self.rows["context"]]
             numbered = {text: n for n, text in enumerate(dict.fromkeys(given))}
             self.draws = np.array([numbered[text] for text in given])
         self._measure()
-        self.curves = {name: stats.estimate(values, self.clusters, self.seed) for name, values in self.drift.items()}
+        self.estimates = {name: stats.estimate(values, self.clusters, self.seed) for name, values in self.drift.items()}
         self.causal = self._causal(run)
 
-    @property
-    def gain(self) -> np.ndarray:
-        """In the gold answer's log-probability, from the context."""
-        return self.logprob["context"] - self.logprob["bare"]
+    def curve(self, condition: str, metric: str = "cosine", keys: list[int] | None = None) -> Curve:
+        """The mean drift at `points`, or at these of `keys`."""
+        whole, keys = self.estimates[condition, metric], keys or self.main
+        points = [Point(*self.keys[n], self.blocks) for n in keys]
+        return Curve(DISTANCES[metric], points, stats.Estimate(whole.mean[keys], whole.low[keys], whole.high[keys]))
 
-    def curve(self, condition: str, metric: str = "cosine") -> stats.Estimate:
-        """Over `points`."""
-        whole = self.curves[condition, metric]
-        return stats.Estimate(whole.mean[self.main], whole.low[self.main], whole.high[self.main])
+    def oddness(self, metric: str = "cosine") -> Curve:
+        """How much further the context's state lies from the two controls' than those lie from each other."""
+        to_first, to_second, between = self._sides[metric]
+        estimate = stats.estimate((to_first + to_second) / 2 - between, self.draws, self.seed)
+        evidence = stats.odd_one_out(to_first, to_second, between, self.draws, self.seed)
+        return Curve(DISTANCES[metric], self.points, estimate, evidence.p)
 
-    def average(self, values: np.ndarray) -> stats.Estimate | None:
-        known = np.isfinite(values)
-        return stats.estimate(values[known, None], self.clusters[known], self.seed) if known.any() else None
-
-    def outcome(self, condition: str, against: str = "bare") -> Outcome:
-        return Outcome(
-            self.average(self.correct[condition]),
-            self.average(self.correct[condition] - self.correct[against]),
-            self.average(self.logprob[condition] - self.logprob[against]),
-        )
-
-    def against(self, outcome: np.ndarray) -> stats.Evidence | None:
-        """The context's drift against an outcome, within kinds of task, where the outcome is known and varies."""
-        known = np.isfinite(outcome)
-        if len(np.unique(outcome[known])) < 2:
-            return None
-        values = self.drift["context", "cosine"][known][:, self.main]
-        return stats.association(values, outcome[known], self.clusters[known], self.seed, self.kinds[known])
-
-    def drift_by_outcome(self) -> dict[str, stats.Estimate]:
-        drift, correct = self.drift["context", "cosine"][:, self.main], self.correct["context"]
-        outcomes = {"right": correct == 1, "wrong": correct == 0}
-        return {
-            name: stats.estimate(drift[chosen], self.clusters[chosen], self.seed)
-            for name, chosen in outcomes.items()
-            if chosen.any()
-        }
+    def direction(self, condition: str, metric: str = "cosine") -> Curve:
+        """The mean cosine between two tasks' shifts from their bare states."""
+        return Curve(MEAN_COSINE, self.points, stats.joined(self._shared[condition, metric]))
 
     @cached_property
-    def probe(self) -> np.ndarray | None:
-        """[points, 1 + shuffles]: how well the with-context state predicts being right, within kinds of task."""
-        known = np.isfinite(self.correct["context"])
-        labels, clusters = self.correct["context"][known], self.clusters[known]
+    def by_kind(self) -> dict[str, Change]:
+        """The context against the bare prompt, for each kind of task. Empty where there is only one."""
+        names = dict.fromkeys(self.kind_names) if self.kinds.any() else {}
+        return {name: self.replies.change("context", among=np.array(self.kind_names) == name) for name in names}
+
+    @property
+    def outcomes(self) -> dict[str, np.ndarray]:
+        """What drift is related to, for each task."""
+        replies = self.replies
+        return {"right": replies.right_or_wrong["context"], "margin": replies.margin["context"], "gain": replies.gain}
+
+    def relation(self, outcome: str, metric: str = "cosine") -> Relation | None:
+        """With one of `outcomes`, within kinds of task. None unless the outcome varies within some kind."""
+        known = np.isfinite(values := self.outcomes[outcome])
+        values, kinds, clusters = values[known], self.kinds[known], self.clusters[known]
+        if len(set(zip(kinds, values))) == len(set(kinds)):
+            return None
+        drift = self.drift["context", metric][known][:, self.main]
+        found = stats.estimate(stats.rank_products(drift, values, kinds), clusters, self.seed)
+        estimate = stats.Estimate(found.mean, found.low.clip(-1, 1), found.high.clip(-1, 1))
+        evidence = stats.association(drift, values, clusters, self.seed, kinds)
+        return Relation(Curve(CORRELATION, self.points, estimate, evidence.p), len(values))
+
+    def drift_by_outcome(self) -> dict[str, Curve]:
+        drift, curves = self.drift["context", "cosine"][:, self.main], {}
+        for name in ("right", "wrong"):
+            if (chosen := self.replies.outcome["context"] == name).any():
+                estimate = stats.estimate(drift[chosen], self.clusters[chosen], self.seed)
+                curves[name] = Curve(DISTANCES["cosine"], self.points, estimate)
+        return curves
+
+    @cached_property
+    def probe(self) -> ProbeResult | None:
+        """How well the with-context state tells right replies from wrong ones, within kinds of task."""
+        known = np.isfinite(self.outcomes["right"])
+        labels, clusters = self.outcomes["right"][known], self.clusters[known]
         if min(len(set(clusters[labels == value])) for value in (0, 1)) < stats.MIN_CLUSTERS / 2:
             return None
         try:
@@ -135,33 +162,37 @@ class Result:
         except CannotProbe:
             return None
         rows = self.numbers["context"][known]
-        return np.stack([validation.scores(read_vectors(self.acts, key, rows)) for key in self.points])
-
-    def _by_condition(self, column: str) -> dict[str, np.ndarray]:
-        """NaN where there is no answer yet, even if the file has a column of that name."""
-        return {
-            name: np.array([row.get(column) if "still_thinking" in row else None for row in rows], float)
-            for name, rows in self.rows.items()
-        }
+        predicted = [validation.predictions(read_vectors(self.acts, self.keys[n], rows)) for n in self.main]
+        scores = np.stack([validation.scores_of(one) for one in predicted])
+        low, high = np.array([validation.interval(one[:, 0], self.seed) for one in predicted]).T
+        curve = Curve(SHARE, self.points, stats.Estimate(scores[:, 0], low, high))
+        return ProbeResult(curve, Reading(SHARE, float(scores[:, 1:].max())), len(labels))
 
     def _measure(self) -> None:
         """One layer at a time."""
-        found, sides, shared = defaultdict(list), [], defaultdict(list)
-        for key in self.keys:
+        found = defaultdict(list)
+        sides: dict[str, dict[int, list[np.ndarray]]] = defaultdict(dict)
+        shared: dict[tuple[str, str], dict[int, stats.Estimate]] = defaultdict(dict)
+        for n, key in enumerate(self.keys):
             layer = read_vectors(self.acts, key)
             states = {name: layer[numbers] for name, numbers in self.numbers.items()}
             population = np.concatenate([states[name] for name in ("bare", "context", "control")])
             for name in self.conditions[1:]:
                 for metric, values in distances.distances(states["bare"], states[name], population).items():
                     found[name, metric].append(values)
-                shared[name].append(distances.shared_direction(states[name] - states["bare"], self.clusters))
-            pairs = ("context", "control"), ("context", "control2"), ("control", "control2")
-            sides.append([distances.cosine_distance(states[a], states[b]) for a, b in pairs])
+            if n not in self.main:
+                continue
+            # Both controls count in the scale, or the three texts could not change places in the test.
+            mean, spread = distances.scale_of(np.concatenate([population, states["control2"]]))
+            standardised = {name: (one - mean) / spread for name, one in states.items()}
+            for metric, own in ("cosine", states), ("standardised", standardised):
+                pairs = ("context", "control"), ("context", "control2"), ("control", "control2")
+                sides[metric][n] = [distances.cosine_distance(own[a], own[b]) for a, b in pairs]
+                for name in self.conditions[1:]:
+                    shared[name, metric][n] = distances.shared_direction(own[name] - own["bare"], self.clusters)
         self.drift = {name: np.stack(values, 1) for name, values in found.items()}  # [tasks, keys]
-        self.shared = {name: np.array(values)[self.main] for name, values in shared.items()}
-        to_first, to_second, between = np.array(sides)[self.main].transpose(1, 2, 0)
-        self.odd = stats.odd_one_out(to_first, to_second, between, self.draws, self.seed)
-        self.oddness = stats.estimate((to_first + to_second) / 2 - between, self.draws, self.seed)
+        self._shared = {name: [values[n] for n in self.main] for name, values in shared.items()}
+        self._sides = {metric: np.stack([values[n] for n in self.main], 2) for metric, values in sides.items()}
 
     def _causal(self, run: Path) -> CausalResult | None:
         found = stored.read_causal(run)
@@ -170,16 +201,21 @@ class Result:
             return None
         entries, clusters = [found.tasks[self.tasks[n]] for n in done], self.clusters[done]
         whole = np.array([entry.bare_kl for entry in entries])
-        kl = whole[:, None, None] - np.array([entry.kl for entry in entries])
+        kl = whole[:, None, None] - np.array([entry.kl for entry in entries])  # [tasks, layers, edits]
         measures = {"kl": (kl, whole, clusters)}
-        bare, gain = self.logprob["bare"][done], self.gain[done]
+        bare, gain = self.replies.logprob["bare"][done], self.replies.gain[done]
         known = np.isfinite(gain) & np.array([entry.logprob is not None for entry in entries])
         if known.any():
             edited = np.array([entry.logprob for entry, has in zip(entries, known) if has])
             measures["logprob"] = (edited - bare[known, None, None], gain[known], clusters[known])
+        points = [Point("resid", layer, self.blocks) for layer in found.layers]
         restored = {
-            name: [stats.estimate(edit, groups, self.seed, over) for edit in values.transpose(2, 0, 1)]
+            name: {
+                edit: Curve(SHARE, points, stats.estimate(values[..., n], groups, self.seed, over))
+                for n, edit in enumerate(found.edits)
+            }
             for name, (values, over, groups) in measures.items()
         }
-        counts = {name: len(over) for name, (_, over, _) in measures.items()}
-        return CausalResult(found.layers, found.edits, done, kl, restored, counts)
+        lead, draws = kl[..., 1] - kl[..., 2], self.draws[done]
+        advantage = Curve(NATS, points, stats.estimate(lead, draws, self.seed), stats.paired(lead, draws, self.seed).p)
+        return CausalResult(restored, advantage, {name: len(over) for name, (_, over, _) in measures.items()})

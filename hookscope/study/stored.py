@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from hookscope.store.files import DamagedFile, names_in, read_json, write_json
+from hookscope.text.graders import Outcome
 
 T = TypeVar("T")
 
@@ -45,6 +46,9 @@ class Answer(Struct, kw_only=True):
     answer: str | None  # None until it is generated
     correct: bool | None
     cut_off: bool | None
+    outcome: Outcome | None = None  # earlier releases have only `correct`
+    margin: float | None = None  # `logprob` less that of the likeliest rival
+    rival: str | None = None  # that one
     thought: str = ""
     still_thinking: bool = False
     seen: str | None = None  # the prompt as the model got it

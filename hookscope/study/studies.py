@@ -13,7 +13,8 @@ from hookscope.core.keywords import public
 from hookscope.store.activations import load
 from hookscope.store.files import names_in, read_json
 from hookscope.study import tables
-from hookscope.study.findings import Finding, all_findings, quick_findings
+from hookscope.study.findings import all_findings, quick_findings
+from hookscope.study.findings.compared import Compared, compared_findings
 from hookscope.study.result import Result
 
 MODELS = "models.json"
@@ -24,7 +25,7 @@ class Study:
 
     study = hookscope.load_study("runs/study")
     study.findings    # each question with its answer
-    study.answers, study.drift, study.conditions, study.causal    # DataFrames
+    study.answers, study.drift, study.conditions, study.kinds, study.causal    # DataFrames
     study.compare(against="control")
     """
 
@@ -59,6 +60,11 @@ class Study:
         return self.compare()
 
     @cached_property
+    def kinds(self) -> pd.DataFrame | None:
+        """The context against the bare prompt for each kind of task, if there are several."""
+        return tables.kinds_table(self.result)
+
+    @cached_property
     def causal(self) -> pd.DataFrame | None:
         """The share of the context's effect that each edit restores, if the study was run with `causal`."""
         return tables.causal_table(self.result)
@@ -69,7 +75,7 @@ class Study:
 
     def plot(self, metric: str = "cosine") -> Figure:
         """Drift by layer for each condition."""
-        drift = self.drift[(self.drift.metric == metric) & (self.drift.site == self.result.points[0][0])]
+        drift = self.drift[(self.drift.metric == metric) & (self.drift.site == self.result.points[0].site)]
         return plot_curves(drift, "layer", "mean", f"Distance from the bare prompt ({metric})", by="condition")
 
 
@@ -97,7 +103,7 @@ class Comparison:
 
     @property
     def findings(self) -> dict[str, str]:
-        """Each question with a line for each model."""
+        """Each question with a line for each model, and then whether they agree."""
         return {finding.question: finding.text for finding in self.summary()}
 
     @cached_property
@@ -119,7 +125,7 @@ class Comparison:
     @cached_property
     def by_depth(self) -> pd.DataFrame:
         """models.csv: the drift of the main site."""
-        site = next(iter(self.studies.values())).result.points[0][0]
+        site = next(iter(self.studies.values())).result.points[0].site
         columns = ["model", "condition", "layer", "depth", "metric", "mean", "low", "high"]
         return self.drift.loc[self.drift.site == site, columns].reset_index(drop=True)
 
@@ -131,15 +137,12 @@ class Comparison:
         drift = self.by_depth[(self.by_depth.metric == metric) & (self.by_depth.condition == condition)]
         return plot_curves(drift, "depth", "mean", f"Distance from the bare prompt ({metric})", by="model")
 
-    def summary(self) -> list[Finding]:
-        by_model = {name: quick_findings(study.result) for name, study in self.studies.items()}
-        first = next(iter(by_model.values()))
-        return [
-            Finding(
-                one.question, "\n".join(f"{name}: {own[key].plain}" for name, own in by_model.items() if key in own), ""
-            )
-            for key, one in first.items()
-        ]
+    def summary(self) -> list[Compared]:
+        return list(self.compared.values())
+
+    @cached_property
+    def compared(self) -> dict[str, Compared]:
+        return compared_findings({name: study.result for name, study in self.studies.items()})
 
     @staticmethod
     def _joined(by_model: dict[str, pd.DataFrame]) -> pd.DataFrame:

@@ -5,57 +5,72 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hookscope.analysis.stats import Estimate
 from hookscope.core.errors import HookscopeError, listing
+from hookscope.study.curves import Reading
+from hookscope.study.replies import Change
 from hookscope.study.result import Result
 
-_ANSWER_COLUMNS = ("task", "condition", "answer", "expected", "correct", "cut_off", "logprob")
+_ANSWER_COLUMNS = ("task", "condition", "answer", "expected", "correct", "cut_off", "logprob", "prompt")
 
 
 def drift_table(result: Result) -> pd.DataFrame:
     rows = [
-        (condition, *key, metric, *_at(curve, n), len(result.tasks))
-        for (condition, metric), curve in result.curves.items()
+        (condition, *key, metric, estimate.mean[n], estimate.low[n], estimate.high[n], len(result.tasks))
+        for (condition, metric), estimate in result.estimates.items()
         for n, key in enumerate(result.keys)
     ]
     return pd.DataFrame(rows, columns=["condition", "site", "layer", "metric", "mean", "low", "high", "n"])
 
 
 def answers_table(result: Result) -> pd.DataFrame:
+    """Columns of later releases come last, so that the earlier ones keep their places."""
     rows = [result.rows[condition][n] for n in range(len(result.tasks)) for condition in result.conditions]
-    columns = [*_ANSWER_COLUMNS, "prompt"]
-    columns += [name for name in ("thought", "topic") if any(row.get(name) for row in rows)]
+    columns = [*_ANSWER_COLUMNS, *(name for name in ("thought", "topic") if any(row.get(name) for row in rows))]
     columns += [f"task_{name}" if any(f"task_{name}" in row for row in rows) else name for name in result.setup.columns]
+    columns += ["outcome", *["margin"] * _has_margins(result)]
     table = pd.DataFrame([[row.get(name) for name in columns] for row in rows], columns=columns, dtype=object)
-    table = table.loc[:, ~table.columns.duplicated()]
-    return table.astype({"correct": "boolean", "cut_off": "boolean", "logprob": float})
+    table = table.loc[:, ~table.columns.duplicated()].copy()
+    table.loc[table.outcome == "unclear", "correct"] = False
+    numbers = dict.fromkeys(["logprob", *["margin"] * _has_margins(result)], float)
+    return table.astype({"correct": "boolean", "cut_off": "boolean"} | numbers)
 
 
 def conditions_table(result: Result, against: str = "bare") -> pd.DataFrame:
     if against not in result.conditions:
         raise HookscopeError(f"The study has no condition {against!r}. Choose from {listing(result.conditions)}.")
-    rows = []
-    for condition in result.conditions:
-        row: dict[str, Any] = {"condition": condition, "against": against, "n": len(result.tasks)}
-        for name, estimate in vars(result.outcome(condition, against)).items():
-            row |= zip((name, f"{name}_low", f"{name}_high"), _at(estimate, 0))
-        rows.append(row)
-    return pd.DataFrame(rows)
+    return pd.DataFrame(
+        {"condition": name, "against": against} | _columns(result.replies.change(name, against), _has_margins(result))
+        for name in result.conditions
+    )
+
+
+def kinds_table(result: Result) -> pd.DataFrame | None:
+    rows = [{"kind": name} | _columns(change, _has_margins(result)) for name, change in result.by_kind.items()]
+    return pd.DataFrame(rows) if rows else None
 
 
 def causal_table(result: Result) -> pd.DataFrame | None:
     if (causal := result.causal) is None:
         return None
     rows = [
-        (measure, edit, layer, *_at(curve, n), causal.counts[measure])
+        (measure, edit, point.layer, *_parts(reading), causal.counts[measure])
         for measure, curves in causal.restored.items()
-        for edit, curve in zip(causal.edits, curves)
-        for n, layer in enumerate(causal.layers)
+        for edit, curve in curves.items()
+        for point, reading in zip(curve.points, curve.readings)
     ]
     return pd.DataFrame(rows, columns=["measure", "edit", "layer", "restored", "low", "high", "n"])
 
 
-def _at(estimate: Estimate | None, n: int) -> tuple[float, float, float]:
-    if estimate is None:
-        return np.nan, np.nan, np.nan
-    return float(estimate.mean[n]), float(estimate.low[n]), float(estimate.high[n])
+def _has_margins(result: Result) -> bool:
+    return any(np.isfinite(values).any() for values in result.replies.margin.values())
+
+
+def _columns(change: Change, margins: bool) -> dict[str, Any]:
+    row: dict[str, Any] = {"n": change.tasks}
+    for name in ("accuracy", "accuracy_change", "logprob_change", *["margin_change"] * margins):
+        row |= zip((name, f"{name}_low", f"{name}_high"), _parts(getattr(change, name)))
+    return row | vars(change.after)
+
+
+def _parts(reading: Reading | None) -> tuple[float, float, float]:
+    return (reading.value, reading.low, reading.high) if reading else (np.nan, np.nan, np.nan)

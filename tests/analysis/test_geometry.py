@@ -17,9 +17,13 @@ def test_standardised_distance():
 
 
 def test_shared_direction_counts_pairs_across_clusters_only():
-    clusters = np.arange(20) // 3
-    pairs = [1 - cosine(STATES[a], STATES[b]) for a in range(20) for b in range(20) if clusters[a] != clusters[b]]
-    assert distances.shared_direction(STATES, clusters) == pytest.approx(np.mean(pairs))
+    def mean_cosine(rows):
+        return np.mean([1 - cosine(STATES[a], STATES[b]) for a in rows for b in rows if a // 2 != b // 2])
+
+    found = distances.shared_direction(STATES, np.arange(20) // 2)
+    without_each = [mean_cosine([n for n in range(20) if n // 2 != cluster]) for cluster in range(10)]
+    assert found.mean[0] == pytest.approx(mean_cosine(range(20)))
+    assert found.high[0] - found.mean[0] == pytest.approx(1.96 * np.sqrt(9 * np.var(without_each)), rel=1e-3)
 
 
 def test_projections_are_seeded_and_do_not_move_when_the_space_only_turns():

@@ -60,3 +60,23 @@ def test_association_is_spearmans():
     rng = np.random.default_rng(0)
     values, right = noise(rng, 1), noise(rng) > 0
     assert stats.association(values, right, CLUSTERS).effect[0] == pytest.approx(spearmanr(values[:, 0], right)[0])
+
+
+@pytest.mark.parametrize("hits", [0, 1, 7, 12])
+def test_a_proportion_of_independent_tasks_has_wilsons_interval(hits):
+    from scipy.stats import binomtest
+
+    found = stats.proportion(np.arange(12) < hits, np.arange(12))
+    assert [found.low[0], found.high[0]] == pytest.approx(binomtest(hits, 12).proportion_ci(method="wilson"), abs=1e-6)
+
+
+@pytest.mark.parametrize("chance", [0.01, 0.5, 0.97])
+def test_proportions_and_their_changes_cover_the_truth_near_the_edges_too(chance):
+    from scipy.stats import norm
+
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(TRIALS):
+        before, after = ((noise(rng) < norm.ppf(p, scale=1.09**0.5)).astype(float) for p in (0.01, chance))
+        found = stats.proportion(after, CLUSTERS), stats.proportion_change(after - before, CLUSTERS)
+        covered.append([one.low[0] <= truth <= one.high[0] for one, truth in zip(found, (chance, chance - 0.01))])
+    assert (np.mean(covered, 0) > 0.91).all()

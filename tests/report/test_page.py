@@ -1,10 +1,14 @@
 import itertools
+import json
 import shutil
 
 import pytest
 from support import HOSTILE, TASKS, random_ids, tiny, write_lines
 
 import hookscope
+
+PHONE = {"width": 390, "height": 800}
+MAP = "document.getElementById('scatter').data"
 
 
 @pytest.fixture
@@ -15,7 +19,7 @@ def visit():
         pytest.skip("Chromium is not installed")
     faults = []
     with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=program).new_page(offline=True)
+        page = driver.chromium.launch(executable_path=program).new_page(offline=True, has_touch=True)
         page.on("pageerror", lambda error: faults.append(error))
         page.on(
             "request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or faults.append(request)
@@ -33,7 +37,9 @@ def visit():
 
 def test_a_study(visit, study):
     page = visit(study.report)
-    assert page.locator(".card p").all_inner_texts() == list(study.findings.values())[:3]
+    assert page.locator(".card p").all_inner_texts()[1:] == list(study.findings.values())[1:3]
+    helps = [page.locator(".card p").first.inner_text(), *page.locator(".cautions li").all_inner_texts()]
+    assert " ".join(helps) == study.findings["Does the context help?"]
     for section, plots in {"drift": 3, "controls": 2, "multiples": 3, "causal": 2}.items():
         assert page.locator(f"#{section} .js-plotly-plot").count() == plots
     assert page.locator("#scatter .point").count() == 4 * len(TASKS)
@@ -47,6 +53,70 @@ def test_a_study(visit, study):
     assert page.evaluate(places) != before
     page.select_option("#view", "UMAP 3D")
     assert page.evaluate("document.getElementById('scatter').data[1].type") == "scatter3d"
+
+
+def tap(page, element):
+    element.scroll_into_view_if_needed()
+    box = element.bounding_box()
+    page.touchscreen.tap(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+
+
+def swipe_scrolls(page, plot):
+    page.locator(plot).first.evaluate("(plot) => plot.scrollIntoView({block: 'center'})")
+    before, finger = page.evaluate("scrollY"), page.context.new_cdp_session(page)
+    for kind, y in [("touchStart", 450), *(("touchMove", y) for y in range(420, 299, -30)), ("touchEnd", None)]:
+        finger.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": 200, "y": y}] if y else []})
+    page.wait_for_function(f"scrollY > {before + 50}")
+    page.wait_for_function("new Promise((done) => { const y = scrollY; setTimeout(() => done(y === scrollY), 200); })")
+
+
+def test_a_readers_jobs_on_a_phone(visit, study):
+    visit(study.report).set_viewport_size(PHONE)
+    page = visit(study.report)
+    row = study.drift.query("condition == 'context' and site == 'resid' and metric == 'cosine' and layer == 2").iloc[0]
+    tap(page, page.locator("#drift .js-plotly-plot").first.locator(".point").nth(2))
+    tip = page.locator("#drift .hoverlayer .legendtext").first.text_content()
+    assert tip == "context: {:.3g} ({:.3g} to {:.3g})".format(*row[["mean", "low", "high"]])
+
+    page.locator("#layer").fill("3")
+    tap(page, page.locator("#scatter .point").nth(len(TASKS) + 1))
+    page.wait_for_function(f"{MAP}.at(-1).name === 'chosen'")
+    chosen = int(page.input_value("#task"))
+    page.locator("#layer").fill("2")
+    assert page.evaluate(f"{MAP}.at(-1).x") == [trace["x"][chosen] for trace in page.evaluate(f"{MAP}.slice(1, 5)")]
+    tap(page, page.locator("#scatter .legendtoggle").nth(2))
+    page.wait_for_function(f"{MAP}[0].x.length === {3 * 2 * len(TASKS)}")  # two of three lines, of three entries each
+    assert page.evaluate(f"{MAP}.at(-1).text") == ["bare", "context", "steps"]
+
+    for plot in "#drift .js-plotly-plot", "#heat", "#scatter":
+        swipe_scrolls(page, plot)
+    page.select_option("#view", "PCA 3D")
+    page.select_option("#task", "0")
+    assert page.evaluate(f"[{MAP}.at(-1).type, {MAP}.at(-1).customdata]") == ["scatter3d", [0, 1, 3]]
+    swipe_scrolls(page, "#scatter")
+
+    page.locator("#map").get_by_text("Read its replies").tap()
+    assert page.locator("#task-0 mark:not(.control)").all_inner_texts() == [TASKS[0]["context"]] * 2
+    boxes = [reply.bounding_box() for reply in page.locator("#task-0 .reply").all()]
+    assert len(boxes) == 4 and all(box["x"] + box["width"] <= 390 for box in boxes)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_tasks_are_filtered_by_their_outcomes(visit, cli, study, tmp_path):
+    run = shutil.copytree(study.folder, tmp_path / "run")
+    answers = json.loads((run / "answers.json").read_text())
+    for row in answers["rows"]:
+        planted = {("fox", "bare"): "wrong", ("fox", "context"): "right", ("eel", "context"): "right"}
+        row["outcome"] = planted.get((row["task"], row["condition"]), "unclear")
+        row["correct"] = row["outcome"] == "right"
+    (run / "answers.json").write_text(json.dumps(answers))
+    cli("report", run)
+    page = visit(run / "report.html")
+    page.locator("nav").get_by_text("Tasks").click()
+    page.get_by_text("Wrong bare, right with context (1)").click()
+    assert page.locator("summary .prompt:visible").all_inner_texts() == ["How old is the fox?"]
+    page.locator("select.outcome").first.select_option("not right")
+    assert page.inner_text("#count") == f"Showing 2 of {len(TASKS)} tasks."
 
 
 @pytest.mark.parametrize("width", [400, 1200])
@@ -73,8 +143,14 @@ def test_several_models(visit, tokenizer, tmp_path):
     comparison = hookscope.run_study(models, TASKS[-2:], out=tmp_path, tokenizer=tokenizer, max_new_tokens=1)
     page = visit(comparison.report, "#standardised .point")
     assert page.evaluate("document.querySelector('#cosine > div').data.map((line) => line.x.length)") == [4, 3]
-    page.locator("header a").last.click()
+    ranges = page.locator("#standardised > div").evaluate_all("(all) => all.map((plot) => plot.layout.yaxis.range)")
+    assert len(ranges) == 2 and ranges[0] == ranges[1]
+    page.set_viewport_size(PHONE)
+    assert all(box["x"] + box["width"] <= 390 for cell in page.locator("td").all() if (box := cell.bounding_box()))
+    page.locator("header a.model").last.click()
     assert "2 blocks" in page.inner_text("header")
+    page.get_by_text("All models").click()
+    assert "2 models" in page.inner_text("h1")
 
 
 def test_attributions_show_wrong_replies_first_and_text_as_text(visit, cli, saved, tmp_path):

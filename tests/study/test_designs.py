@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import TASKS, byte_tokenizer, logprobs_of, read_csv, tiny, two_processes, write_lines
+import torch
+from support import TASKS, byte_tokenizer, chat_ids, logprobs_of, read_csv, tiny, two_processes, write_lines
 
 import hookscope
 from hookscope import HookscopeError
@@ -173,3 +174,34 @@ def test_plain_text_has_one_space_before_the_answer(model, tmp_path):
     study = hookscope.run_study(model, tasks, out=tmp_path, tokenizer=tokenizer, max_new_tokens=0, report=False)
     expected = logprobs_of(model, tokenizer.encode("It is"), tokenizer.encode(" 7")[1:]).sum()
     assert study.answers.query("condition == 'bare'").logprob.tolist() == pytest.approx([expected] * 2, abs=1e-4)
+
+
+def test_a_margin_is_the_answers_lead_over_its_likeliest_rival(run, model, tokenizer, tmp_path):
+    study = run([TASKS[0] | {"rivals": ["7", "many"]}, TASKS[1]], max_new_tokens=2)
+    ids = chat_ids(tokenizer, TASKS[0]["prompt"])
+    own, *rivals = (logprobs_of(model, ids, tokenizer.encode(text)[1:]).sum() for text in ("20", "7", "many"))
+    rows = [row for row in read_csv(tmp_path / "run" / "answers.csv") if row["condition"] == "bare"]
+    assert float(rows[0]["margin"]) == pytest.approx(own - max(rivals), abs=1e-4) and rows[1]["margin"] == ""
+    assert (study.answers.correct == (study.answers.outcome == "right")).all()
+    assert "margin" not in run(TASKS[:2], out=tmp_path / "plain").answers
+    with pytest.raises(HookscopeError, match="--overwrite"):
+        run([TASKS[0] | {"rivals": ["8"]}, TASKS[1]], max_new_tokens=2)
+
+
+def test_a_stored_study_keeps_its_marks(tmp_path):
+    run = shutil.copytree(Path(__file__).parents[1] / "data" / "format-1-study", tmp_path / "run")
+    answers = json.loads((run / "answers.json").read_text())
+    answers["rows"][0]["correct"] = True  # its reply is cut off without a number, which would now be unclear
+    (run / "answers.json").write_text(json.dumps(answers))
+    study = hookscope.load_study(run)
+    assert sorted(zip(study.answers.outcome, study.answers.correct)) == [("right", True), *[("wrong", False)] * 5]
+    assert "6 replies keep the marks of an earlier release" in study.findings["Does the context help?"]
+
+
+def test_a_vector_for_each_row_is_refused_and_one_for_all_is_not(run, model, tmp_path):
+    vectors = torch.randn(8, model.config.hidden_size, generator=torch.Generator().manual_seed(0))
+    with hookscope.steer(model, layer=1, vector=vectors), pytest.raises(HookscopeError, match="vectors for each row"):
+        run(TASKS[:2])
+    with hookscope.steer(model, layer=1, vector=vectors[0]):
+        steered = run(TASKS[:2])
+    assert not np.allclose(steered.answers.logprob, run(TASKS[:2], out=tmp_path / "plain").answers.logprob)

@@ -2,12 +2,13 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
 // Plotly reads a subset of HTML in labels, and users' text has to stay text.
 const plain = (text) => String(text).replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
-const short = (text) => plain(text.length > 28 ? text.slice(0, 27) + "…" : text);
+const short = (text, most = 28) => plain(text.length > most ? text.slice(0, most - 1) + "…" : text);
 
 const PALETTE = ["#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7b4fb5", "#8c6d31", "#b5b500", "#0072b2", "#e69f00", "#333333"];
 const colors = new Map(Object.entries({
-  bare: "#7a8594", context: "#0072b2", control: "#e69f00", right: "#009e73", wrong: "#d55e00", probe: "#0072b2",
-  shuffled: "#7a8594", own: "#333333", "context mean": "#0072b2", "control mean": "#e69f00", random: "#9aa4b1",
+  bare: "#7a8594", context: "#0072b2", control: "#e69f00", right: "#009e73", wrong: "#d55e00", unclear: "#7a8594", "not graded": "#7a8594",
+  probe: "#0072b2", own: "#333333", "context mean": "#0072b2", "control mean": "#e69f00", random: "#9aa4b1",
+  "right reply": "#009e73", margin: "#7b4fb5", gain: "#56b4e9",
 }));
 let dealt = 0;
 function colorOf(name) {
@@ -15,11 +16,17 @@ function colorOf(name) {
   return colors.get(name);
 }
 
-function draw(target, traces, layout) {
-  const base = { height: 330, margin: { l: 55, r: 15, t: 35, b: 45 }, font: { family: "system-ui, sans-serif", size: 12 } };
-  const config = { responsive: true, displaylogo: false, modeBarButtons: [["toImage"]] }; // more would cover the titles
-  // Drawn once all panels of a row are there, so that each knows its width.
-  queueMicrotask(() => Plotly.react(target, traces, { ...base, ...layout }, config));
+// A swipe or the wheel always scrolls the page: no plot gets to see them. A tap still arrives, as a mouse's click.
+for (const type of ["touchstart", "touchmove", "touchend", "wheel"]) {
+  addEventListener(type, (event) => event.target.closest?.(".js-plotly-plot") && event.stopPropagation(), { capture: true, passive: true });
+}
+
+async function draw(target, traces, layout) {
+  const base = { height: 350, margin: { l: 55, r: 15, t: 35, b: 45 }, font: { family: "system-ui, sans-serif", size: 12 }, dragmode: false };
+  const buttons = matchMedia("(hover: hover)").matches ? "hover" : false;
+  const config = { responsive: true, displaylogo: false, showTips: false, scrollZoom: false, displayModeBar: buttons, modeBarButtons: [["toImage"]] };
+  await null; // until all panels of a row are there, so that each knows its width
+  return Plotly.react(target, traces, { ...base, ...layout }, config);
 }
 const panel = (id) => byId(id).appendChild(document.createElement("div"));
 const title = (text) => ({ text, font: { size: 14 }, x: 0.02, y: 0.97, yanchor: "top" });
@@ -38,16 +45,28 @@ function layerAxis(points) {
   x.forEach((place, n) => { if (!ticks.length || place - x[ticks.at(-1)] >= span / 6 - 1e-9) ticks.push(n); });
   return [x, { ...labelled("Layer"), tickvals: ticks.map((n) => x[n]), ticktext: ticks.map((n) => points[n]), tickangle: 0, zeroline: false }];
 }
+const depthAxis = () => ({ ...labelled("Relative depth"), range: [-0.02, 1.02], tickformat: ".0%", zeroline: false });
 
-function curveTraces(x, labels, { name, mean, low, high }) {
+function curveTraces(x, { name, mean, low, high, text, points }, byDepth) {
   const color = colorOf(name), shared = { legendgroup: name, name: short(name) };
-  const line = { ...shared, x, y: mean, text: labels, mode: "lines+markers", line: { color }, marker: { size: 4 }, hovertemplate: "%{text}: %{y}" };
-  if (!low || low.includes(null)) return [line];
+  const tips = text.map((value, n) => `${short(name, 22)}${byDepth ? `, layer ${points[n]}<br>` : ": "}${value}`);
+  const line = { ...shared, x, y: mean, text: tips, mode: "lines+markers", line: { color }, marker: { size: 4 }, hovertemplate: "%{text}<extra></extra>" };
+  if (low.includes(null) || high.includes(null)) return [line];
   const band = { x: [...x, ...[...x].reverse()], y: [...high, ...[...low].reverse()], fill: "toself", fillcolor: color + "2b" };
   return [{ ...shared, ...band, mode: "none", showlegend: false, hoverinfo: "skip" }, line];
 }
 
-function lines(id, heading, points, curves, yaxis = {}) {
-  const [x, xaxis] = layerAxis(points), traces = curves.flatMap((curve) => curveTraces(x, points, curve));
-  draw(panel(id), traces, { title: title(heading), xaxis, yaxis: { automargin: true, ...yaxis }, legend, showlegend: true });
+// One plot of study_plots.py.
+function drawCurves(plot) {
+  const [x, xaxis] = plot.byDepth ? [null, depthAxis()] : layerAxis(plot.curves[0].points);
+  const traces = plot.curves.flatMap((curve) => curveTraces(x ?? curve.depth, curve, plot.byDepth));
+  if (plot.threshold) {
+    const { name, value } = plot.threshold;
+    traces.push({ x, y: x.map(() => value), name, mode: "lines", line: { color: "#333333", dash: "dash", width: 1.5 }, hovertemplate: `${name}<extra></extra>` });
+  }
+  draw(panel(plot.section), traces, {
+    title: title(short(plot.title, 44)), legend, showlegend: true, hovermode: "x unified", hoverdistance: 100,
+    xaxis: { ...xaxis, unifiedhovertitle: { text: plot.byDepth ? "Depth %{x:.0%}" : "Layer %{x}" } },
+    yaxis: { ...labelled(plot.label), range: plot.range, tickformat: plot.percent ? ".0%" : "", exponentformat: "none" },
+  });
 }

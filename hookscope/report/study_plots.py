@@ -1,0 +1,128 @@
+"""The plots of a study's page and of a comparison's, as data for plots.js."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hookscope.study.curves import DISTANCES, NATS, SHARE, Curve, Point
+from hookscope.study.result import Result
+
+Plot = dict[str, Any]
+
+_ODDNESS = "Does the context stand out?", "Extra {}"
+_DIRECTION = "Do the shifts share a direction?", "Mean cosine of two shifts"
+_OUTCOMES = {"right": "right reply", "margin": "margin", "gain": "gain"}
+_MEASURES = {"kl": "Effect on the next token", "logprob": "Effect on the expected answer"}
+
+
+def point_names(points: list[Point]) -> list[str]:
+    return ["final" if point.site == "final" else str(point.layer) for point in points]
+
+
+def study_plots(result: Result) -> dict[str, Any]:
+    conditions, plots = result.conditions[1:], []
+    sites = {result.points[0].site: result.main}
+    for n, (site, _) in enumerate(result.keys):
+        if n not in result.main:
+            sites.setdefault(site, []).append(n)
+    for site, keys in sites.items():
+        for metric, scale in DISTANCES.items():
+            title = scale.name[0].upper() + scale.name[1:] + ("" if site == "resid" else f", at {site}")
+            curves = {name: result.curve(name, metric, keys) for name in conditions}
+            plots.append(_plot("drift", title, "Drift", curves, axis=metric))
+    directions = {name: result.direction(name) for name in conditions}
+    plots += [
+        _plot("controls", _ODDNESS[0], _ODDNESS[1].format("cosine distance"), {"context": result.oddness()}),
+        _plot("controls", *_DIRECTION, directions),
+    ]
+    if by_outcome := result.drift_by_outcome():
+        plots.append(_plot("correctness", "Drift of right and wrong replies", "Cosine distance", by_outcome))
+    relations = {name: found.correlation for name in _OUTCOMES if (found := result.relation(name))}
+    if relations:
+        named = {_OUTCOMES[name]: curve for name, curve in relations.items()}
+        plots.append(_plot("correctness", "What drift goes with", "Rank correlation with drift", named))
+    if probe := result.probe:
+        plot = _plot("correctness", "Predicting a right reply", "Balanced accuracy", {"probe": probe.scores})
+        threshold = {"name": f"luck reaches {probe.threshold}", "value": probe.threshold.value}
+        plots.append(plot | {"range": [0, 1.02], "threshold": threshold})
+    for measure, curves in result.causal.restored.items() if result.causal else ():
+        plots.append(_plot("causal", _MEASURES[measure], "Share restored", curves))
+    drift = result.drift["context", "cosine"][:, result.main]
+    return {
+        "plots": _on_equal_axes(plots),
+        "tasks": result.tasks,
+        "conditions": result.conditions,
+        "drift": drift,
+        "outcomes": result.replies.outcome["context"],
+        "dots": [_dots(result, name, relations[name], drift) for name in ("margin", "gain") if name in relations],
+    }
+
+
+def comparison_plots(results: Mapping[str, Result]) -> list[Plot]:
+    """Each has a line for each model, over relative depth."""
+    short = [Path(name).name for name in results]
+    models = dict(zip(short if len(set(short)) == len(short) else results, results.values()))
+
+    def plot(section: str, title: str, label: str, curves: Mapping[str, Curve], axis: str | None = None) -> list[Plot]:
+        return [_plot(section, title, label, curves, axis, by_depth=True)] if curves else []
+
+    plots = []
+    for metric in ("standardised", "cosine"):
+        for condition in next(iter(models.values())).conditions[1:]:
+            curves = {name: result.curve(condition, metric) for name, result in models.items()}
+            plots += plot(metric, f"Condition: {condition}", DISTANCES[metric].name.capitalize(), curves, metric)
+    curves = {name: result.oddness("standardised") for name, result in models.items()}
+    plots += plot("controls", _ODDNESS[0], _ODDNESS[1].format("standardised distance"), curves)
+    curves = {name: result.direction("context", "standardised") for name, result in models.items()}
+    plots += plot("controls", *_DIRECTION, curves)
+    for outcome, meaning in _OUTCOMES.items():
+        relations = {name: result.relation(outcome, "standardised") for name, result in models.items()}
+        curves = {name: found.correlation for name, found in relations.items() if found}
+        plots += plot("correctness", f"Drift against {meaning}", "Rank correlation", curves, "correlation")
+    for edit in ("context mean", "control mean", "own"):
+        curves = {name: result.causal.restored["kl"][edit] for name, result in models.items() if result.causal}
+        plots += plot("causal", f"Edit: {edit}", "Share restored", curves, "restored")
+    return _on_equal_axes(plots)
+
+
+def _plot(
+    section: str, title: str, label: str, curves: Mapping[str, Curve], axis: str | None = None, by_depth: bool = False
+) -> Plot:
+    """Plots with the same `axis` get the same range. A tooltip's text is that of the findings."""
+    lines = []
+    for name, curve in curves.items():
+        kept = [n for n, point in enumerate(curve.points) if not by_depth or point.site != "final" or n == 0]
+        readings, points = curve.readings, [curve.points[n] for n in kept]
+        texts = [f"{readings[n]} ({readings[n].interval})".removesuffix(" ()") for n in kept]
+        line = {"name": name, "text": texts} | {part: values[kept] for part, values in vars(curve.estimate).items()}
+        lines.append(line | {"points": point_names(points), "depth": [point.depth for point in points]})
+    percent = next(iter(curves.values())).scale == SHARE
+    about = {"section": section, "title": title, "label": label, "axis": axis, "percent": percent, "byDepth": by_depth}
+    return about | {"curves": lines}
+
+
+def _on_equal_axes(plots: list[Plot]) -> list[Plot]:
+    for axis in {plot["axis"] for plot in plots} - {None}:
+        alike = [plot for plot in plots if plot["axis"] == axis]
+        values = np.concatenate([line[n] for plot in alike for line in plot["curves"] for n in ("mean", "low", "high")])
+        low, high = (end(values[np.isfinite(values)], initial=0) for end in (np.min, np.max))
+        for plot in alike:
+            plot["range"] = [low - 0.04 * (high - low), high + 0.04 * (high - low or 1)]
+    return plots
+
+
+def _dots(result: Result, outcome: str, correlation: Curve, drift: np.ndarray) -> Plot:
+    """Each task's drift, at the layer that the finding names, against its margin or its gain."""
+    point, values = correlation.strongest.point, result.outcomes[outcome]
+    assert point is not None
+    x = drift[:, result.points.index(point)]
+    return {
+        "title": f"Each task's {outcome}",
+        "label": {"margin": "Margin with the context", "gain": "Gain in log-probability"}[outcome],
+        "xlabel": f"Drift at {point} (cosine distance)",
+        "x": x,
+        "y": values,
+        "text": [f"drift {DISTANCES['cosine'].write(a)}, {outcome} {NATS.write(b)}" for a, b in zip(x, values)],
+    }

@@ -1,0 +1,158 @@
+"""A study's numbers, each with its scale and its layer, so that a sentence cannot take them from different places."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from hookscope.analysis import stats
+from hookscope.core.layers import format_layers
+
+
+@dataclass(frozen=True)
+class Scale:
+    """What a number measures, and how it is written."""
+
+    name: str
+    decimals: int | None = None  # None for three significant digits
+    signed: bool = False
+    factor: float = 1
+    unit: str = ""
+
+    def write(self, value: float) -> str:
+        if not np.isfinite(value := value * self.factor):
+            return "undefined"
+        if self.decimals is None:
+            digits = np.format_float_positional(abs(value), 3, fractional=False, trim="-")
+        else:
+            digits = f"{abs(value):.{self.decimals}f}"
+        sign = "" if not float(digits) else "-" if value < 0 else "+" if self.signed else ""
+        return f"{sign}{digits}{self.unit}"
+
+
+DISTANCES = {
+    "cosine": Scale("cosine distance"),
+    "standardised": Scale("standardised cosine distance"),
+    "relative_l2": Scale("relative L2 distance"),
+}
+DEGREES = Scale("angle", unit="°")
+SHARE = Scale("share", 0, factor=100, unit="%")
+POINTS = Scale("change in percentage points", 0, signed=True, factor=100)
+NATS = Scale("change in log-probability", 2, signed=True)
+CORRELATION = Scale("rank correlation", 2, signed=True)
+MEAN_COSINE = Scale("mean cosine", 2)
+
+
+@dataclass(frozen=True)
+class Point:
+    """Where in a model a state is read."""
+
+    site: str
+    layer: int
+    blocks: int  # of the model
+
+    @property
+    def depth(self) -> float:
+        return self.layer / self.blocks
+
+    def __str__(self) -> str:
+        named = {"resid": f"layer {self.layer}", "final": "the final norm"}
+        return named.get(self.site, f"layer {self.layer} of {self.site}")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One number. As text, it is its value alone."""
+
+    scale: Scale
+    value: float
+    low: float = np.nan
+    high: float = np.nan
+    point: Point | None = None
+    p: float | None = None  # corrected for the number of layers
+
+    @classmethod
+    def of(cls, scale: Scale, estimate: stats.Estimate, n: int = 0) -> Self:
+        return cls(scale, *(float(part[n]) for part in (estimate.mean, estimate.low, estimate.high)))
+
+    def __str__(self) -> str:
+        return self.scale.write(self.value)
+
+    @property
+    def interval(self) -> str:
+        return f"{self.scale.write(self.low)} to {self.scale.write(self.high)}" if np.isfinite(self.low) else ""
+
+    @property
+    def in_full(self) -> str:
+        return f"{self} (95% interval {self.interval})" if self.interval else str(self)
+
+    @property
+    def side(self) -> int | None:
+        """1 where the interval lies above 0, -1 below, 0 where it holds 0, and None without one."""
+        return int(self.low > 0) - int(self.high < 0) if self.interval else None
+
+    @property
+    def p_value(self) -> str:
+        assert self.p is not None
+        return "p < 0.001" if self.p < 0.001 else f"p = {self.p:.2g}"
+
+    def as_angle(self) -> "Reading":
+        """Of a cosine distance."""
+        value, low, high = np.degrees(np.arccos(np.clip(1 - np.array([self.value, self.low, self.high]), -1, 1)))
+        return replace(self, scale=DEGREES, value=value, low=low, high=high)
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A number at each of several points, which are in the model's order."""
+
+    scale: Scale
+    points: list[Point]
+    estimate: stats.Estimate
+    p: np.ndarray | None = None
+
+    @property
+    def readings(self) -> list[Reading]:
+        ps = [None] * len(self.points) if self.p is None else self.p.tolist()
+        return [
+            replace(Reading.of(self.scale, self.estimate, n), point=point, p=p)
+            for n, (point, p) in enumerate(zip(self.points, ps))
+        ]
+
+    @property
+    def after_blocks(self) -> list[Reading]:
+        """Without layer 0, which has read no context yet, and the final norm, which rescales; unless that is all."""
+        inner = [one for one, point in zip(self.readings, self.points) if point.layer and point.site != "final"]
+        return inner or self.readings
+
+    @property
+    def peak(self) -> Reading:
+        return max(self.after_blocks, key=lambda one: one.value)
+
+    @property
+    def significant(self) -> list[Reading]:
+        return [one for one in self.readings if one.p is not None and one.p <= stats.ALPHA]
+
+    @property
+    def strongest(self) -> Reading:
+        """The furthest from 0: of the significant readings, if there are any."""
+        return max(self.significant or self.readings, key=lambda one: abs(one.value))
+
+    def at(self, point: Point | None) -> Reading:
+        return next(one for one in self.readings if one.point == point)
+
+    def at_depth(self, depth: float) -> Reading:
+        """At the layer nearest to this share of the model's blocks."""
+        return min(self.after_blocks, key=lambda one: abs(point_of(one).depth - depth))
+
+
+def point_of(reading: Reading) -> Point:
+    assert reading.point is not None
+    return reading.point
+
+
+def layers_of(readings: list[Reading]) -> str:
+    """Such as "layers 3-5, 8 and the final norm"."""
+    layers = [point.layer for point in map(point_of, readings) if point.site != "final"]
+    parts = [f"layer{'s' * (len(layers) > 1)} {format_layers(layers).replace(',', ', ')}"] if layers else []
+    return " and ".join(parts + ["the final norm"] * (len(layers) < len(readings)))

@@ -1,0 +1,134 @@
+"""Findings on the replies: whether the context helps, and whether its place matters."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hookscope.study.curves import Reading
+from hookscope.study.findings.finding import Finding, answering
+from hookscope.study.replies import Change
+from hookscope.study.result import Result
+
+_MOST_KINDS = 8  # in a sentence; the table has all
+_NO_ANSWERS = "No task has an answer to compare with."
+_VERDICTS = {1: "Yes", -1: "No, it hurts", 0: "These tasks do not settle it", None: "These tasks are too few to tell"}
+
+
+def helps(result: Result) -> Finding:
+    return replace(_helps(result), cautions=cautions(result))
+
+
+def cautions(result: Result) -> list[str]:
+    """What a reader must know before trusting a count of right replies."""
+    replies = [row for rows in result.rows.values() for row in rows if row.get("answer") is not None]
+    cut, thinking = (sum(bool(row.get(column)) for row in replies) for column in ("cut_off", "still_thinking"))
+    unclear = sum(row.get("outcome") == "unclear" for row in replies)
+    notes = {
+        f"{cut} of {len(replies)} replies were cut off at {result.max_new_tokens} tokens; a larger --max-new-tokens "
+        "lets them finish.": cut,
+        f"{thinking} of {len(replies)} ended inside their thought, so they have no answer: raise --max-new-tokens, or "
+        "turn thinking off with --template-arg enable_thinking=false.": thinking,
+        f"{unclear} of {len(replies)} replies are unclear: they give no answer that can be read. They do not count as "
+        "right, and are left out of the tests of right against wrong.": unclear,
+        f"{result.earlier_marks} replies keep the marks of an earlier release, which could mark a reply right that "
+        "only mentions the answer, and marked none unclear. --overwrite runs and grades anew.": result.earlier_marks,
+    }
+    return [note for note, count in notes.items() if count]
+
+
+@answering("Does the context help?")
+def _helps(result: Result) -> list[str]:
+    context, control = result.replies.change("context"), result.replies.change("control")
+    points, gain, details = context.accuracy_change, context.logprob_change, []
+    if points:
+        plain = (
+            f"{_VERDICTS[points.side]}: the model gets {context.after} right with the context, and {context.before} "
+            "without."
+        )
+        plain += _from_one_kind(result, points)
+        if gain and gain.side and gain.side != points.side:
+            plain += f" The context does have a clear effect on the expected answer: it is {_likelier(gain)}."
+        others = ", ".join(f"{name} {result.replies.change(name).after}" for name in result.conditions[2:])
+        interval = f" (95% interval {points.interval})" if points.interval else ""
+        details.append(f"Accuracy changes by {points} points{interval}. Other conditions: {others}.")
+        if context.before.unclear or context.after.unclear:
+            details.append(_among_clear(result))
+    elif gain:
+        plain = f"{_VERDICTS[gain.side]}: with the context, the expected answer is {_likelier(gain)}."
+    else:
+        plain = _NO_ANSWERS
+    if (points or gain) and 0 < len(result.by_kind) <= _MOST_KINDS:
+        measure = "right replies without and with the context" if points else "the change in log-probability"
+        kinds = [
+            f"{name} {_before_and_after(one) if points else one.logprob_change}"
+            for name, one in result.by_kind.items()
+            if (one.accuracy_change if points else one.logprob_change)
+        ]
+        details.append(f"By kind, {measure}: {'; '.join(kinds)}.")
+    for name, field in ("The expected answer's log-probability", "logprob_change"), ("Its margin", "margin_change"):
+        if (ours := getattr(context, field)) and (theirs := getattr(control, field)):
+            over = " over the best rival" * (field == "margin_change")
+            details.append(
+                f"{name}{over} changes by {ours.in_full} with the context, and by {theirs.in_full} with unrelated text."
+            )
+    if default := result.setup.default_context:
+        lacking = sum(default in row["text"] for row in result.rows["context"])
+        details.append(f"{lacking} of {len(result.tasks)} tasks have no context, and got a general instruction as one.")
+    return [plain, *details]
+
+
+def _likelier(gain: Reading) -> str:
+    """By the geometric mean, to three digits and without an exponent."""
+    factor = np.exp(min(abs(gain.value), 700))
+    times = "over a billion" if factor > 1e9 else f"{float(f'{factor:.3g}'):,.12g}"
+    return f"typically {times} times {'more' if gain.value > 0 else 'less'} likely"
+
+
+def _before_and_after(change: Change) -> str:
+    return f"{change.before.right} to {change.after}"
+
+
+def _from_one_kind(result: Result, points: Reading) -> str:
+    """Said where a clear change is no longer clear once the kind that changes most is taken out."""
+    if not (side := points.side) or not result.by_kind:
+        return ""
+    name, most = max(result.by_kind.items(), key=lambda kind: side * (kind[1].after.right - kind[1].before.right))
+    rest = result.replies.change("context", among=np.array(result.kind_names) != name)
+    if rest.accuracy_change is None or rest.accuracy_change.side == side:
+        return ""
+    own, others = (side * (one.after.right - one.before.right) for one in (most, rest))
+    if own <= others:
+        return ""
+    return (
+        f" The change comes {'wholly' if others <= 0 else 'mostly'} from one kind of task, {name} "
+        f"({_before_and_after(most)}); the others go from {_before_and_after(rest)}."
+    )
+
+
+def _among_clear(result: Result) -> str:
+    marks = result.replies.right_or_wrong
+    clear = result.replies.change("context", among=np.isfinite(marks["bare"] + marks["context"]))
+    if not clear.tasks:
+        return "No task has a clear reply both with the context and without."
+    return f"Where both replies are clear, it gets {clear.after} right with the context, and {clear.before} without."
+
+
+@answering("Does it matter where the context stands?")
+def place(result: Result) -> list[str]:
+    middle, last = result.replies.change("middle", "first"), result.replies.change("last", "first")
+    among = f"Among {result.setup.distractors} other context{'s' * (result.setup.distractors > 1)}"
+    sentences = []
+    if middle.accuracy:
+        sentences.append(
+            f"{among}, the model gets {middle.before} right with it first, {middle.after} in the middle and "
+            f"{last.after} last."
+        )
+    if middle.logprob_change and (gain := last.logprob_change):
+        verdict = "" if gain.side else ", which may be chance"
+        sentences += [
+            f"{'The' if sentences else f'{among}, the'} expected answer is {_likelier(gain)} with the context last "
+            f"than first{verdict}.",
+            f"Against first place, its log-probability changes by {middle.logprob_change.in_full} in the middle and "
+            f"by {gain.in_full} last.",
+        ]
+    return sentences or [_NO_ANSWERS]

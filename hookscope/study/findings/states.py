@@ -1,0 +1,119 @@
+"""Findings on the states: how far context moves them, where, and in which direction."""
+
+import itertools
+
+import numpy as np
+
+from hookscope.study.curves import SHARE, Reading, layers_of, point_of
+from hookscope.study.findings.finding import TOO_FEW, answering
+from hookscope.study.result import Result
+
+_UNMOVED = "The states are the same with and without context after every block held."
+
+
+@answering("How much does context change the states?")
+def how_much(result: Result) -> list[str]:
+    context = result.curve("context").peak
+    control = result.curve("control").at(context.point)
+    if not context.value:
+        return ["Not at all.", _UNMOVED]
+    ours, theirs = context.as_angle(), control.as_angle()
+    sentences = [
+        f"The context turns the state by about {ours} at {context.point}, and unrelated text by about {theirs}, which "
+        f"is {SHARE.write(theirs.value / ours.value)} as far.",
+        f"Those are the angles of the mean {context.scale.name} from the bare prompt's state: {context.in_full} with "
+        f"the context, and {control.in_full} with unrelated text.",
+    ]
+    if control.value > context.value:
+        sentences.append("Unrelated text can move it further, since distance measures change and not usefulness.")
+    if not context.interval:
+        sentences.append("There are too few tasks for intervals.")
+    return sentences
+
+
+@answering("Where does it change them most?")
+def where(result: Result) -> list[str]:
+    curve = result.curve("context")
+    inner, peak = curve.after_blocks, curve.peak
+    if not peak.value:
+        return ["Nowhere.", _UNMOVED]
+    if len(inner) < 2:
+        return [f"This run cannot say: it can compare only {peak.point}.", "Capture more layers with --layers."]
+    among = "" if len(inner) == result.blocks else f" of the {len(inner)} layers compared,"
+    standardised = result.curve("context", "standardised").peak
+    step = max(itertools.pairwise(inner), key=_slope)
+    sentences = [
+        f"The {peak.scale.name} is largest{among and ',' + among} at {peak.point}, where it is {peak}.",
+        f"Over the model's {result.blocks} blocks it {_course(inner[0], inner[-1])}.",
+        *[f"It changes fastest where it {_course(*step)}."] * (len(inner) > 2),
+        f"The {standardised.scale.name} is largest at {standardised.point}, where it is {standardised}.",
+    ]
+    for one in curve.readings:
+        if point_of(one).site == "final":
+            sentences.append(f"After the final norm the {one.scale.name} is {one}.")
+        elif point_of(one).layer == 0 and one.value > peak.value:
+            sentences.append(f"Before the first block the {one.scale.name} is {one}, from tokens and positions alone.")
+    return sentences
+
+
+def _slope(step: tuple[Reading, Reading]) -> float:
+    first, second = step
+    return abs(second.value - first.value) / (point_of(second).layer - point_of(first).layer)
+
+
+def _course(first: Reading, last: Reading) -> str:
+    verb = "goes" if str(first) == str(last) else "rises" if last.value > first.value else "falls"
+    return f"{verb} from {first} at {first.point} to {last} at {last.point}"
+
+
+@answering("Is it the context, or would any text do?")
+def odd_one_out(result: Result) -> list[str]:
+    curve, setup, tasks = result.oddness(), result.setup, len(result.tasks)
+    if curve.p is None:
+        one_draw = "Tasks with one context share its two controls, so they count as one draw of texts."
+        return [f"There are {TOO_FEW}.", *[one_draw] * bool(result.draws.max() + 1 < tasks)]
+    if curve.significant:
+        most = curve.strongest
+        sentences = [
+            f"It is the context: it stands out from unrelated text at {layers_of(curve.significant)}.",
+            f"There it lies further from two unrelated texts than they do from each other: by up to {most} in "
+            f"{most.scale.name}, at {most.point} ({most.p_value}).",
+        ]
+    else:
+        nearest = curve.readings[int(curve.p.argmin())]
+        sentences = [
+            "No evidence that the context moves the states differently from unrelated text.",
+            "At no layer does it lie clearly further from two unrelated texts than they do from each other (at best "
+            f"{nearest.p_value}).",
+        ]
+    if setup.shipped_controls:
+        sentences.append(
+            f"For {setup.shipped_controls} of {tasks} tasks the file had no fitting control, and neutral text stood "
+            "in: there the test compares kinds of text, and not relevance."
+        )
+    if setup.own_controls:
+        sentences.append(
+            f"{setup.own_controls} of {tasks} tasks bring their own control, and only the second is drawn: there the "
+            "three texts are not alike by chance, so read the p-value as a rough guide."
+        )
+    return sentences
+
+
+@answering("Do the shifts share one direction?")
+def direction(result: Result) -> list[str]:
+    context = result.direction("context").at_depth(1)
+    if np.isnan(context.value):
+        return ["There are too few tasks: it takes two with different contexts."]
+    control = result.direction("control").at(context.point)
+    standardised = result.direction("context", "standardised").at(context.point)
+    return [
+        f"{extent(context)}: at {context.point}, two tasks' shifts have a mean cosine of {context}, where 1 is one "
+        "direction and 0 is none.",
+        "A shift is a task's state with the context, less its bare state.",
+        f"At that layer the figure is {context.in_full} for the context and {control.in_full} for unrelated text. With "
+        f"standardised dimensions the context's is {standardised.in_full}.",
+    ]
+
+
+def extent(mean_cosine: Reading) -> str:
+    return "Mostly" if mean_cosine.value > 0.6 else "Partly" if mean_cosine.value > 0.15 else "Hardly"

@@ -1,0 +1,41 @@
+"""The finding of `--causal`: how much of the context's effect one vector brings back."""
+
+import numpy as np
+
+from hookscope.study.curves import layers_of
+from hookscope.study.findings.finding import TOO_FEW, answering
+from hookscope.study.result import CausalResult, Result
+
+
+@answering("How far does context act as one steering vector?")
+def steers(result: Result, causal: CausalResult) -> list[str]:
+    curves = causal.restored["kl"]
+    if not np.isfinite(curves["context mean"].estimate.mean).all():
+        return ["The context does not change the next token, so there is nothing to restore."]
+    best = max(curves["context mean"].readings, key=lambda one: one.value)
+    if best.value < 0.005:
+        return ["Not at all: other tasks' mean shift restores none of the context's effect on the next token."]
+    own, control, noise = (curves[edit].at(best.point) for edit in ("own", "control mean", "random"))
+    sentences = [
+        f"Other tasks' mean shift restores up to {best} of the context's effect on the next token, at {best.point}.",
+        f"There it restores {best.in_full}, the task's own state {own}, the mean shift of unrelated text {control} and "
+        f"a random direction {noise}.",
+    ]
+    better = [
+        one for one in causal.advantage.significant if one.value > 0 and curves["context mean"].at(one.point).value > 0
+    ]
+    if causal.advantage.p is None:
+        sentences.append(f"To tell the two mean shifts apart there are {TOO_FEW}.")
+    elif better:
+        sentences.append(f"The context's shift beats the unrelated one at {layers_of(better)}.")
+    else:
+        sentences.append("No evidence that the context's shift does better than the unrelated one.")
+    if "logprob" in causal.restored and (gain := result.replies.change("context").logprob_change):
+        own, mean = (causal.restored["logprob"][edit].at(best.point) for edit in ("own", "context mean"))
+        sentences.append(
+            f"Of the change in the expected answer's log-probability, at {best.point} the mean shift restores {mean} "
+            f"and the own state {own}."
+            if gain.side
+            else "The expected answer's log-probability does not clearly change, so shares of that mean little."
+        )
+    return sentences

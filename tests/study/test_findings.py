@@ -1,0 +1,224 @@
+"""Each sentence against planted states and replies, whose true figures are known."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from scipy.stats import spearmanr, zscore
+from support import byte_tokenizer, tiny
+
+import hookscope
+from hookscope.study import result
+from hookscope.study.findings import all_findings
+from hookscope.study.findings.compared import compared_findings
+
+COUNT, WIDTH = 40, 12
+TASKS = [
+    {"task": f"t{n}", "prompt": f"Q{n}?", "context": f"C{n}.", "answer": "z", "kind": "sums" if n >= 14 else "reading"}
+    for n in range(COUNT)
+]
+CONDITIONS = ("bare", "context", "control", "control2")
+AXES = np.eye(WIDTH)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """A study for each of two depths."""
+    settings = {"tokenizer": byte_tokenizer(), "max_new_tokens": 0, "report": False, "sites": "resid"}
+    return {
+        n: hookscope.run_study(tiny(num_hidden_layers=n), TASKS, out=tmp_path_factory.mktemp("run"), **settings).folder
+        for n in (2, 4)
+    }
+
+
+@pytest.fixture
+def plant(runs, tmp_path, monkeypatch):
+    """`states(layer)` gives each condition's [tasks, width]. Each keyword has a field of the answers by condition."""
+    planted = {}
+
+    def read_vectors(acts, key, rows=None):
+        vectors = planted[acts.manifest["model"]["depth"]][key[1]]
+        return vectors if rows is None else vectors[rows]
+
+    def study(states=None, depth=4, causal=None, **fields):
+        run = shutil.copytree(runs[depth], tmp_path / str(len(list(tmp_path.iterdir()))))
+        layers = [(states or noise)(layer) for layer in range(depth + 1)]
+        planted[depth] = [np.stack([one[name] for name in CONDITIONS], 1).reshape(-1, WIDTH) for one in layers]
+        answers = json.loads((run / "answers.json").read_text()) | {"max_new_tokens": 24}
+        for row in answers["rows"]:
+            n = int(row["task"][1:])
+            row |= {name: own[row["condition"]][n] for name, own in fields.items() if row["condition"] in own}
+            if "outcome" in fields:
+                row["outcome"] = row["outcome"] or "wrong"
+                row |= {"answer": "", "correct": row["outcome"] == "right"}
+        (run / "answers.json").write_text(json.dumps(answers))
+        if causal:
+            (run / "causal.json").write_text(json.dumps(causal))
+        return hookscope.load_study(run).result
+
+    monkeypatch.setattr(result, "read_vectors", read_vectors)
+    return study
+
+
+def noise(layer):
+    return dict(zip(CONDITIONS, np.random.default_rng(layer).normal(size=(4, COUNT, WIDTH))))
+
+
+def turned(context, control=10.0, control2=None):
+    """States at these angles from the bare one, each in a plane of its own."""
+    angles = zip(CONDITIONS, (0, context, control, control if control2 is None else control2), AXES)
+    radians = [(name, np.radians(np.broadcast_to(angle, COUNT))[:, None], axis) for name, angle, axis in angles]
+    return {name: np.cos(angle) * AXES[0] + np.sin(angle) * axis for name, angle, axis in radians}
+
+
+def marks(right, unclear=()):
+    return ["right" if n in right else "unclear" if n in unclear else "wrong" for n in range(COUNT)]
+
+
+def test_angles_are_compared_as_angles(plant):
+    found = all_findings(plant(lambda layer: turned([80, 5, 40, 20, 30][layer], [80, 70, 50, 1, 1][layer])))["how_much"]
+    assert "about 40° at layer 2, and unrelated text by about 50°, which is 125% as far" in found.plain
+    assert "0.234 (95% interval 0.234 to 0.234) with the context, and 0.357 " in found.detail
+
+
+def test_a_falling_curve_is_said_to_fall(plant):
+    distances = [0.5, 0.39, 0.1, 0.104, 0.03]
+    found = all_findings(plant(lambda layer: turned(np.degrees(np.arccos(1 - distances[layer])))))["where"]
+    assert found.plain == "The cosine distance is largest at layer 1, where it is 0.39."
+    assert "it falls from 0.39 at layer 1 to 0.03 at layer 4" in found.detail
+    assert "fastest where it falls from 0.39 at layer 1 to 0.1 at layer 2" in found.detail
+    assert "Before the first block the cosine distance is 0.5" in found.detail and "rises" not in found.text
+
+
+def test_the_size_of_an_effect_is_that_of_the_layers_where_it_is_clear(plant):
+    def states(layer):  # at layer 0 two tasks lie far out, which gives a large mean and no evidence
+        return turned({0: np.where(np.arange(COUNT) < 2, 180, 0), 2: 10, 3: 15}.get(layer, 0), 0)
+
+    study = plant(states)
+    found, oddness = all_findings(study)["odd_one_out"], study.oddness().estimate.mean
+    assert oddness.argmax() == 0 and found.plain.endswith("at layers 2-3.")
+    assert f"by up to {1 - np.cos(np.radians(15)):.3g} in cosine distance, at layer 3 (p < 0.001)" in found.detail
+
+
+def test_a_gain_from_one_kind_is_said_to_be_so(plant):
+    outcome = {"bare": marks(range(14, 23)), "context": marks([*range(14), *range(14, 22)])}
+    found = all_findings(plant(outcome=outcome, logprob=dict.fromkeys(CONDITIONS, [-1] * COUNT)))["helps"]
+    assert found.plain == (
+        "Yes: the model gets 22 of 40 right with the context, and 9 of 40 without. The change comes wholly from one "
+        "kind of task, reading (0 to 14 of 14); the others go from 9 to 8 of 26."
+    )
+    assert "changes by +32 points" in found.detail and "reading 0 to 14 of 14; sums 9 to 8 of 26" in found.detail
+
+
+def test_no_right_reply_is_no_certainty_and_a_clear_gain_is_still_told(plant):
+    logprob = {"bare": [-9.0] * COUNT, "context": [-9 + np.log(20)] * COUNT}
+    study = plant(outcome={}, logprob=logprob, cut_off={"bare": [True] * COUNT})
+    change, found = study.replies.change("context"), all_findings(study)["helps"]
+    assert (change.accuracy.in_full, change.accuracy_change.interval) == ("0% (95% interval 0% to 9%)", "-7 to +7")
+    assert found.plain.startswith("These tasks do not settle it") and "typically 20 times more likely" in found.plain
+    compared = compared_findings({"a": study, "b": study})["helps"]
+    assert "b: 40 of 120 replies were cut off at 24 tokens" in compared.text and "+3.00" in compared.lines["b"]
+
+
+def test_unclear_replies_are_counted_and_left_out_of_the_tests(plant):
+    """They have the most drift of all, so as wrong replies they would hide the link."""
+    angles, right, unclear = np.linspace(5, 80, COUNT), [*range(7, 12), *range(23, 32)], [12, 13, *range(32, COUNT)]
+    study = plant(lambda layer: turned(angles if layer == 3 else 5), outcome={"context": marks(right, unclear)})
+    found = all_findings(study)
+    assert found["being_right"].plain.startswith("More drift goes with a right answer")
+    assert "at layer 3 (p < 0.001, 30 tasks)" in found["being_right"].plain
+    assert "14 right replies against 16 wrong ones, and leaves out 10 unclear" in found["being_right"].detail
+    assert "10 of 120 replies are unclear" in found["helps"].text and "14 of 40 right" in found["helps"].plain
+    assert study.probe.replies == 30
+
+
+def test_drift_is_related_to_the_margin_where_no_reply_was_made(plant):
+    rng = np.random.default_rng(0)
+    angles = rng.uniform(5, 80, COUNT)
+    margin = -angles + rng.normal(0, 15, COUNT)
+    study = plant(lambda layer: turned(angles if layer == 2 else 5), margin={"context": margin.tolist()})
+    study.kinds[:] = 0
+    assert all_findings(study)["being_right"].plain.startswith(
+        "Less drift goes with a larger margin of the expected answer over its rivals: the strongest clear rank "
+        f"correlation is {spearmanr(angles, margin)[0]:+.2f}, at layer 2"
+    )
+
+
+@pytest.mark.parametrize("signal", [0, 30])
+def test_the_probes_sentence_and_its_plot_have_one_threshold(plant, signal):
+    from hookscope.report.study_plots import study_plots
+
+    def states(layer):
+        found = noise(layer)
+        found["context"][::2, :6] += signal * (layer == 3)
+        return found
+
+    study = plant(states, outcome={"context": marks(range(0, COUNT, 2))})
+    found = all_findings(study)["probe"]
+    (plot,) = (plot for plot in study_plots(study)["plots"] if "threshold" in plot)
+    assert f"it must pass {plot['threshold']['value']:.0%}" in found.detail
+    assert (plot["curves"][0]["mean"] > plot["threshold"]["value"]).tolist() == [0, 0, 0, signal > 0, 0]
+    assert found.plain.startswith("A probe first beats luck at layer 3, and scores up to 100%" if signal else "No evid")
+
+
+def test_steering_takes_all_its_shares_from_the_best_layer(plant):
+    left = [[10, 10, 10, 10], [8, 6, 9, 11], [0, 7, 2, 10]]  # of a KL of 10, for each layer and edit
+    tasks = {task["task"]: {"bare_kl": 10, "kl": left, "logprob": None} for task in TASKS}
+    causal = {"layers": [0, 2, 4], "edits": ["own", "context mean", "control mean", "random"], "tasks": tasks}
+    found = all_findings(plant(causal=causal))["steering"]
+    assert "up to 40% of the context's effect on the next token, at layer 2" in found.plain
+    assert "own state 20%, the mean shift of unrelated text 10% and a random direction -10%" in found.detail
+    assert found.detail.endswith("beats the unrelated one at layer 2.")
+
+
+def test_the_place_of_the_context(model, tokenizer, tmp_path):
+    study = hookscope.run_study(
+        model, TASKS[:12], out=tmp_path, tokenizer=tokenizer, distractors=2, max_new_tokens=0, report=False
+    )
+    logprob = study.answers.groupby("condition").logprob.mean()
+    middle, last = (f"{logprob[name] - logprob['first']:+.2f}" for name in ("middle", "last"))
+    said = study.findings["Does it matter where the context stands?"].replace("0.00", "+0.00")
+    assert f"changes by {middle} (".replace("-0.00", "+0.00") in said
+    assert f"in the middle and by {last} (".replace("-0.00", "+0.00") in said
+
+
+def test_models_are_compared_at_equal_depth_and_in_standardised_dimensions(plant):
+    """The two have the same last layer but for one huge dimension, and their largest drift at different depths."""
+
+    def states(depth, peak, huge):
+        def at(layer):
+            found = noise(0)
+            shift = -2 * found["bare"] if layer == peak else 0.7 + 0.5 * found["context"]
+            found["context"] = found["bare"] + shift
+            return {name: one * (1 + huge * AXES[2]) for name, one in found.items()}
+
+        return at
+
+    last = states(4, 1, 0)(4)
+    scaled = zscore(np.concatenate([last[name] for name in CONDITIONS[:3]])).reshape(3, COUNT, WIDTH)
+    units = scaled / np.linalg.norm(scaled, axis=-1, keepdims=True)
+    distance = 1 - (units[0] * units[1]).sum(-1).mean()
+
+    found = compared_findings({"deep": plant(states(4, 1, 0)), "flat": plant(states(2, 1, 1000), depth=2)})
+    for name, layer in ("deep", 4), ("flat", 2):
+        assert (
+            f"At 100% of the depth (layer {layer}), the standardised cosine distance" in found["how_much"].lines[name]
+        )
+        assert f" is {distance:.3g} " in found["how_much"].lines[name]
+    deep, flat = found["direction"].lines.values()
+    assert deep.replace("layer 4", "layer 2") == flat
+    assert found["direction"].agreement.startswith("The models agree at 100% of the depth: their values lie 0.00 apart")
+    assert "largest at 25% of the depth (layer 1)" in found["where"].lines["deep"]
+    assert all("agree" in one.agreement for one in found.values())
+
+
+def test_models_that_differ_are_said_to(plant):
+    def study(angle, gain):
+        return plant(lambda _: turned(angle), logprob={"bare": [-5] * COUNT, "context": [gain - 5] * COUNT})
+
+    found = compared_findings({"a": study(1, 2), "b": study(60, -2)})
+    assert found["helps"].agreement == (
+        "The models do not agree: in a, the expected answer gets likelier; in b, the expected answer gets less likely."
+    )
+    assert found["how_much"].agreement.startswith("The models do not agree at 100% of the depth")
