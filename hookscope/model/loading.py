@@ -115,6 +115,8 @@ class Source:
             model, report = self._class.from_pretrained(self._name, output_loading_info=True, **self._hub, **extra)
         if spill:
             weakref.finalize(model, spill.cleanup)
+        if options.stream_weights:
+            streaming.release_after_blocks(find_stack(model, options.blocks))
         _guard_missing_weights(find_stack(model, options.blocks), sorted(report["missing_keys"]), self._name)
         if self._adapter and str(self._adapter) != self._name:  # beside its base, transformers has loaded it
             model = _with_adapter(model, self._adapter)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hookscope.core.errors import HookscopeError
-from hookscope.core.memory import format_bytes
+from hookscope.core.memory import format_bytes, release_freed
 from hookscope.model.blocks import Stack
 
 
@@ -31,6 +31,17 @@ def device_map(outline: Stack, device: str) -> dict[str, str]:
 
     place(model, "")
     return places
+
+
+def release_after_blocks(stack: Stack) -> None:
+    """Weights that come and go leave holes in the heap, which would add up over a pass to several blocks' worth."""
+
+    def release(block: nn.Module, *_: Any) -> None:
+        if next(block.parameters()).is_meta:  # and not held for further chunks
+            release_freed()
+
+    for block in stack.blocks:
+        block.register_forward_hook(release)
 
 
 def check_room(outline: Stack, dtype: str) -> None:
