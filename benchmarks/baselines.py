@@ -1,7 +1,8 @@
 """What a careful person would write with transformers alone."""
 
 import copy
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -35,36 +36,46 @@ def last_tokens(model: Any, prompts: Prompts) -> Iterator[list[Tensor]]:
         yield states
 
 
+def for_batch(cache: Any, rows: int) -> dict[str, Any]:
+    """The arguments that put a copy of `cache` before each row."""
+    own = copy.deepcopy(cache)
+    if own is not None:
+        own.batch_repeat_interleave(rows)
+    return {"past_key_values": own, "use_cache": own is not None}
+
+
+def by_passage(model: Any, prompts: Prompts, passages: Sequence[Hashable]) -> Iterator[tuple[list[int], int, Any]]:
+    """For each passage: its rows' numbers, how many tokens those have in common, and a cache of these tokens."""
+    for passage in dict.fromkeys(passages):
+        numbers = [n for n, own in enumerate(passages) if own == passage]
+        shared = os.path.commonprefix([prompts[n][:-1] for n in numbers])
+        cache = model.model(torch.tensor([shared]), use_cache=True).past_key_values if shared else None
+        yield numbers, len(shared), cache
+
+
 def states_in_batches(model: Any, prompts: Prompts, size: int, cache: Any = None) -> Tensor:
     """Without head, and without a mask: padding on the right needs none. `cache` holds what comes before each row."""
     found: dict[int, Tensor] = {}
     for numbers in sorted_batches(prompts, size):
-        batch, own = [prompts[n] for n in numbers], copy.deepcopy(cache)
-        if own is not None:
-            own.batch_repeat_interleave(len(batch))
+        batch = [prompts[n] for n in numbers]
         with last_tokens(model, batch) as states:
-            model.model(pad(batch)["input_ids"], past_key_values=own, use_cache=own is not None)
+            model.model(pad(batch)["input_ids"], **for_batch(cache, len(batch)))
         found.update(zip(numbers, torch.stack(states, 1)))
     return torch.stack([found[n] for n in range(len(prompts))])
 
 
-def states_with_reused_cache(model: Any, pairs: Sequence[tuple[list[int], list[int]]], size: int) -> Tensor:
-    """Of each context and question. A cache is filled once for each context."""
-    by_context: dict[tuple[int, ...], list[int]] = {}
-    for n, (context, _) in enumerate(pairs):
-        by_context.setdefault(tuple(context), []).append(n)
+def states_with_reused_cache(model: Any, prompts: Prompts, passages: Sequence[Hashable], size: int) -> Tensor:
     found: dict[int, Tensor] = {}
-    for shared, numbers in by_context.items():
-        cache = model.model(torch.tensor([shared]), use_cache=True).past_key_values if shared else None
-        found.update(zip(numbers, states_in_batches(model, [pairs[n][1] for n in numbers], size, cache)))
-    return torch.stack([found[n] for n in range(len(pairs))])
+    for numbers, shared, cache in by_passage(model, prompts, passages):
+        found.update(zip(numbers, states_in_batches(model, [prompts[n][shared:] for n in numbers], size, cache)))
+    return torch.stack([found[n] for n in range(len(prompts))])
 
 
-def scores_in_batches(model: Any, prompts: Prompts, answers: Prompts, size: int) -> np.ndarray:
+def scores_in_batches(model: Any, prompts: Prompts, answers: Prompts, size: int, cache: Any = None) -> np.ndarray:
     """With logits at the answers only."""
     rows, found = [prompt + answer[:-1] for prompt, answer in zip(prompts, answers)], np.zeros(len(prompts))
     for numbers in sorted_batches(rows, size):
-        states = model.model(pad([rows[n] for n in numbers])["input_ids"], use_cache=False).last_hidden_state
+        states = model.model(pad([rows[n] for n in numbers])["input_ids"], **for_batch(cache, len(numbers)))[0]
         wanted = [own[len(prompts[n]) - 1 : len(rows[n])] for own, n in zip(states, numbers)]
         logprobs = model.lm_head(torch.cat(wanted)).log_softmax(-1).split(list(map(len, wanted)))
         for n, own in zip(numbers, logprobs):
@@ -72,11 +83,36 @@ def scores_in_batches(model: Any, prompts: Prompts, answers: Prompts, size: int)
     return found
 
 
+def scores_with_reused_cache(
+    model: Any, prompts: Prompts, answers: Prompts, passages: Sequence[Hashable], size: int
+) -> np.ndarray:
+    found = np.zeros(len(prompts))
+    for numbers, shared, cache in by_passage(model, prompts, passages):
+        rests = [prompts[n][shared:] for n in numbers]
+        found[numbers] = scores_in_batches(model, rests, [answers[n] for n in numbers], size, cache)
+    return found
+
+
 def replies_in_batches(model: Any, prompts: Prompts, new_tokens: int, size: int) -> Prompts:
-    found, end = {}, model.generation_config.eos_token_id
+    found: dict[int, list[int]] = {}
     for numbers in sorted_batches(prompts, size):
-        batch = pad([prompts[n] for n in numbers], "left")
-        output = model.generate(**batch, max_new_tokens=new_tokens, do_sample=False)
-        for n, ids in zip(numbers, output[:, batch["input_ids"].shape[1] :].tolist()):
-            found[n] = ids[: ids.index(end)] if end in ids else ids
+        found.update(zip(numbers, _replies(model, pad([prompts[n] for n in numbers], "left"), new_tokens)))
     return [found[n] for n in range(len(prompts))]
+
+
+def replies_with_reused_cache(model: Any, prompts: Prompts, passages: Sequence[Hashable], new_tokens: int) -> Prompts:
+    """A passage's questions are one batch, with the padding between passage and question."""
+    found: dict[int, list[int]] = {}
+    for numbers, shared, cache in by_passage(model, prompts, passages):
+        starts, rests = pad([prompts[n][:shared] for n in numbers]), pad([prompts[n][shared:] for n in numbers], "left")
+        batch = {name: torch.cat([starts[name], rests[name]], 1) for name in rests}
+        found.update(zip(numbers, _replies(model, batch | for_batch(cache, len(numbers)), new_tokens)))
+    return [found[n] for n in range(len(prompts))]
+
+
+def _replies(model: Any, batch: dict[str, Any], new_tokens: int) -> Prompts:
+    output, end = (
+        model.generate(**batch, max_new_tokens=new_tokens, do_sample=False),
+        model.generation_config.eos_token_id,
+    )
+    return [ids[: ids.index(end)] if end in ids else ids for ids in output[:, batch["input_ids"].shape[1] :].tolist()]

@@ -1,12 +1,13 @@
 """Speed on many prompts, against what a careful person would write and against the matrix products' floor.
 
-python benchmarks/throughput.py extract|score|generate|hybrid|peers|overhead [--no-onednn] [--tasks reading.jsonl]
+python benchmarks/throughput.py mixed|shared|hybrid|score|generate|overhead|peers [--no-onednn] [--tasks reading.jsonl]
 """
 
 import copy
 import random
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,8 +22,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import hookscope
 from hookscope.bench import ways
 from hookscope.bench.cases import SHAPES, worst_error
-
-Pairs = list[tuple[list[int], list[int]]]
+from hookscope.engine.linear import fastest_linear
 
 
 def mixed_lengths(vocabulary: int) -> Prompts:
@@ -31,43 +31,58 @@ def mixed_lengths(vocabulary: int) -> Prompts:
     return [rng.integers(0, vocabulary, max(2, int(length))).tolist() for length in rng.lognormal(np.log(27), 1, 96)]
 
 
-def shared_contexts(vocabulary: int) -> Pairs:
-    """16 questions of 15 tokens, each bare and after two contexts of 200."""
+def shared_contexts(vocabulary: int) -> tuple[Prompts, list[int]]:
+    """16 questions of 15 tokens, each bare and after two contexts of 200; and the number of each row's context."""
     rng = np.random.default_rng(1)
     contexts: Prompts = [[], *rng.integers(0, vocabulary, (2, 200)).tolist()]
-    return [(context, question) for question in rng.integers(0, vocabulary, (16, 15)).tolist() for context in contexts]
+    questions = rng.integers(0, vocabulary, (16, 15)).tolist()
+    return [context + question for question in questions for context in contexts], [0, 1, 2] * len(questions)
 
 
 def at_best_size(name: str, way: Callable[[int], Any], sizes: tuple[int, ...]) -> dict[str, Callable[[], Any]]:
-    """Each batch size gets two tries, and its quicker one counts."""
-    times, _ = timing.race({str(size): partial(way, size) for size in sizes}, 2)
+    times, _ = timing.race({str(size): partial(way, size) for size in sizes}, 1)
     best = int(min(times, key=lambda size: min(times[size])))
     return {f"{name} of {best}": partial(way, best)}
 
 
-def race_for_states(model: Any, name: str, prompts: Prompts, rivals: dict[str, Any], repeats: int) -> timing.Times:
+def race_for_states(
+    model: Any, name: str, prompts: Prompts, rivals: dict[str, Any], repeats: int, naive: dict[str, Any] | None = None
+) -> timing.Times:
     distinct = len({tuple(ids[: n + 1]) for ids in prompts for n in range(len(ids))})
-    runs = {"extract": partial(ways.extract, model, prompts), **rivals, "floor": partial(ways.floor, model, distinct)}
-    times, results = timing.race(runs, repeats)
-    error = max(worst_error(results["extract"].numpy(), results[rival].numpy()) for rival in rivals)
+    runs = {"extract": partial(ways.extract, model, prompts), "floor": partial(ways.floor, model, distinct), **rivals}
+    times, results = timing.race(runs, repeats, naive)
+    error = max(worst_error(results["extract"].numpy(), results[rival].numpy()) for rival in rivals | (naive or {}))
     sizes = f"{len(prompts)} prompts, {sum(map(len, prompts)):,} tokens, {distinct:,} distinct"
     timing.show(f"{name}: {sizes}; worst error {error:.0e}", times, "extract")
     return times
 
 
-def extract(model: Any, _tokenizer: Any, args: Namespace) -> Any:
+def on_our_kernel(rivals: dict[str, Callable[[], Any]]) -> dict[str, Callable[[], Any]]:
+    """Where hookscope has a faster matrix kernel than torch's default, each rival runs on both."""
+
+    def run(rival: Callable[[], Any]) -> Any:
+        with fastest_linear(torch.device("cpu")):
+            return rival()
+
+    if isinstance(fastest_linear(torch.device("cpu")), nullcontext):
+        return rivals
+    return rivals | {f"{name}, oneDNN": partial(run, rival) for name, rival in rivals.items()}
+
+
+def mixed(model: Any, _tokenizer: Any, args: Namespace) -> Any:
     ways.extract(model, [[1, 2, 3]])
-    mixed, pairs = mixed_lengths(model.config.vocab_size), shared_contexts(model.config.vocab_size)
-    shared = [context + question for context, question in pairs]
-    on_mixed = at_best_size("sorted batches", partial(baselines.states_in_batches, model, mixed), (2, 4, 8, 16))
-    on_shared = at_best_size("sorted batches", partial(baselines.states_in_batches, model, shared), (4, 16))
-    on_shared |= at_best_size(
-        "reused cache, batches", partial(baselines.states_with_reused_cache, model, pairs), (8, 16)
-    )
-    return {
-        "mixed": race_for_states(model, "mixed lengths", mixed, on_mixed, args.repeats),
-        "shared": race_for_states(model, "shared contexts", shared, on_shared, args.repeats),
-    }
+    prompts = mixed_lengths(model.config.vocab_size)
+    rivals = at_best_size("sorted batches", partial(baselines.states_in_batches, model, prompts), (4, 8))
+    return race_for_states(model, "mixed lengths", prompts, rivals, args.repeats)
+
+
+def shared(model: Any, _tokenizer: Any, args: Namespace) -> Any:
+    ways.extract(model, [[1, 2, 3]])
+    prompts, contexts = shared_contexts(model.config.vocab_size)
+    cached = partial(baselines.states_with_reused_cache, model, prompts, contexts)
+    rivals = on_our_kernel(at_best_size("reused cache, batches", cached, (8, 16)))
+    naive = {"sorted batches of 4": partial(baselines.states_in_batches, model, prompts, 4)}
+    return race_for_states(model, "shared contexts", prompts, rivals, args.repeats, naive)
 
 
 def peers(model: Any, _tokenizer: Any, args: Namespace) -> Any:
@@ -75,61 +90,64 @@ def peers(model: Any, _tokenizer: Any, args: Namespace) -> Any:
     import peer_ways
 
     def in_batches(way: peer_ways.Way, size: int) -> torch.Tensor:
-        batches = list(baselines.sorted_batches(mixed, size))
-        states = torch.cat([way([mixed[n] for n in numbers]) for numbers in batches])
+        batches = list(baselines.sorted_batches(prompts, size))
+        states = torch.cat([way([prompts[n] for n in numbers]) for numbers in batches])
         return states[np.argsort(np.concatenate(batches))]
 
     ways.extract(model, [[1, 2, 3]])
-    mixed = mixed_lengths(model.config.vocab_size)
+    prompts = mixed_lengths(model.config.vocab_size)
     rivals: dict[str, Any] = {}
     for peer in (peer_ways.nnsight, peer_ways.transformer_lens):
         rivals |= at_best_size(f"{peer.__name__}, batches", partial(in_batches, peer(copy.deepcopy(model))), (4, 8))
-    return race_for_states(model, "mixed lengths", mixed, rivals, args.repeats)
+    return race_for_states(model, "mixed lengths", prompts, rivals, args.repeats)
 
 
 def hybrid(_model: Any, _tokenizer: Any, args: Namespace) -> Any:
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES["qwen3.5-blocks"])).eval()
     ways.extract(model, [[1, 2, 3]])
-    shared = [context + question for context, question in shared_contexts(model.config.vocab_size)]
-    rivals = at_best_size("sorted batches", partial(baselines.states_in_batches, model, shared), (2, 4, 16))
-    return race_for_states(model, "Qwen3.5's blocks, shared contexts", shared, rivals, args.repeats)
+    prompts, _ = shared_contexts(model.config.vocab_size)
+    naive = {"sorted batches of 2": partial(baselines.states_in_batches, model, prompts, 2)}
+    return race_for_states(model, "Qwen3.5's blocks, shared contexts", prompts, {}, args.repeats, naive)
 
 
-def on_ten_passages(tokenizer: Any, path: str | None) -> tuple[Prompts, Prompts]:
-    """Each question after its passage, and its answer."""
-    rows = reading.read(path)
-    passages = random.Random(0).sample(list(dict.fromkeys(row["context"] for row in rows)), 10)
+def on_passages(tokenizer: Any, args: Namespace) -> tuple[Prompts, Prompts, list[str]]:
+    """Each question after its passage; its answer; and its passage."""
+    rows = reading.read(args.tasks)
+    passages = random.Random(0).sample(list(dict.fromkeys(row["context"] for row in rows)), args.passages)
     rows = [row for row in rows if row["context"] in passages]
     chats = [[{"role": "user", "content": f"{row['context']}\n\n{row['prompt']}"}] for row in rows]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     answers = [tokenizer.encode(row["answer"], add_special_tokens=False) for row in rows]
-    return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False), answers
+    return prompts, answers, [row["context"] for row in rows]
 
 
 def score(model: Any, tokenizer: Any, args: Namespace) -> Any:
     """Each question has its own answer and those of the next three."""
-    asked, golds = on_ten_passages(tokenizer, args.tasks)
-    prompts = [prompt for prompt in asked for _ in range(4)]
+    asked, golds, texts = on_passages(tokenizer, args)
+    prompts, passages = [prompt for prompt in asked for _ in range(4)], [text for text in texts for _ in range(4)]
     answers = [golds[(n + step) % len(golds)] for n in range(len(golds)) for step in range(4)]
     hookscope.score(model, [[1]], [[2]])
-    on_some = partial(baselines.scores_in_batches, model, prompts[:32], answers[:32])
-    (name,) = at_best_size("sorted batches", on_some, (2, 4, 8, 16))
+    cached = partial(baselines.scores_with_reused_cache, model, prompts, answers, passages)
     runs = {"score": lambda: hookscope.score(model, prompts, answers).logprob}
-    runs[name] = partial(baselines.scores_in_batches, model, prompts, answers, int(name.split()[-1]))
-    times, results = timing.race(runs, args.repeats)
+    runs |= on_our_kernel(at_best_size("reused cache, batches", cached, (8, 32)))
+    naive = {"sorted batches of 4": partial(baselines.scores_in_batches, model, prompts, answers, 4)}
+    times, results = timing.race(runs, args.repeats, naive)
+    difference = max(np.abs(found - results["score"]).max() for found in results.values())
     timing.show(
-        f"{len(prompts)} answers; worst difference {np.abs(results['score'] - results[name]).max():.0e}", times, "score"
+        f"{len(prompts)} answers, {sum(map(len, prompts)):,} tokens; worst difference {difference:.0e}", times, "score"
     )
     return times
 
 
 def generate(model: Any, tokenizer: Any, args: Namespace) -> Any:
-    prompts, _ = on_ten_passages(tokenizer, args.tasks)
-    hookscope.generate(model, [[1]], 2)
+    prompts, _, passages = on_passages(tokenizer, args)
+    hookscope.generate(model, [[1]], 2, tokenizer=tokenizer)
     runs = {"generate": lambda: [reply.ids for reply in hookscope.generate(model, prompts, 32, tokenizer=tokenizer)]}
+    runs |= on_our_kernel({"reused cache": partial(baselines.replies_with_reused_cache, model, prompts, passages, 32)})
     runs["sorted batches of 16"] = partial(baselines.replies_in_batches, model, prompts, 32, 16)
     times, results = timing.race(runs, args.repeats)
-    same = sum(ours == theirs for ours, theirs in zip(*results.values()))
-    timing.show(f"{len(prompts)} replies, {same} of them the same", times, "generate")
+    same = sum(all(reply == replies[0] for reply in replies) for replies in zip(*results.values()))
+    timing.show(f"{len(prompts)} replies, {same} of them the same in every way", times, "generate")
     return times
 
 
@@ -141,18 +159,18 @@ def overhead(model: Any, _tokenizer: Any, args: Namespace) -> Any:
     first, second = timing.race({"extract": partial(ways.extract, model, [[1, 2, 3]])}, 2)[0]["extract"]
     print(f"the proof: {first - second:.2f} s")
     found: dict[str, Any] = {"proof": first - second}
-    for length in (32, 512):
-        prompts = torch.randint(model.config.vocab_size, (1, length)).tolist()
-        runs: dict[str, Any] = {way: partial(getattr(ways, way), model, prompts) for way in ("forward", "capture")}
-        found[str(length)], _ = timing.race(runs, 5 * args.repeats)
-        timing.show(f"{length} tokens", found[str(length)], "forward")
+    runs: dict[str, Any] = {way: partial(getattr(ways, way), model, [[1]]) for way in ("forward", "capture")}
+    found["one token"] = times = timing.race(runs, 20 * args.repeats)[0]
+    low, added, high = np.quantile(np.subtract(times["capture"], times["forward"]), [0.25, 0.5, 0.75]) * 1000
+    print(f"capture adds {added:.1f} ms (quartiles {low:.1f} and {high:.1f})")
     return found
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (extract, score, generate, hybrid, peers, overhead)}
+    parts = {part.__name__: part for part in (mixed, shared, hybrid, score, generate, overhead, peers)}
     parser = timing.arguments(__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--passages", type=int, default=3, help="for score and generate")
     args = parser.parse_args()
     model, tokenizer = timing.load(args)
     timing.save(args, {name: parts[name](model, tokenizer, args) for name in args.parts})

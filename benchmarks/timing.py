@@ -7,7 +7,7 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Times = dict[str, list[float]]
+Runs = Mapping[str, Callable[[], Any]]
 
 _HERE = Path(__file__).resolve().parent
 os.environ["PYTHONPATH"] = os.pathsep.join([str(_HERE), str(_HERE.parent)])  # for measurements in other processes
@@ -39,14 +40,15 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
     return model, AutoTokenizer.from_pretrained(args.model)
 
 
-def race(runs: dict[str, Callable[[], Any]], repeats: int) -> tuple[Times, dict[str, Any]]:
-    """Each way's times and result. They take turns, in alternating order."""
-    times: Times = {name: [] for name in runs}
+def race(runs: Runs, repeats: int, once: Runs | None = None) -> tuple[Times, dict[str, Any]]:
+    """Each way's times and result. They take turns, in alternating order. Those in `once` run in the first alone."""
+    times: Times = {name: [] for name in (*runs, *(once or {}))}
     results = {}
     for repeat in range(repeats):
-        for name in reversed(runs) if repeat % 2 else runs:
+        turn = {**runs, **(once or {})} if repeat == 0 else runs
+        for name in reversed(list(turn)) if repeat % 2 else turn:
             start = time.perf_counter()
-            results[name] = runs[name]()
+            results[name] = turn[name]()
             times[name].append(round(time.perf_counter() - start, 4))
     return times, results
 
@@ -57,7 +59,7 @@ def show(title: str, times: Times, ours: str) -> None:
     for name, seconds in times.items():
         ratios = [theirs / own for theirs, own in zip(seconds, times[ours])]
         ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
-        print(f"  {name:<32}{statistics.median(seconds):8.2f} s  {'' if name == ours else ratio}", flush=True)
+        print(f"  {name:<40}{statistics.median(seconds):8.2f} s  {'' if name == ours else ratio}", flush=True)
 
 
 def save(args: argparse.Namespace, results: Any) -> None:
