@@ -16,10 +16,21 @@ def release_freed() -> None:
         _LIBC.malloc_trim(0)  # type: ignore[union-attr]
 
 
+def keep_freed() -> None:
+    """Have glibc reuse freed tensors' pages. Else it gives them back at once, and each block faults them in again.
+
+    It keeps up to twice the largest allocation that it has seen freed, if that was under 32 MiB. So show it one.
+    """
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc.restype = ctypes.c_void_p  # type: ignore[union-attr]
+        _LIBC.free(ctypes.c_void_p(_LIBC.malloc(31 << 20)))  # type: ignore[union-attr]
+
+
 class Heap:
     """Watches a loop whose steps need alike. A heap that has settled reuses its pages, so releasing them only costs."""
 
     def __init__(self) -> None:
+        keep_freed()
         self._process = psutil.Process()
         self._needed: int | None = None  # resident bytes, one step after a release
 

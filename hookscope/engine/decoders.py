@@ -30,6 +30,8 @@ from hookscope.model.calls import Argument, input_device, logits_in, run_model
 from hookscope.model.compat import RecurrentState
 from hookscope.model.head import no_head
 
+_HIDDEN = -1e30  # in a mask. It is finite, since a window may hide all of the shared keys
+
 
 class Decoder(Protocol):
     def start(self) -> Tensor:
@@ -143,21 +145,23 @@ class TreeDecoder:
         keys[:, :, -1], values[:, :, -1] = call.key.transpose(0, 1), call.value.transpose(0, 1)
 
         active = [n for n, knock_out in enumerate(knock_outs) if layer in knock_out.layers]
-        kind = call.rule, device, *active
+        kind = call.rule, device, keys.dtype, *active
         if kind not in masks:
             seen = positions.on(device)
             hidden = (seen < 0) | (seen < call.rule.first_visible(seen[:, -1:]))
             for n in active:
                 hidden |= knock_outs[n].hides(torch.arange(rows, device=device)[:, None], seen)[:, 0]
-            masks[kind] = hidden
+            masks[kind] = kernels.widened(keys.new_zeros(hidden.shape)).masked_fill_(hidden, _HIDDEN)
+        mask = masks[kind]
 
         query = call.query.unflatten(0, (keys.shape[1], -1))  # [key heads, group, rows, width]
-        on_shared = kernels.scores(call, query.flatten(1, 2), shared_keys).unflatten(1, (-1, rows))
-        on_own = kernels.scores(call, query.permute(2, 0, 1, 3), keys).permute(1, 2, 0, 3)
-        weights = kernels.probabilities(call, torch.cat([on_shared, on_own], 3).masked_fill_(masks[kind], -torch.inf))
-        to_shared, to_own = weights.to(values.dtype).split([self._shared, self._width], 3)
-        from_shared = (to_shared.flatten(1, 2) @ shared_values).unflatten(1, (-1, rows)).permute(2, 0, 1, 3)
-        return (to_own.permute(2, 0, 1, 3) @ values + from_shared).flatten(1, 2)
+        own = kernels.attended(call, query.permute(2, 0, 1, 3), keys, values, mask[:, None, None, self._shared :])
+        found = kernels.Partial(own.output.permute(1, 2, 0, 3), own.weight.permute(1, 2, 0))
+        if self._shared:
+            found = found.merged(
+                kernels.attended(call, query, shared_keys[:, None], shared_values[:, None], mask[:, : self._shared])
+            )
+        return found.finished(call).flatten(0, 1).transpose(0, 1)
 
 
 def shared_length(prefill: Prefill, places: Sequence[int]) -> int:

@@ -1,4 +1,4 @@
-"""Linear layers through oneDNN, on the CPUs where torch's default, MKL, runs at half its speed."""
+"""Linear layers through oneDNN, on the CPUs where torch's default, MKL, is slower."""
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
@@ -13,13 +13,16 @@ from torch.overrides import TorchFunctionMode
 
 from hookscope.model import compat
 
-_ROWS = 32  # oneDNN compiles and keeps a kernel for each shape, so rows are rounded up to keep the shapes few
-
 
 def fastest_linear(device: torch.device) -> AbstractContextManager:
     """The choice depends on the hardware, never on a timing, so that a resumed run gives the same bits."""
     plain_cpu = device.type == "cpu" and not torch.is_autocast_enabled("cpu")
     return _OneDNN() if plain_cpu and torch.backends.mkldnn.enabled and _suits_cpu() else nullcontext()
+
+
+def without_linear_layers() -> AbstractContextManager:
+    """Within `fastest_linear`, for code that has none and makes many small calls."""
+    return compat.function_mode_paused(_OneDNN)
 
 
 @cache
@@ -42,7 +45,10 @@ def _plain(x: Any) -> bool:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    rows = x.view(-1, x.shape[-1])
-    rounded = pad(rows, (0, 0, 0, -len(rows) % _ROWS)) if len(rows) % _ROWS else rows
-    output = compat.onednn_linear(rounded, weight, bias)
-    return output[: len(rows)].view(*x.shape[:-1], -1)
+    """oneDNN compiles and keeps a kernel for each shape, so the rows are rounded up to keep the shapes few."""
+    count = x.numel() // x.shape[-1]
+    missing = -count % (16 if count > 32 else 4 if count > 4 else 1)
+    if not missing:
+        return compat.onednn_linear(x, weight, bias)
+    output = compat.onednn_linear(pad(x.view(count, -1), (0, 0, 0, missing)), weight, bias)
+    return output[:count].view(*x.shape[:-1], -1)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -104,6 +105,12 @@ def plain_parts(weight: Tensor) -> list[Tensor]:
     return [part for name in weight.__tensor_flatten__()[0] for part in plain_parts(getattr(weight, name))]
 
 
+def function_mode_paused(kind: type) -> AbstractContextManager:
+    """If the innermost `TorchFunctionMode` is of this kind. A mode adds some microseconds to every operation."""
+    innermost = torch.overrides._get_current_function_mode()
+    return torch.overrides._pop_mode_temporarily() if isinstance(innermost, kind) else nullcontext()
+
+
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
@@ -180,6 +187,21 @@ def checkpoints_unmapped() -> AbstractContextManager[None]:
         return safe_open(*args, **kwargs)
 
     return replaced(modeling_utils, "safe_open", opened)
+
+
+@contextmanager
+def scan_fitted(module: nn.Module, states: Tensor) -> Iterator[dict[str, int]]:
+    """Recurrences on a CPU pad their tokens to a multiple of `chunk_size`, 64 or more. Make that fit short `states`.
+
+    It is an attribute of the module, or else among the keywords that this gives, which the module hands on.
+    """
+    fitting = 16 * math.ceil(states.shape[1] / 16)
+    if states.is_cpu and isinstance(vars(module).get("chunk_size"), int):
+        with replaced(module, "chunk_size", min(fitting, vars(module)["chunk_size"])):
+            yield {}
+    else:
+        hands_on = inspect.unwrap(type(module).forward).__code__.co_flags & inspect.CO_VARKEYWORDS
+        yield {"chunk_size": fitting} if states.is_cpu and hands_on and states.shape[1] > 1 and fitting < 64 else {}
 
 
 class RecurrentState:

@@ -167,7 +167,7 @@ class TreeAttention:
         apart = not windowed and (causal or seen_by_all >= self._tile_tokens)
         split = seen_by_all if apart else first
         near = keys[:, :, split:], values[:, :, split:]
-        flash = kernels.on_cpu(query) and not call.cap and keys.shape[-1] == values.shape[-1]
+        flash = kernels.has_flash(call)
         if flash:
             found = kernels.cpu_flash(call, query, *near, None if causal else mask(split), causal)
         else:

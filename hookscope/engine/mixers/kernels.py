@@ -41,6 +41,17 @@ def on_cpu(tensor: Tensor) -> bool:
     return tensor.device.type == "cpu"
 
 
+def has_flash(call: AttentionCall) -> bool:
+    return on_cpu(call.query) and not call.cap and call.key.shape[-1] == call.value.shape[-1]
+
+
+def attended(call: AttentionCall, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Partial:
+    """For few queries, by the best kernel that gives a part. The mask may have further axes, and a row for all."""
+    if has_flash(call):
+        return cpu_flash(call, query, keys, values, mask)
+    return explicit(call, query, keys, values, lambda rows: mask[..., rows, :] if mask.shape[-2] > 1 else mask)
+
+
 def cpu_flash(
     call: AttentionCall, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool = False
 ) -> Partial:
@@ -89,7 +100,7 @@ def explicit(
         if mask is not None:
             found += mask(rows)
         weights.append(found.logsumexp(-1))
-        outputs.append(found.sub_(weights[-1][..., None]).exp_().to(values.dtype) @ values)
+        outputs.append(_product(found.sub_(weights[-1][..., None]).exp_().to(values.dtype), values))
     return Partial(torch.cat(outputs, 2), torch.cat(weights, 2))
 
 
@@ -101,7 +112,7 @@ def query_slices(query: Tensor, keys: Tensor) -> list[slice]:
 def scores(call: AttentionCall, query: Tensor, keys: Tensor) -> Tensor:
     """[..., queries, keys], in float32 or better: in half precision the products overflow, or lose their digits."""
     with compat.autocast_off(query.device):
-        found = (widened(query) @ widened(keys).mT).mul_(call.scale)
+        found = _product(widened(query), widened(keys).mT).mul_(call.scale)
     return found.div_(call.cap).tanh_().mul_(call.cap) if call.cap else found
 
 
@@ -115,6 +126,13 @@ def probabilities(call: AttentionCall, masked_scores: Tensor) -> Tensor:
         return masked_scores.softmax(-1)
     total = torch.logaddexp(masked_scores.logsumexp(-1), call.sinks.view(len(masked_scores), -1, 1))
     return (masked_scores - total[..., None]).exp_()
+
+
+def _product(by_head: Tensor, shared: Tensor) -> Tensor:
+    """Broadcasting would copy what a group shares for each of its heads."""
+    if shared.shape[1] > 1:
+        return by_head @ shared
+    return (by_head.flatten(1, 2) @ shared[:, 0]).unflatten(1, by_head.shape[1:3])
 
 
 def _at_once(like: Tensor) -> int:

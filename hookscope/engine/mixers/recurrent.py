@@ -2,7 +2,8 @@
 
 A chunk cuts across branches, and a state must not leak from one into the next. So the module that holds the state
 runs on one unbranched segment after another, each time with a cache that has just that branch's past. The state is
-copied where the tree forks. The rest of the block sees the whole chunk.
+copied where the tree forks. Short segments whose state nobody needs afterwards run together, as a padded batch. The
+rest of the block sees the whole chunk.
 
 Attention that picks its keys by an index runs the same way, with its keys and its index as the state.
 """
@@ -19,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from hookscope.core.overrides import replaced
-from hookscope.core.positions import Range
+from hookscope.core.positions import Indices, Range
 from hookscope.engine.job import HookedModel, Unsupported
 from hookscope.engine.mixers.routing import AttentionCall, handled_by
 from hookscope.engine.tree import Tree
@@ -31,10 +32,13 @@ from hookscope.model.compat import RecurrentState
 from hookscope.model.spec import holds_recurrence
 
 _NO_CACHE = "its blocks mix tokens through a state or a convolution that transformers' cache does not carry"
+_SHORT_TOKENS, _BATCH_ROWS = 128, 32  # of segments that run as a batch
 
 
 class RecurrentModule:
     """The innermost module around a convolution or a recurrence that takes a cache."""
+
+    takes_batches = True
 
     def __init__(self, module: nn.Module, layer: int) -> None:
         self.module, self.layer = module, getattr(module, "layer_idx", layer)
@@ -42,11 +46,14 @@ class RecurrentModule:
 
     def call(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any], state: RecurrentState) -> Any:
         args, kwargs = self._cache.put(args, kwargs, state.cache)
-        return forward(*args, **kwargs)
+        with compat.scan_fitted(self.module, stream_in(args, kwargs)) as more:
+            return forward(*args, **kwargs | more)
 
 
 class IndexedAttention(RecurrentModule):
     """It runs on the model's own attention kernel, with a mask that fits its own cache."""
+
+    takes_batches = False
 
     def __init__(self, module: nn.Module, layer: int, implementation: str | None) -> None:
         super().__init__(module, layer)
@@ -56,7 +63,8 @@ class IndexedAttention(RecurrentModule):
         config = self.module.config
         mask = compat.index_mask(config, stream_in(args, kwargs), state.cache, self.layer)
         with compat.attention_replaced(config, self._implementation):
-            return super().call(forward, *self._mask.put(args, kwargs, mask), state)
+            args, kwargs = self._cache.put(*self._mask.put(args, kwargs, mask), state.cache)
+            return forward(*args, **kwargs)
 
 
 def recurrent_modules(model: HookedModel) -> list[list[RecurrentModule]]:
@@ -107,6 +115,32 @@ class Segment:
     position: int  # of its first token
     starts_branch: bool
     forks_after: bool  # a later branch starts from its last token too
+    last: bool  # nothing goes on from its state
+
+    def __len__(self) -> int:
+        return self.high - self.low
+
+
+@dataclass
+class Batch:
+    """Segments that run together, padded on the right with their last token."""
+
+    segments: list[Segment]
+    tokens: Indices  # [segments, longest], in the chunk
+
+
+def _batches(segments: list[Segment], doubting: bool) -> Iterator[Batch]:
+    """Of a chunk's short last segments, those of like length. A test input has few, so there any will do."""
+    for fresh in (True, False):
+        todo = [one for one in segments if one.last and len(one) <= _SHORT_TOKENS and (one.position == 0) == fresh]
+        todo.sort(key=len, reverse=True)
+        while todo:
+            longest = len(todo[0])
+            chosen = [one for one in todo[:_BATCH_ROWS] if doubting or len(one) >= 0.75 * longest - 4]
+            todo = todo[len(chosen) :]
+            if len(chosen) > 1:
+                tokens = np.stack([np.minimum(one.low + np.arange(longest), one.high - 1) for one in chosen])
+                yield Batch(chosen, Indices(tokens - segments[0].low))
 
 
 class TreeRecurrence:
@@ -124,13 +158,15 @@ class TreeRecurrence:
         has_siblings = (np.diff(tree.positions) == 1) & (np.diff(tree.end) < 0)
         forks = set((np.flatnonzero(has_siblings) + 1).tolist())
         cuts = sorted(branch_starts | forks | {token + 1 for token in keep})
+        ends = {*branch_starts, len(tree)} - {token + 1 for token in keep}
         self._segments = {
             start: [
-                Segment(low, high, int(tree.positions[low]), low in branch_starts, high in forks)
+                Segment(low, high, int(tree.positions[low]), low in branch_starts, high in forks, high in ends)
                 for low, high in itertools.pairwise([start, *(cut for cut in cuts if start < cut < stop), stop])
             ]
             for start, stop in chunks
         }
+        self._batches = {start: list(_batches(segments, doubting)) for start, segments in self._segments.items()}
 
     @contextmanager
     def serving(self, modules: Sequence[RecurrentModule], start: int) -> Iterator[None]:
@@ -139,39 +175,61 @@ class TreeRecurrence:
             self._current, self._at_forks = {}, {module: {} for module in modules}
         with ExitStack() as undo:
             for module in modules:
-                by_segment = partial(self._run, module, module.module.forward, self._segments[start])
+                by_segment = partial(self._run, module, module.module.forward, start)
                 undo.enter_context(replaced(module.module, "forward", by_segment))
             yield
 
-    def _run(
-        self, module: RecurrentModule, forward: Callable[..., Any], segments: list[Segment], *args: Any, **kwargs: Any
-    ) -> Any:
-        start, tokens, outputs = segments[0].low, segments[-1].high - segments[0].low, []
-        for segment in segments:
-            own = slice(segment.low - start, segment.high - start)
-            own_args, own_kwargs = map_token_tensors((args, kwargs), tokens, lambda tensor, own=own: tensor[:, own])  # type: ignore[misc]
-            call, state = partial(module.call, forward, own_args, own_kwargs), self._state_before(module, segment)
+    def _run(self, module: RecurrentModule, forward: Callable[..., Any], start: int, *args: Any, **kwargs: Any) -> Any:
+        segments, batches = self._segments[start], self._batches[start] if module.takes_batches else []
+        batched = {segment.low for batch in batches for segment in batch.segments}
+        waiting: dict[int, RecurrentState] = {}
+        outputs: dict[int, Tensor] = {}
+
+        def run(own: list[Segment], take: Callable[[Tensor], Tensor], state: RecurrentState) -> Any:
+            own_args, own_kwargs = map_token_tensors((args, kwargs), segments[-1].high - start, take)
+            call = partial(module.call, forward, own_args, own_kwargs)
             with handled_by(self._model, _refuse_attention):
-                outputs.append(_call_doubting(call, state) if self._doubting and segment.position else call(state))
-            if first_output(outputs[-1]).shape[:2] != (1, segment.high - segment.low):
+                output = _call_doubting(call, state) if self._doubting and own[0].position else call(state)
+            if first_output(output).shape[:2] != (len(own), len(own[0])):
                 raise Unsupported(_NO_CACHE)
+            outputs.update({one.low: row[: len(one)] for one, row in zip(own, first_output(output))})
+            return output
+
+        for segment in segments:
+            state = self._state_before(module, segment)
+            if segment.low in batched:
+                waiting[segment.low] = state
+                continue
+            state = self._current[module] = state.copy() if segment.starts_branch else state
+            output = run([segment], partial(_columns, segment.low - start, segment.high - start), state)
             if segment.forks_after:
-                self._at_forks[module][segment.position + segment.high - segment.low] = state.copy()
+                self._at_forks[module][segment.position + len(segment)] = state.copy()
             if segment.high - 1 in self._keep:
                 self.kept.setdefault(module, {})[segment.high - 1] = state.copy()
-        return with_stream_out(outputs[-1], torch.cat([first_output(output) for output in outputs], 1))
+        for batch in batches:
+            state = RecurrentState.joined([waiting.pop(segment.low) for segment in batch.segments])
+            output = run(batch.segments, partial(_as_rows, batch.tokens), state)
+        return with_stream_out(output, torch.cat([outputs[segment.low] for segment in segments])[None])
 
     def _state_before(self, module: RecurrentModule, segment: Segment) -> RecurrentState:
-        if segment.starts_branch:
-            saved = {at: state for at, state in self._at_forks[module].items() if at <= segment.position}
-            self._at_forks[module] = saved
-            if segment.position:
-                self._current[module] = saved[segment.position].copy()
-            else:
-                self._current[module] = RecurrentState.empty(self._model.stack.config, module.layer)
-                if not self._current[module].has_room:
-                    raise Unsupported(_NO_CACHE)
-        return self._current[module]
+        """At the start of a branch, its siblings have the same one."""
+        if not segment.starts_branch:
+            return self._current[module]
+        saved = {at: state for at, state in self._at_forks[module].items() if at <= segment.position}
+        self._at_forks[module] = saved
+        if 0 not in saved:
+            saved[0] = RecurrentState.empty(self._model.stack.config, module.layer)
+            if not saved[0].has_room:
+                raise Unsupported(_NO_CACHE)
+        return saved[segment.position]
+
+
+def _columns(start: int, stop: int, tensor: Tensor) -> Tensor:
+    return tensor[:, start:stop]
+
+
+def _as_rows(tokens: Indices, tensor: Tensor) -> Tensor:
+    return tensor[0, tokens.on(tensor.device)]
 
 
 def _call_doubting(call: Callable[[RecurrentState], Any], state: RecurrentState) -> Any:

@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from hookscope.core.overrides import hooked
 from hookscope.engine.job import HookedModel, Unsupported
+from hookscope.engine.linear import without_linear_layers
 from hookscope.model import compat
 from hookscope.model.calls import Argument
 
@@ -162,7 +163,8 @@ def _attend(
     scale = scaling or query.shape[-1] ** -0.5
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotation leaves them in float32
     call = AttentionCall(query[0], key[0], value[0], attention_mask, scale, softcap if caps else None, s_aux)
-    return handler(call)[None].to(query.dtype), None
+    with without_linear_layers():
+        return handler(call)[None].to(query.dtype), None
 
 
 AttentionInterface.register(_NAME, _attend)
