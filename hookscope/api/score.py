@@ -22,6 +22,7 @@ def score(
     prompts: Iterable[Any],
     answers: Iterable[Any],
     *,
+    against: Iterable[Any] | None = None,
     tokenizer: Any = None,
     chat: bool = False,
     **options: Unpack[Running],
@@ -34,6 +35,8 @@ def score(
     An answer is text or a list of token ids, and there is one for each prompt. Text that rows have in common is
     computed once. A text answer is tokenised as it would be at the end of its prompt, and white space at the join
     belongs to it. `model`, `prompts` and the `options` that apply are as for `extract`.
+
+    `against` has a rival for each answer, and gives `scores.difference`: for single tokens, the logit difference.
     """
     settings = Options(chat=chat, **options)
     if answers is None:
@@ -41,7 +44,7 @@ def score(
     source = Source(model, tokenizer, settings)
     require_head(source.outline)
     interventions = active_interventions(source.outline)
-    rows = Encoder(source, settings, interventions).rows(zip_prompts(prompts, answers=answers))
+    rows = Encoder(source, settings, interventions).rows(zip_prompts(prompts, answers=answers, against=against))
     with (
         Engine.on(source.stack, settings.plan, settings.chunk_tokens) as engine,
         bar(settings.progress, "Scoring", sum(len(row.ids) for row in rows), "tokens") as advance,

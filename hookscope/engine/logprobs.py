@@ -12,6 +12,7 @@ from hookscope.core.memory import release_freed
 from hookscope.core.rows import Row
 from hookscope.engine.engine import Engine
 from hookscope.engine.job import Advance, no_progress
+from hookscope.engine.metrics import log_probabilities
 from hookscope.engine.tree import sort_keys
 from hookscope.hooks.interventions import Intervention
 from hookscope.model.head import head_weights_held
@@ -28,6 +29,7 @@ class Scores:
     greedy: np.ndarray  # [rows], bool: would greedy decoding have given the answer?
     ids: list[list[int]]  # the answer's tokens
     plan: str = ""  # that ran: "block-wise", "padded", or "block-wise and padded"
+    difference: np.ndarray | None = None  # [rows], with rivals: `logprob` less the rival's
 
     def __len__(self) -> int:
         return len(self.logprob)
@@ -36,19 +38,33 @@ class Scores:
 def score_rows(
     engine: Engine, rows: Sequence[Row], interventions: Sequence[Intervention] = (), advance: Advance = no_progress
 ) -> Scores:
-    per_token, greedy = [np.empty(0)] * len(rows), np.zeros(len(rows), bool)
-    for group in _groups(rows):
-        chosen = [rows[n] for n in group]
+    """A rival that leads through the same tokens, as one of a single token does, is read off the same logits."""
+    sides = [*rows, *(row.rival for row in rows if row.rival and not _rides_along(row))]
+    per_token, greedy = [np.empty(0)] * len(sides), np.zeros(len(sides), bool)
+    for group in _groups(sides):
+        chosen = [sides[n] for n in group]
         states = engine.last_states(chosen, interventions, advance)
         release_freed()  # so that the logits do not come on top of what the blocks have left
-        logprobs, best = _at_targets(engine, states, np.concatenate([row.answer for row in chosen]))
+        second = [row.rival if row.rival and _rides_along(row) else row for row in chosen]
+        targets = np.stack([np.concatenate([row.answer for row in side]) for side in (chosen, second)], 1)
+        logprobs, best = _at_targets(engine, states, targets)
         cuts = np.cumsum([len(row.answer) for row in chosen])[:-1]
         for n, own_logprobs, own_best in zip(group, np.split(logprobs, cuts), np.split(best, cuts)):
             if np.isnan(own_logprobs).any():
-                raise not_finite(rows[n])
+                raise not_finite(sides[n])
             per_token[n], greedy[n] = own_logprobs, own_best.all()
-    totals = np.array([values.sum() for values in per_token])
-    return Scores(totals, per_token, greedy, [row.answer.tolist() for row in rows], engine.plan)
+    own, apart = [values[:, 0].copy() for values in per_token[: len(rows)]], iter(per_token[len(rows) :])
+    totals, answers = np.array([values.sum() for values in own]), [row.answer.tolist() for row in rows]
+    scores = Scores(totals, own, greedy[: len(rows)], answers, engine.plan)
+    if rows and all(row.rival for row in rows):
+        rivals = [(values if _rides_along(row) else next(apart))[:, 1].sum() for row, values in zip(rows, per_token)]
+        scores.difference = totals - rivals
+    return scores
+
+
+def _rides_along(row: Row) -> bool:
+    rival = row.rival
+    return rival is not None and rival.prompt_length == row.prompt_length and np.array_equal(rival.ids, row.ids)
 
 
 def distributions(engine: Engine, states: Tensor) -> Iterator[Tensor]:
@@ -56,7 +72,7 @@ def distributions(engine: Engine, states: Tensor) -> Iterator[Tensor]:
     head = engine.head
     with head_weights_held(engine.model.stack):
         for logits in head.slices(states):
-            yield logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
+            yield log_probabilities(logits)
 
 
 def not_finite(row: Row) -> HookscopeError:
@@ -67,12 +83,12 @@ def not_finite(row: Row) -> HookscopeError:
 
 
 def _at_targets(engine: Engine, states: Tensor, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each target's log-probability, and whether it is the likeliest token."""
+    """The log-probabilities of `targets`, [states, 2], and whether each state's first is the likeliest token."""
     logprobs, best, done = [], [], 0
     for found in distributions(engine, states):
         wanted = torch.from_numpy(targets[done : done + len(found)]).to(found.device, torch.long)
-        logprobs.append(found.gather(1, wanted[:, None])[:, 0].cpu())
-        best.append((found.argmax(1) == wanted).cpu())
+        logprobs.append(found.gather(1, wanted).cpu())
+        best.append((found.argmax(1) == wanted[:, 0]).cpu())
         done += len(found)
     return torch.cat(logprobs).double().numpy(), torch.cat(best).numpy()
 

@@ -1,6 +1,8 @@
 """Turn prompts into rows of token ids, and check every one before any work starts."""
 
 import bisect
+import unicodedata
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -9,7 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hookscope.core.errors import HookscopeError
+from hookscope.core.errors import HookscopeError, HookscopeWarning
 from hookscope.core.options import Options
 from hookscope.core.positions import Range, RowInfo, Span, Tokens, checked_span
 from hookscope.core.rows import PREFIX, Row
@@ -45,7 +47,7 @@ class Encoder:
         remedy_for_length: str = _CUT_IT,
     ) -> None:
         self._source, self._options, self._interventions = source, options, interventions
-        self._remedy_for_length = remedy_for_length
+        self._remedy_for_length, self._has_warned_of_a_join = remedy_for_length, False
         self.date = date or datetime.now().replace(microsecond=0)
         self.tokens = Tokens.parse(options.tokens)
         self._needs_span = self.tokens.needs_span or ATTENTION in site_names(options.sites)
@@ -164,7 +166,11 @@ class Encoder:
             if not len(encoded[n]) or max(encoded[n]) >= (self._source.spec.vocabulary or 2**31):
                 raise HookscopeError(f"{prompt.place}: the tokenizer gives no token, or one that the model lacks.")
             text = rendered if isinstance(rendered, Text) else None
-            rows.append(self._row(first + n, prompt, text, np.asarray(encoded[n], np.int32)))
+            ids = np.asarray(encoded[n], np.int32)
+            rows.append(self._row(first + n, prompt, text, ids))
+            if prompt.rival is not None:
+                against = replace(prompt, answer=prompt.rival, place=f"{prompt.place}, with its rival")
+                rows[-1].rival = self._row(first + n, against, text, ids)
         return rows
 
     def _row(self, number: int, prompt: Prompt, text: Text | None, ids: np.ndarray) -> Row:
@@ -227,6 +233,8 @@ class Encoder:
             ends_as_written = text.chat is None or (
                 self._options.continue_message and text.chat[1].messages[-1]["role"] == "assistant"
             )
+            if ends_as_written:
+                self._warn_of_joined_words(text.text, answer, prompt.place)
             before = _without_closing_tokens(text, text.text.rstrip()) if ends_as_written else ids.tolist()
             shared = common_start(before, joined)
             own = joined[shared:] if shared else []
@@ -235,6 +243,19 @@ class Encoder:
         if not own:
             raise HookscopeError(f"{prompt.place}: the answer is empty to this tokenizer. Give at least one token.")
         return ids, self._checked_ids(own, prompt.place)
+
+    def _warn_of_joined_words(self, text: str, answer: str, place: str) -> None:
+        """Chinese, Japanese and Thai put no space between words, and a number may go on."""
+        join = text[-1:] + answer[:1]
+        unspaced = any(unicodedata.east_asian_width(one) == "W" or "\u0e00" <= one <= "\u109f" for one in join)
+        if join.isalnum() and not (unspaced or join.isdigit() or self._has_warned_of_a_join):
+            self._has_warned_of_a_join, word = True, text.split()[-1][-20:]
+            warnings.warn(
+                f"{place}: the answer joins the prompt's last word, as {word + answer[:20]!r}. If it is a word of its "
+                f"own, start it with a space: {' ' + answer[:20]!r}.",
+                HookscopeWarning,
+                stacklevel=2,
+            )
 
     def _excess(self, ids: np.ndarray, answer: np.ndarray) -> int:
         return len(ids) + len(answer) - (self.limit or 1 << 62)

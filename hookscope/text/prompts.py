@@ -17,10 +17,11 @@ class Prompt:
     span: Any = None  # text, or a pair of token positions
     answer: Any = None  # text or token ids, to be scored
     assembled: bool = False  # a plain text that hookscope made of the user's, in which no special token is expected
+    rival: Any = None  # another answer, which `answer` is held against
 
 
 def zip_prompts(prompts: Iterable[Any] | str, **beside: Iterable[Any] | None) -> Iterator[Prompt]:
-    """`beside` may have `spans`, `records` and `answers`, each with an entry for every prompt."""
+    """`beside` may have `spans`, `records`, `answers` and `against`, each with an entry for every prompt."""
     given = {"prompts": prompts, **{name: values for name, values in beside.items() if values is not None}}
     for name, values in given.items():
         if not isinstance(values, Iterable):
@@ -39,5 +40,5 @@ def zip_prompts(prompts: Iterable[Any] | str, **beside: Iterable[Any] | None) ->
             record = {"messages": value}
         elif isinstance(value, Mapping):
             record = dict(value)
-        answer = "" if "answers" in row and row["answers"] is None else row.get("answers")
-        yield Prompt(value, f"Row {number}", row.get("records", record), row.get("spans"), answer)
+        answer, rival = ("" if name in row and row[name] is None else row.get(name) for name in ("answers", "against"))
+        yield Prompt(value, f"Row {number}", row.get("records", record), row.get("spans"), answer, rival=rival)

@@ -103,3 +103,34 @@ def test_logits_that_are_not_finite_are_an_error(model):
         model.model.embed_tokens.weight[7] = np.nan
     with pytest.raises(HookscopeError, match="Row 0 has logits that are not finite"):
         hookscope.score(model, [[7]], [[6]])
+
+
+@pytest.mark.parametrize("plan", ["auto", "padded"])
+def test_rivals_give_the_difference(model, plan):
+    prompts = branching()[:4]
+    answers, rivals = [[9], [9, 10], [9, 10], [9]], [[11], [9, 12], [12, 13, 14], [9]]
+    scores = hookscope.score(model, prompts, answers, against=rivals, plan=plan)
+    own, theirs = ([logprobs_of(model, *pair).sum() for pair in zip(prompts, side)] for side in (answers, rivals))
+    assert scores.logprob == pytest.approx(own, abs=EXACT) and list(map(len, scores.per_token)) == [1, 2, 2, 1]
+    assert scores.difference == pytest.approx(np.subtract(own, theirs), abs=EXACT)
+    assert hookscope.score(model, prompts, answers).difference is None
+    with pytest.raises(HookscopeError, match="against ends after 1 rows"):
+        hookscope.score(model, prompts, answers, against=rivals[:1])
+
+
+def test_a_rival_shares_its_prompt_and_its_rows_edit(model):
+    prompts, vectors = [random_ids(30), random_ids(20)], torch.randn(2, 32)
+    with tokens_through(model.model.layers[0].mlp) as seen, hookscope.steer(model, layer=0, vector=vectors):
+        own, theirs = (hookscope.score(model, prompts, [answer] * 2).logprob for answer in ([7], [8, 9]))
+        seen.clear()
+        assert hookscope.score(model, prompts, [[7]] * 2, against=[[8, 9]] * 2).difference == pytest.approx(
+            own - theirs, abs=EXACT
+        )
+    assert sum(seen) == 30 + 20 + 2
+
+
+def test_an_answer_that_joins_the_last_word_gets_a_warning(model, tokenizer):
+    with pytest.warns(hookscope.HookscopeWarning, match="rival: .* as 'toJohn'.* ' John'"):
+        hookscope.score(model, ["gave it to"], [" Mary"], against=["John"], tokenizer=tokenizer)
+    hookscope.score(model, ["to ", "to:", "首都是", "in 19"], ["Mary", "Mary", "北京", "84"], tokenizer=tokenizer)
+    hookscope.score(model, ["to"], ["Mary"], chat=True, tokenizer=tokenizer)
