@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from hookscope.analysis.probes import Probe, load_probe, probe
     from hookscope.analysis.projections import project
     from hookscope.api.capture import capture
-    from hookscope.api.edits import edit, knock_out, patch, steer
+    from hookscope.api.edits import ablate, edit, knock_out, patch, steer
     from hookscope.api.extract import extract
     from hookscope.api.generate import Reply, generate
     from hookscope.api.lens import Lens, logit_lens
@@ -38,6 +38,7 @@ __all__ = [
     "Site",
     "Study",
     "Trace",
+    "ablate",
     "attribute",
     "capture",
     "drift",
@@ -71,7 +72,7 @@ _MODULES = {
     "explain.trace": ["Trace", "trace"],
     "api.extract": ["extract"],
     "api.generate": ["Reply", "generate"],
-    "api.edits": ["edit", "knock_out", "patch", "steer"],
+    "api.edits": ["ablate", "edit", "knock_out", "patch", "steer"],
     "api.lens": ["Lens", "logit_lens"],
     "store.activations": ["Activations", "load"],
     "api.score": ["score"],

@@ -25,7 +25,7 @@ def project(
     check_count("dims", dims)
     if method.lower() not in ("pca", "umap"):
         raise HookscopeError(f"method is 'pca' or 'umap', not {method!r}.")
-    states = acts.layer(layer, site or acts.main_site).numpy()
+    states = acts.layer(layer, site or acts.main_site).flatten(1).numpy()
     fewest = max(dims + 2, MIN_UMAP_ROWS) if method.lower() == "umap" else dims
     if len(states) < fewest or dims > states.shape[1] or not np.isfinite(states).all():
         raise HookscopeError(

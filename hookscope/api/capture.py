@@ -77,7 +77,7 @@ def capture(
         collector = Collector(rows, writer)
         recorder = Recorder(stack, chosen, choice, spans, collector)
         harness = held.enter_context(Harness.on(stack))
-        prepare_reads(harness, chosen.targets)
+        prepare_reads(harness, stack, chosen.targets)
         held.callback(collector.close)  # after an exception too: finished rows reach the disk
         held.callback(recorder.drop_unfinished)
         with harness.follower.listeners.holding(recorder):
@@ -276,6 +276,7 @@ class Recorder:
                 {key: tensors[key].shape[1] for key in self._keys},
                 self._tokens.name,
                 self._tokens.ragged,
+                self._sites.head_size,
                 plan={"name": "capture", "reason": "the caller ran the model"},
                 autocast=self._autocast,
                 weight_samples=identity.weight_samples(self._stack),

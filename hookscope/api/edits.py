@@ -1,8 +1,8 @@
-"""`steer`, `patch`, `edit` and `knock_out`: context managers that change what a model computes."""
+"""`steer`, `patch`, `edit`, `ablate` and `knock_out`: context managers that change what a model computes."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,14 +12,16 @@ from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, resolve_layer, resolve_layers
 from hookscope.core.positions import EDITABLE, Span, Tokens, is_pair
-from hookscope.core.sites import ATTENTION, BRANCHES, FINAL, RESID, Site
-from hookscope.hooks.edits import FunctionEdit, StateEdit
+from hookscope.core.sites import ATTENTION, BRANCHES, FINAL, HEADS, OF_UNITS, RESID, Site, find_unit, unit_name
+from hookscope.hooks.edits import Ablation, FunctionEdit, StateEdit
 from hookscope.hooks.harness import Harness
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.knockouts import KnockOut
 from hookscope.hooks.readiness import prepare
 from hookscope.hooks.sites import Sites
+from hookscope.hooks.units import head_size
 from hookscope.model.blocks import Blocks, Stack, find_stack
+from hookscope.store.activations import Activations
 
 Spans = Iterable[Span] | Span | None
 
@@ -88,15 +90,57 @@ def edit(
         with hookscope.edit(model, lambda states: states.clamp(-5, 5), layer=12):
             scores = hookscope.score(model, prompts, answers)
 
-    `function` gets the chosen tokens' states, [tokens, width], and returns their replacement. It must treat each token
-    by itself: one call may hold tokens of many rows, or a part of one. A glob without `layer` is edited wherever it
-    matches. The rest is as for `steer`.
+    `function` gets the chosen tokens' states, [tokens, width] or [tokens, heads, head size], and returns their
+    replacement. It must treat each token by itself: one call may hold tokens of many rows, or a part of one. A glob
+    without `layer` is edited wherever it matches. The rest is as for `steer`.
     """
     stack = find_stack(model, blocks)
     if not callable(function):
         raise HookscopeError(f"edit takes a function from states to states, not {function!r:.60}. For a vector: patch.")
     targets = edit_targets(stack, layer, tokens, spans, site)
-    return intervening(stack, [FunctionEdit(function=function, **target) for target in targets])
+    return intervening(
+        stack, [FunctionEdit(function=function, head_size=_head_size(stack, at), **at) for at in targets]
+    )
+
+
+@public
+def ablate(
+    model: nn.Module,
+    units: str | Iterable[str],
+    site: str = "heads",
+    to: Literal["zero"] | Activations = "zero",
+    tokens: str = "all",
+    *,
+    spans: Spans = None,
+    blocks: Blocks = None,
+) -> AbstractContextManager[None]:
+    """Take heads or neurons out, by setting them to zero or to their mean.
+
+        with hookscope.ablate(model, ["9.9", "10.0"]):
+            scores = hookscope.score(model, prompts, answers, against=rivals)
+
+    A unit is named "block.index", both from 0. `site` is "heads" or "neurons". With activations of that site as `to`,
+    each unit gets its mean over all their vectors. `tokens` and `spans` are as for `steer`.
+    """
+    stack, by_layer = find_stack(model, blocks), dict[int, list[int]]()
+    if site not in OF_UNITS:
+        raise HookscopeError(f"ablate acts on the site 'heads' or 'neurons', not {site!r}. For others, use patch.")
+    if not isinstance(to, Activations) and not (isinstance(to, str) and to == "zero"):
+        raise HookscopeError(f"to= is 'zero', or for a mean what extract(..., sites={site!r}) gave, not {to!r:.60}.")
+    for unit in units if isinstance(units, Iterable) and not isinstance(units, str) else [units]:
+        layer, index = find_unit(unit, stack.depth)
+        by_layer.setdefault(layer, []).append(index)
+    edits = []
+    for layer, given in sorted(by_layer.items()):
+        (target,), indices = edit_targets(stack, layer, tokens, spans, site), sorted(set(given))
+        values = torch.zeros(len(indices), _head_size(stack, target) or 1, device="cpu")
+        if isinstance(to, Activations):
+            shape = to.unit(unit_name(layer, indices[-1]), site).shape  # which names what is missing
+            if to.manifest["model"]["depth"] != stack.depth or shape[1:].numel() != values.shape[1]:
+                raise HookscopeError(f"to= holds the {site} of another model, {to.manifest['model']['name']}.")
+            values = to.layer(layer, site)[:, indices].mean(0).view_as(values)
+        edits.append(Ablation(units=indices, values=values, **target))
+    return intervening(stack, edits)
 
 
 @public
@@ -114,7 +158,7 @@ def knock_out(
             scores = hookscope.score(model, [prompt], [" noon"])
 
     The tokens from `since` on (a number, or one for each row; default: the span's stop) cannot attend to the span in
-    the blocks that make `layers` (default: all). Block k makes layer k, counted from 1.
+    the blocks that make `layers` (default: all). Block 0 makes layer 1, and so on.
     """
     stack = find_stack(model, blocks)
     if spans is None:
@@ -157,12 +201,16 @@ def edit_targets(stack: Stack, layer: int | None, tokens: str, spans: Spans, sit
 
 
 def _with_vectors(stack: Stack, targets: list[dict[str, Any]], given: Any, **how: Any) -> AbstractContextManager[None]:
-    edits = [StateEdit(**target, **_vectors(given), **how) for target in targets]
+    edits = [StateEdit(**target, **_vectors(given, _head_size(stack, target)), **how) for target in targets]
     hidden = getattr(stack.config, "hidden_size", None)
     # A stream may be several times as wide, and then a pass will tell.
     if hidden and edits[0].site in (RESID, *BRANCHES) and edits[0].values.shape[-1] % hidden:
         edits[0].check_width(hidden)
     return intervening(stack, edits)
+
+
+def _head_size(stack: Stack, target: dict[str, Any]) -> int | None:
+    return head_size(stack, target["layer"]) if target["site"] == HEADS else None
 
 
 def _spans(spans: Any) -> Span | list[Span] | None:
@@ -185,10 +233,13 @@ def _as_tensor(values: Any) -> Tensor:
     return values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
 
 
-def _vectors(given: Any) -> dict[str, Any]:
+def _vectors(given: Any, head_size: int | None) -> dict[str, Any]:
     """One vector, one for each row, or one for each token of each row: as the fields of a `StateEdit`."""
     try:
         parts = [_as_tensor(part) for part in given] if isinstance(given, Sequence) else _as_tensor(given)
+        if head_size and len(parts) and parts[0].shape[-1:] == (head_size,):  # heads may come as [heads, head size]
+            parts = torch.stack(parts) if isinstance(parts, list) and parts[0].ndim == 1 else parts
+            parts = [part.flatten(-2) for part in parts] if isinstance(parts, list) else parts.flatten(-2)
         per_token = len(parts) > 0 and parts[0].ndim == 2
         values: Tensor = (
             torch.cat(list(parts)) if per_token else torch.stack(parts) if isinstance(parts, list) else parts

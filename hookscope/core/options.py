@@ -67,7 +67,9 @@ class Options:
     out: str | Path | None = None
     progress: bool = False
     layers: Any = _option(None, "such as 0,8-12,-1; layer k follows k blocks (default: all)")
-    sites: Any = _option(("resid",), "resid, attn, mlp, final, attention or module globs, with commas (default: resid)")
+    sites: Any = _option(
+        ("resid",), "resid (default), attn, mlp, heads, neurons, final, attention or module globs, with commas"
+    )
     tokens: str | int = _option("last", "last, mean, last:N, all, span, span-last or span-mean (default: last)")
     chat: bool = _option(False, "put each text into the chat template, as a user's message", action="store_true")
     generation_prompt: bool | None = _option(

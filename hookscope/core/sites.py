@@ -1,12 +1,13 @@
 """Where in a model a state is."""
 
+import re
 from collections.abc import Iterable
 from typing import Literal, Self
 
 from hookscope.core.errors import HookscopeError
 
 Side = Literal["input", "output"]
-_NAMED = ("resid", "attn", "mlp", "final", "attention")
+_NAMED = ("resid", "attn", "mlp", "final", "attention", "heads", "neurons")
 
 
 class Site(str):
@@ -45,9 +46,27 @@ RESID = Site("resid")  # the residual stream
 ATTN, MLP = BRANCHES = Site("attn"), Site("mlp")  # what a block adds to the stream
 FINAL = Site("final")  # the last layer after the final norm
 ATTENTION = Site("attention")  # each head's share of attention to a span
+# The input of attention's output projection, and that of the MLP's last. Each is made of units.
+HEADS, NEURONS = OF_UNITS = Site("heads"), Site("neurons")
 
 SiteNames = str | Iterable[str]
 
 
 def site_names(sites: SiteNames) -> list[Site]:
     return list(dict.fromkeys(map(Site, sites.split(",") if isinstance(sites, str) else sites)))
+
+
+def unit_name(layer: int, index: int) -> str:
+    """As papers name a head: its block, which is one less than its layer, and its place there, both from 0."""
+    return f"{layer - 1}.{index}"
+
+
+def find_unit(unit: object, depth: int) -> tuple[int, int]:
+    """The reverse: the layer and the index of "block.index"."""
+    text = ".".join(map(str, unit)) if isinstance(unit, tuple) else unit
+    found = re.fullmatch(r"\s*(\d+)\.(\d+)\s*", text) if isinstance(text, str) else None
+    if not found:  # a float least of all, since 9.10 is 9.1
+        raise HookscopeError(f"A head or neuron is named by a text, 'block.index' such as '9.10', not {unit!r:.60}.")
+    if int(found[1]) >= depth:
+        raise HookscopeError(f"There is no unit {text!r}: blocks count from 0, so this model's last is {depth - 1}.")
+    return int(found[1]) + 1, int(found[2])

@@ -156,7 +156,7 @@ class Blockwise:
                     mixers.enter_context(recurrence.serving(self._recurrent[n], chunk.start))
                 self._write(chunk, self._call(n, stage, chunk, attend))
             if not calls and not any(self._recurrent):
-                raise Unsupported(f"block {n + 1} does not call transformers' attention interface")
+                raise Unsupported(f"block {n} does not call transformers' attention interface")
             self._advance(stage, chunk)
 
     def _run_last_block(

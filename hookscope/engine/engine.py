@@ -79,7 +79,7 @@ class Engine:
         return self._facts[key]
 
     def proof(self, sites: Sites) -> Proof:
-        readiness.prepare_reads(self._harness, sites.targets)
+        readiness.prepare_reads(self._harness, self.model.stack, sites.targets)
         proof = self.remembered(tuple(sites.keys), lambda: prove(self.model, sites, self._why_padded))
         if self._plan == BLOCK_WISE and proof.plan != BLOCK_WISE:
             raise HookscopeError(f"This model cannot take the block-wise plan: {proof.reason}. Use plan auto.")

@@ -14,7 +14,7 @@ from torch import Tensor
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
 from hookscope.core.positions import OPEN_END, Pick, Placement, Range, RowInfo, Tokens
-from hookscope.core.sites import RESID
+from hookscope.core.sites import RESID, unit_name
 from hookscope.hooks.interventions import Fork, Intervention
 from hookscope.hooks.placed import Placed, PlacedEdit
 
@@ -151,8 +151,10 @@ class FunctionEdit(Edit):
     """Replace a site's value by what the user's function makes of it."""
 
     function: Callable[[Tensor], Any]
+    head_size: int | None = None  # where the function gets [tokens, heads, head size]
 
     def changed(self, states: Tensor, slots: Tensor) -> Tensor:
+        states = states.unflatten(1, (-1, self.head_size)) if self.head_size else states
         shape = states.shape
         result = self.function(states)
         if not isinstance(result, Tensor | np.ndarray) or result.shape != shape:
@@ -161,13 +163,34 @@ class FunctionEdit(Edit):
                 f"{self.name} gave its function states of the shape {list(shape)}, and got back {found}. Return a "
                 "replacement for each token."
             )
-        return torch.as_tensor(result, dtype=states.dtype, device=states.device)
+        return torch.as_tensor(result, dtype=states.dtype, device=states.device).flatten(1)
 
     def fingerprint(self) -> bytes:
         return repr((self.key, self.tokens.name, self.spans)).encode() + _bytes_of(self.function)
 
     def stand_in(self) -> "FunctionEdit":
         return replace(self, tokens=Tokens("all"), spans=None)
+
+
+@dataclass(eq=False, kw_only=True)
+class Ablation(Edit):
+    """Give some of a block's heads or neurons a fixed value."""
+
+    units: list[int]
+    values: Tensor  # [units, size of one]
+
+    def changed(self, states: Tensor, slots: Tensor) -> Tensor:
+        by_unit = states.unflatten(1, (-1, self.values.shape[1]))
+        if max(self.units) >= by_unit.shape[1]:
+            raise HookscopeError(
+                f"There is no unit {unit_name(self.layer, max(self.units))!r}: the {self.site} of that block count "
+                f"from 0 to {by_unit.shape[1] - 1}."
+            )
+        by_unit[:, self.units] = self.values.to(states.dtype).to(states.device)
+        return states
+
+    def fingerprint(self) -> bytes:
+        return repr((self.key, self.tokens.name, self.spans, self.units)).encode() + _bytes_of(self.values)
 
 
 def _bytes_of(value: Any, depth: int = 2) -> bytes:

@@ -1,7 +1,8 @@
-"""Get a model ready for interventions, and refuse those that it cannot honour. Both take a pass on a few tokens."""
+"""Get a model ready for sites and interventions, and refuse what it cannot honour. That may take a short pass."""
 
 import weakref
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from hookscope.core.errors import HookscopeError, first_line
 from hookscope.core.layers import Key
 from hookscope.core.positions import Pick, Placement, RowInfo
-from hookscope.core.sites import BRANCHES, RESID
+from hookscope.core.sites import BRANCHES, OF_UNITS, RESID
+from hookscope.hooks import units
 from hookscope.hooks.harness import Harness
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.knockouts import KnockOut
@@ -21,16 +23,33 @@ from hookscope.model.spec import ModelSpec
 
 # For each model, the attention implementations that are known to obey a closed mask.
 _obeying: weakref.WeakKeyDictionary[nn.Module, set[str | None]] = weakref.WeakKeyDictionary()
+# For an attention or an MLP, the name of the projection whose input is the site.
+_projections: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()
 
 
-def prepare_reads(harness: Harness, targets: Mapping[Key, str | None]) -> None:
+def prepare_reads(harness: Harness, stack: Stack, targets: Mapping[Key, str | None]) -> None:
     with harness.turns.turn():
         harness.taps.prepare(targets)
+        of_units = [key for key in targets if key[0] in OF_UNITS and not harness.taps.knows(key)]
+        holders: dict[Key, Any] = {key: units.holder(stack, key) for key in of_units}
+        if unknown := [key for key in of_units if key[0] not in _projections.setdefault(holders[key], {})]:
+            with units.last_projections(stack, unknown) as found:
+                _last_states(harness, stack, _sample_ids(stack)[:1], [(RESID, max(layer for _, layer in unknown))])
+            for site, layer in unknown:
+                if (site, layer) not in found:
+                    raise HookscopeError(
+                        f"There is no site {site!r} in block {layer - 1}: the output of its "
+                        f"{type(holders[site, layer]).__name__} is not that of its last projection. Name a module's "
+                        "input by glob instead, as in '*.down_proj:input'."
+                    )
+                _projections[holders[site, layer]][site] = found[site, layer]
+        for key, holder in holders.items():
+            harness.taps.tap(key, holder.get_submodule(_projections[holder][key[0]]), "input")
 
 
 def prepare(harness: Harness, stack: Stack, interventions: Sequence[Intervention]) -> None:
     targets = {key: name for one in interventions for key, name in one.targets.items()}
-    prepare_reads(harness, targets)
+    prepare_reads(harness, stack, targets)
     # A branch has to be known before it can be edited, and reading it finds it.
     if unknown := [key for key in targets if key[0] in BRANCHES and not harness.taps.knows(key)]:
         _last_states(harness, stack, _sample_ids(stack)[:1], unknown)
@@ -79,8 +98,8 @@ def _last_states(
             run_model(stack, ids)
     except (TypeError, ValueError, AttributeError, RuntimeError, IndexError) as error:
         raise HookscopeError(
-            f"hookscope tries this intervention on a few token ids first, and {type(stack.model).__name__} failed "
-            f"there ({first_line(error)}). Edit the site 'resid' instead."
+            f"For this, hookscope tries a few token ids first, and {type(stack.model).__name__} failed there "
+            f"({first_line(error)}). Use the site 'resid', or name a module by glob."
         ) from error
     step.require_filled()
     return buffers.drain()

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key, Layers, resolve_layers
-from hookscope.core.sites import ATTENTION, BRANCHES, FINAL, RESID, Site, SiteNames, site_names
+from hookscope.core.sites import ATTENTION, BRANCHES, FINAL, HEADS, OF_UNITS, RESID, Site, SiteNames, site_names
+from hookscope.hooks import units
 from hookscope.model.blocks import Stack, match_modules
 
 
@@ -25,13 +26,18 @@ class Sites:
                 found = [(site, layer) for layer in chosen]
             elif site in (*BRANCHES, ATTENTION):
                 found = [(site, layer) for layer in chosen if layer > 0]
+            elif site in OF_UNITS:
+                found = self._with_units(site, chosen, all_or_none=len(chosen) <= stack.depth)
             else:
                 found = self._match(site, chosen)
             if not found:
-                raise HookscopeError(f"The site {site!r} has no value at the chosen layers. Block k makes layer k.")
+                raise HookscopeError(
+                    f"The site {site!r} has no value at the chosen layers. Layers count one higher than blocks: what "
+                    f"is inside block 0 is at layer 1, and inside the last block at layer {stack.depth}."
+                )
             self.keys += [(str(name), layer) for name, layer in found if (name, layer) not in self.keys]
         if not self.keys:
-            raise HookscopeError("The list of sites is empty. Choose from resid, attn, mlp, final or a module glob.")
+            raise HookscopeError("The list of sites is empty. Choose from resid, attn, mlp, heads, neurons or a glob.")
 
     @classmethod
     def of(cls, stack: Stack, targets: Mapping[Key, str | None]) -> "Sites":
@@ -66,6 +72,22 @@ class Sites:
     def after_blocks(self) -> bool:
         outside = [key for key, name in self.modules.items() if self._stack.layer_of(name) is None]
         return any(layer for _, layer in outside) or any(site == FINAL for site, _ in self.keys)
+
+    @property
+    def head_size(self) -> int | None:
+        """Where the site `heads` is among them."""
+        sizes = {units.head_size(self._stack, layer) for site, layer in self.keys if site == HEADS}
+        if len(sizes) > 1:
+            raise HookscopeError("The heads of these layers differ in size. Choose layers of one kind.")
+        return next(iter(sizes), None)
+
+    def _with_units(self, site: Site, chosen: list[int], all_or_none: bool) -> list[Key]:
+        """Of all layers, those that have the site; of layers that were named, each must."""
+        holders = {(site, layer): units.holder(self._stack, (site, layer)) for layer in chosen if layer > 0}
+        reasons = [reason for reason in holders.values() if isinstance(reason, str)]
+        if reasons and (all_or_none or len(reasons) == len(holders)):
+            raise HookscopeError(f"There is no site {site!r} here: {reasons[0]}. Choose other layers, or another site.")
+        return [key for key, holder in holders.items() if not isinstance(holder, str)]
 
     def _match(self, site: Site, chosen: list[int]) -> list[Key]:
         """A glob is one site if it matches one module a layer, else one site for each kind of module."""

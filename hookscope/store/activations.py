@@ -14,6 +14,7 @@ from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.keywords import public
 from hookscope.core.layers import Key, format_layers, resolve_layer
 from hookscope.core.rows import Record
+from hookscope.core.sites import ATTENTION, BRANCHES, OF_UNITS, find_unit
 from hookscope.store.batches import epoch
 from hookscope.store.columns import as_text, column_name
 from hookscope.store.files import RUN_AGAIN, DamagedFile
@@ -89,8 +90,21 @@ class Activations:
         return self._gather(site, self.layers_of(site), torch.float32).numpy()
 
     def layer(self, layer: int, site: str = "resid") -> Tensor:
-        """[rows, width], as float32. A negative layer counts from the model's end."""
+        """[rows, width], as float32. A negative layer counts from the model's end. Heads are [rows, heads, size]."""
         return self._gather(site, [held_layer(self, layer, site)], torch.float32)[:, 0]
+
+    def unit(self, name: str, site: str = "heads") -> Tensor:
+        """One head, [rows, head size], or one neuron, [rows]. "9.6" is number 6 of block 9, and so is at layer 10."""
+        layer, index = find_unit(name, self.manifest["model"]["depth"])
+        if layer not in self.layers_of(site):
+            raise HookscopeError(
+                f"The unit {name!r} is in block {layer - 1}, so it is at layer {layer}: layers count one higher than "
+                f"blocks. This run has {site!r} at {format_layers(self.layers_of(site))}."
+            )
+        values = self.layer(layer, site)
+        if index >= values.shape[1]:
+            raise HookscopeError(f"There is no unit {name!r}: those of a block count from 0 to {values.shape[1] - 1}.")
+        return values[:, index].clone()
 
     def batches(
         self,
@@ -181,7 +195,8 @@ class Activations:
         for n, layer in enumerate(layers):
             for start, values in read_parts(self._parts, (site, layer)):
                 result[start : start + len(values), n] = values
-        return result
+        size = self.manifest["sites"][site].get("head_size")
+        return result.unflatten(2, (-1, size)) if size else result
 
 
 @public
@@ -222,9 +237,10 @@ def precision(manifest: Manifest) -> str:
 def held_layer(acts: Activations, layer: int, site: str) -> int:
     number = resolve_layer(layer, acts.manifest["model"]["depth"])
     if number not in acts.layers_of(site):
-        raise HookscopeError(
-            f"Layer {number} of {site!r} was not captured. This run has {format_layers(acts.layers_of(site))}."
-        )
+        held = acts.layers_of(site)
+        off_by_one = number + 1 in held and site in (*BRANCHES, *OF_UNITS, ATTENTION)
+        hint = f" Layers count one higher than blocks: block {number} is at layer {number + 1}." if off_by_one else ""
+        raise HookscopeError(f"Layer {number} of {site!r} was not captured. This run has {format_layers(held)}.{hint}")
     return number
 
 

@@ -95,6 +95,7 @@ def run_extraction(
             proof.widths,
             encoder.tokens.name,
             encoder.tokens.ragged,
+            sites.head_size,
             **described,
             autocast=identity.autocast_dtype(input_device(source.stack)),
             weight_samples=identity.weight_samples(source.stack),

@@ -13,6 +13,7 @@ import msgspec
 import hookscope
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
+from hookscope.core.sites import HEADS
 from hookscope.store.files import DamagedFile, names_in, reading
 from hookscope.store.folder import Changes, changes, digest
 
@@ -39,6 +40,7 @@ class ModelEntry(TypedDict):
 class SiteEntry(TypedDict):
     layers: Annotated[list[Count], msgspec.Meta(min_length=1)]
     width: Count
+    head_size: NotRequired[Annotated[int, msgspec.Meta(ge=1)]]  # of the site `heads`, which is stored flat
 
 
 class ShardEntry(TypedDict):
@@ -79,7 +81,13 @@ class Manifest(TypedDict):
 
 
 def new_manifest(
-    model: dict[str, Any], dtype: str, widths: dict[Key, int], tokens: str, ragged: bool, **more: Any
+    model: dict[str, Any],
+    dtype: str,
+    widths: dict[Key, int],
+    tokens: str,
+    ragged: bool,
+    head_size: int | None = None,
+    **more: Any,
 ) -> Manifest:
     sites: dict[str, SiteEntry] = {}
     for (site, layer), width in widths.items():
@@ -87,6 +95,8 @@ def new_manifest(
         if entry["width"] != width:
             raise HookscopeError(f"The site {site!r} changes width at layer {layer}. Choose layers of one width.")
         entry["layers"].append(layer)
+    if head_size:
+        sites[HEADS]["head_size"] = head_size
     versions = {name: _version(name) for name in ("torch", "transformers", "accelerate", "safetensors")}
     start = {"format_version": FORMAT_VERSION, "model": model, "dtype": dtype, "sites": sites}
     end = {"versions": {"hookscope": hookscope.__version__, **versions}}
