@@ -38,8 +38,8 @@ class BranchSearch:
         rounding = 2 * torch.finfo(end.dtype).eps * float(end.float().norm())
         if best is None or errors[best] > rounding:
             raise HookscopeError(
-                f"Block {layer - 1} ({type(self.block).__name__}) does not add two of its modules' outputs to the stream "
-                "as they are, so it has no sites 'attn' and 'mlp'. Name a module by glob instead."
+                f"Block {layer - 1} ({type(self.block).__name__}) does not add two of its modules' outputs to the "
+                "stream as they are, so it has no sites 'attn' and 'mlp'. Name a module by glob instead."
             )
         (first, second), names = best, {child: name for name, child in self.block.named_children()}
         mlp_ran_first = "mlp" in names[first] and re.search("attn|attention", names[second])

@@ -32,13 +32,12 @@ def holder(stack: Stack, key: Key) -> nn.Module | str:
         found = next((one for name, one in compound.items() if name in mixing), None)
         return f"{place} has no attention" if found is None else found
     found = next((one for name, one in compound.items() if name not in mixing), None)
+    inside = (block if found is None else found).named_modules()
+    if any("expert" in f"{name}{type(one).__name__}".lower() for name, one in inside):
+        return f"{place} has a mixture of experts, whose neurons differ from token to token"
     if found is None and sum(map(_is_projection, children.values())) >= 2:  # an MLP without a module of its own
         return block
-    if found is None:
-        return f"{place} has no MLP"
-    if any("expert" in f"{name}{type(one).__name__}".lower() for name, one in found.named_modules()):
-        return f"{place} has a mixture of experts, whose neurons differ from token to token"
-    return found
+    return f"{place} has no MLP" if found is None else found
 
 
 def head_size(stack: Stack, layer: int) -> int:

@@ -47,7 +47,8 @@ class Encoder:
         remedy_for_length: str = _CUT_IT,
     ) -> None:
         self._source, self._options, self._interventions = source, options, interventions
-        self._remedy_for_length, self._has_warned_of_a_join = remedy_for_length, False
+        self._remedy_for_length = remedy_for_length
+        self._join: str | None = None  # the warning about the first answer that joins a word; empty once it is given
         self.date = date or datetime.now().replace(microsecond=0)
         self.tokens = Tokens.parse(options.tokens)
         self._needs_span = self.tokens.needs_span or ATTENTION in site_names(options.sites)
@@ -81,6 +82,9 @@ class Encoder:
             raise HookscopeError("There are no prompts. Give at least one.")
         for intervention in self._interventions:
             intervention.check_count(count + len(batch))
+        if join := self._join:
+            self._join = ""
+            warnings.warn(join, HookscopeWarning, stacklevel=2)
 
     def conversation(self, prompt: Prompt) -> Conversation | None:
         """The prompt as one, unless it is plain text or ids."""
@@ -171,6 +175,8 @@ class Encoder:
             if prompt.rival is not None:
                 against = replace(prompt, answer=prompt.rival, place=f"{prompt.place}, with its rival")
                 rows[-1].rival = self._row(first + n, against, text, ids)
+                if self._options.gradients:
+                    require_one_prompt(rows[-1], prompt.place)
         return rows
 
     def _row(self, number: int, prompt: Prompt, text: Text | None, ids: np.ndarray) -> Row:
@@ -204,7 +210,7 @@ class Encoder:
             return low, high
 
         row.span = located(prompt.span) if self._needs_span else None
-        if prompt.answer is None:
+        if prompt.answer is None or self._options.gradients:
             row.wanted = self.tokens.range_in_prompt(len(kept), row.span)
         for intervention in self._interventions:
             if (span := intervention.given_span(number)) is not None:
@@ -233,8 +239,8 @@ class Encoder:
             ends_as_written = text.chat is None or (
                 self._options.continue_message and text.chat[1].messages[-1]["role"] == "assistant"
             )
-            if ends_as_written:
-                self._warn_of_joined_words(text.text, answer, prompt.place)
+            if ends_as_written and self._join is None:
+                self._join = _joined_words(text.text, answer, prompt.place)
             before = _without_closing_tokens(text, text.text.rstrip()) if ends_as_written else ids.tolist()
             shared = common_start(before, joined)
             own = joined[shared:] if shared else []
@@ -243,19 +249,6 @@ class Encoder:
         if not own:
             raise HookscopeError(f"{prompt.place}: the answer is empty to this tokenizer. Give at least one token.")
         return ids, self._checked_ids(own, prompt.place)
-
-    def _warn_of_joined_words(self, text: str, answer: str, place: str) -> None:
-        """Chinese, Japanese and Thai put no space between words, and a number may go on."""
-        join = text[-1:] + answer[:1]
-        unspaced = any(unicodedata.east_asian_width(one) == "W" or "\u0e00" <= one <= "\u109f" for one in join)
-        if join.isalnum() and not (unspaced or join.isdigit() or self._has_warned_of_a_join):
-            self._has_warned_of_a_join, word = True, text.split()[-1][-20:]
-            warnings.warn(
-                f"{place}: the answer joins the prompt's last word, as {word + answer[:20]!r}. If it is a word of its "
-                f"own, start it with a space: {' ' + answer[:20]!r}.",
-                HookscopeWarning,
-                stacklevel=2,
-            )
 
     def _excess(self, ids: np.ndarray, answer: np.ndarray) -> int:
         return len(ids) + len(answer) - (self.limit or 1 << 62)
@@ -286,6 +279,27 @@ class Encoder:
         if min(ids) < 0 or max(ids) >= (vocabulary or 2**31):
             raise HookscopeError(f"{place}: a token id is outside the model's {vocabulary} tokens.")
         return np.array(ids, np.int32)
+
+
+def require_one_prompt(row: Row, place: str) -> None:
+    """For whoever reads or changes a prompt's states to learn of an answer and its rival together."""
+    if row.rival and row.rival.prompt_length != row.prompt_length:
+        raise HookscopeError(
+            f"{place}: the prompt has other tokens before the rival than before the answer, since one joins its last "
+            "word or cuts it shorter. Start both with a space, or give them as ids."
+        )
+
+
+def _joined_words(text: str, answer: str, place: str) -> str | None:
+    """Chinese, Japanese and Thai put no space between words, and a number may go on."""
+    join = text[-1:] + answer[:1]
+    unspaced = any(unicodedata.east_asian_width(one) == "W" or "\u0e00" <= one <= "\u109f" for one in join)
+    if not join.isalnum() or unspaced or join.isdigit():
+        return None
+    return (
+        f"{place}: the answer joins the prompt's last word, as {text.split()[-1][-20:] + answer[:20]!r}. If it is a "
+        f"word of its own, start it with a space: {' ' + answer[:20]!r}."
+    )
 
 
 def _is_ids(value: Any) -> bool:
