@@ -66,6 +66,7 @@ def _option(default: Any, help: str, **flag: Any) -> Any:
 class Options:
     out: str | Path | None = None
     progress: bool = False
+    gradients: bool = False  # of the answers' metric are read, in place of the states
     layers: Any = _option(None, "such as 0,8-12,-1; layer k follows k blocks (default: all)")
     sites: Any = _option(
         ("resid",), "resid (default), attn, mlp, heads, neurons, final, attention or module globs, with commas"

@@ -117,7 +117,7 @@ class Backward:
         """
         depth = self._model.stack.depth
         last, final = (RESID, depth), (FINAL, depth)
-        wanted = [key for key in (last, final) if read and key in read.keys]
+        wanted: list[Key] = [key for key in (last, final) if read and key in read.keys]
         gradients = {key: torch.zeros_like(self._last) for key in (None, *wanted)}
         edits = [edit for edit in self._edits if edit.key == last]
         with head_weights_held(self._model.stack), torch.enable_grad():

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from hookscope.core.errors import HookscopeError, HookscopeWarning
+from hookscope.core.layers import Key
 from hookscope.core.positions import Placement
 from hookscope.core.rows import Row
 from hookscope.core.sites import RESID
@@ -91,7 +93,7 @@ class Gradients:
     def _by_autograd(self, job: Job) -> None:
         """One row, through the model's own forward."""
         model, (row,), keys = self._engine.model, job.rows, job.readout.sites.keys
-        pick, totals = job.pick([np.arange(len(row.ids))]), {}
+        pick, totals = job.pick([np.arange(len(row.ids))]), dict[Key, Tensor]()
         outside = self._engine.edits_after_blocks or job.readout.sites.after_blocks
         trim = Argument(model.stack.model.forward, ["logits_to_keep"]).exists and not outside
         at_once = row.rival is None or np.array_equal(row.ids, row.rival.ids)
@@ -102,7 +104,9 @@ class Gradients:
             step.edits = [*step.edits, *zeros.edits]
             self._engine.reset_rope()
             with model.taps.during(step), torch.no_grad():  # until the first zeros
-                logits = logits_in(run_model(model.stack, own.ids[None], **{"logits_to_keep": count} if trim else {}))
+                logits = logits_in(
+                    run_model(model.stack, own.ids[None], None, None, **({"logits_to_keep": count} if trim else {}))
+                )
                 if logits is None:
                     raise no_head(model.stack)
                 step.require_filled(whole_pass=True)

@@ -46,6 +46,7 @@ class Activations:
 
     def __repr__(self) -> str:
         sites = "; ".join(f"{site} {format_layers(layers)}" for site, layers in self.sites.items())
+        sites = f"gradients at {sites}" if "gradient_of" in self.manifest.get("options", {}) else sites
         return f"<Activations: {len(self)} rows, {sites}, {precision(self.manifest)}, {self.manifest['model']['name']}>"
 
     @property

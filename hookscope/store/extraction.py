@@ -17,11 +17,13 @@ from hookscope.core.progress import bar
 from hookscope.core.rows import Row
 from hookscope.core.sites import ATTENTION, site_names
 from hookscope.engine.engine import Engine
+from hookscope.engine.gradients import AUTOGRAD, Gradients
 from hookscope.engine.job import Advance, Readout
 from hookscope.engine.proof import BLOCK_WISE, PADDED, Proof, tolerance
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.sites import Sites
+from hookscope.hooks.step import Buffers
 from hookscope.hooks.turns import Turns
 from hookscope.model import identity
 from hookscope.model.calls import input_device
@@ -83,10 +85,11 @@ def run_extraction(
         engine = held.enter_context(Engine.on(source.stack, options.plan, options.chunk_tokens))
         sites = Sites(source.stack, options.sites, options.layers)
         proof = engine.proof(sites)
+        runner: Engine | Gradients = Gradients(engine, sites, options.chunk_tokens) if options.gradients else engine
         described["options"] |= {"blocks": source.stack.names[0], "edits_sha256": interventions_digest(interventions)}
         if writer and source.came_loaded:
             described["signature"] = {
-                "values": engine.signature(sites.deepest, interventions),
+                "values": engine.signature(source.stack.depth if options.gradients else sites.deepest, interventions),
                 "tolerance": 10 * tolerance(engine.model),
             }
         manifest = new_manifest(
@@ -99,9 +102,9 @@ def run_extraction(
             **described,
             autocast=identity.autocast_dtype(input_device(source.stack)),
             weight_samples=identity.weight_samples(source.stack),
-            plan=_described_plan(proof, rows, options),
+            plan=_described_plan(runner if isinstance(runner, Gradients) else proof, rows, options),
         )
-        extraction = _Extraction(engine, sites, interventions, manifest, rows, options)
+        extraction = _Extraction(runner, sites, interventions, manifest, rows, options)
         if writer is None:
             return extraction.in_memory()
         extraction.on_disk(writer)
@@ -125,10 +128,11 @@ def _described_input(options: Options, encoder: Encoder, rows: Spool, own_option
     }
 
 
-def _described_plan(proof: Proof, rows: Spool, options: Options) -> dict[str, str]:
+def _described_plan(proof: Proof | Gradients, rows: Spool, options: Options) -> dict[str, str]:
     name, reason = proof.plan, proof.reason
     if name == BLOCK_WISE and rows.long:
-        name = PADDED if rows.long == rows.count else f"{BLOCK_WISE} and {PADDED}"
+        other = AUTOGRAD if options.gradients else PADDED
+        name = other if rows.long == rows.count else f"{BLOCK_WISE} and {other}"
         reason = f"{rows.long:,} of {rows.count:,} rows pass the length at which rotary tables change, and ran alone"
     return {"name": name, "reason": reason, "chunk_tokens": str(options.chunk_tokens or "default")}
 
@@ -136,7 +140,7 @@ def _described_plan(proof: Proof, rows: Spool, options: Options) -> dict[str, st
 class _Extraction:
     def __init__(
         self,
-        engine: Engine,
+        engine: Engine | Gradients,
         sites: Sites,
         interventions: Sequence[Intervention],
         manifest: Manifest,
@@ -200,8 +204,10 @@ class _Extraction:
                 first += int(offsets[-1])
 
     def _buffered(self, rows: list[Row], advance: Advance) -> dict[Key, Tensor]:
-        tensors = self._engine.states(rows, self._sites, self._interventions, advance, self._tokens.pooled)
         offsets = self._offsets(rows)
+        buffers = Buffers(int(offsets[-1]))
+        self._engine.run(rows, Readout(self._sites, buffers, self._tokens.pooled), self._interventions, advance)
+        tensors = buffers.drain()
         for key, values in tensors.items():
             if message := first_non_finite(key, values, np.arange(offsets[-1]), offsets, rows[0].number):
                 raise HookscopeError(message)

@@ -34,6 +34,8 @@ class Spool:
                     self.long += long_from is not None and len(row.ids) > long_from
                 digest.update(encode_rows(row.record for row in rows) + ids_digest(rows).encode())
                 digest.update(np.array([row.wanted for row in rows], "<i8").tobytes())
+                answers = [side.answer.tolist() for row in rows for side, _ in row.sides if len(side.answer)]
+                digest.update(json.dumps(answers).encode() if answers else b"")
                 if not encoder.tokens.needs_span:
                     digest.update(np.array([row.span for row in rows if row.span], "<i8").tobytes())
                 self._write(rows)

@@ -1,0 +1,55 @@
+"""`gradients`: how an answer's log-probability changes with each hidden state."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+
+from hookscope.core.errors import HookscopeError
+from hookscope.core.keywords import public
+from hookscope.core.layers import Layers
+from hookscope.core.options import Extracting, Options
+from hookscope.core.rows import Record
+from hookscope.core.sites import SiteNames
+from hookscope.model.head import require_head
+from hookscope.model.loading import Model, Source
+from hookscope.store.activations import Activations
+from hookscope.store.extraction import check_token_choice, run_extraction
+from hookscope.text.prompts import zip_prompts
+
+
+@public
+def gradients(
+    model: Model,
+    prompts: Iterable[Any],
+    answers: Iterable[Any],
+    against: Iterable[Any] | None = None,
+    *,
+    tokenizer: Any = None,
+    layers: Layers = None,
+    chat: bool = False,
+    out: str | Path | None = None,
+    sites: SiteNames = ("resid",),
+    tokens: str | int = "last",
+    spans: Iterable[str | tuple[int, int]] | None = None,
+    records: Iterable[Record] | None = None,
+    **options: Unpack[Extracting],
+) -> Activations:
+    """The gradient of each answer's log-probability, less its rival's, at the states that `extract` would give.
+
+        grads = hookscope.gradients(model, ["Paris is in"], [" France"], against=[" Italy"])
+        grads.tensor()  # [rows, layers, hidden]
+
+    `answers` and `against` are as for `score`, and all else as for `extract`. Where tokens are averaged, so are their
+    gradients. One block is differentiated at a time; `manifest["plan"]` says so, or why plain autograd ran instead.
+    """
+    settings = Options(layers=layers, chat=chat, out=out, sites=sites, tokens=tokens, gradients=True, **options)
+    check_token_choice(settings, spans is not None)
+    if answers is None:
+        raise HookscopeError("A gradient is that of an answer's log-probability. Give an answer for each prompt.")
+    with torch.inference_mode(False):  # weights that were loaded under it could not join a graph
+        source = Source(model, tokenizer, settings)
+        require_head(source.outline)
+        rows = zip_prompts(prompts, answers=answers, against=against, spans=spans, records=records)
+        return run_extraction(source, rows, settings, gradient_of="answer" if against is None else "difference")
