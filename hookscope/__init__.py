@@ -13,13 +13,15 @@ if TYPE_CHECKING:
     from hookscope.api.edits import ablate, edit, knock_out, patch, steer
     from hookscope.api.extract import extract
     from hookscope.api.generate import Reply, generate
+    from hookscope.api.gradients import gradients
     from hookscope.api.lens import Lens, logit_lens
     from hookscope.api.score import score
     from hookscope.core.sites import Site
     from hookscope.engine.logprobs import Scores
     from hookscope.explain.attribute import attribute
     from hookscope.explain.result import Attribution
-    from hookscope.explain.trace import Trace, trace
+    from hookscope.explain.trace import trace
+    from hookscope.explain.traced import Trace
     from hookscope.report.run_study import run_study
     from hookscope.store.activations import Activations, load
     from hookscope.study.studies import Comparison, Study, load_study
@@ -45,6 +47,7 @@ __all__ = [
     "edit",
     "extract",
     "generate",
+    "gradients",
     "knock_out",
     "load",
     "load_probe",
@@ -69,9 +72,11 @@ _MODULES = {
     "engine.logprobs": ["Scores"],
     "explain.attribute": ["attribute"],
     "explain.result": ["Attribution"],
-    "explain.trace": ["Trace", "trace"],
+    "explain.trace": ["trace"],
+    "explain.traced": ["Trace"],
     "api.extract": ["extract"],
     "api.generate": ["Reply", "generate"],
+    "api.gradients": ["gradients"],
     "api.edits": ["ablate", "edit", "knock_out", "patch", "steer"],
     "api.lens": ["Lens", "logit_lens"],
     "store.activations": ["Activations", "load"],

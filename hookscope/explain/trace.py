@@ -1,82 +1,32 @@
-"""`trace`: patch one state at a time from one prompt into another, and see what the answer gains."""
+"""`trace`: patch one thing at a time from one prompt into another, and see what the answer gains."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Unpack
+from numbers import Integral
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 
-from hookscope.core.errors import HookscopeError
+from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers
 from hookscope.core.options import Options, Running
-from hookscope.core.positions import Range, Span, Tokens, is_pair
-from hookscope.core.progress import bar
+from hookscope.core.positions import Span, Tokens, is_pair
 from hookscope.core.rows import Row
-from hookscope.core.sites import BRANCHES
+from hookscope.core.sites import BRANCHES, OF_UNITS, RESID
 from hookscope.engine.engine import Engine
-from hookscope.engine.logprobs import score_rows
-from hookscope.hooks.edits import StateEdit
+from hookscope.explain.patching import Pair, Patching
+from hookscope.explain.traced import Trace, largest, mean_over_pairs
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.sites import Sites
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, Source
-from hookscope.text.encoding import Encoder
+from hookscope.text.encoding import Encoder, require_one_prompt
 from hookscope.text.prompts import Prompt
-from hookscope.text.texts import common_start, token_labels
 
-if TYPE_CHECKING:
-    import pandas as pd
-    from matplotlib.figure import Figure
-
-
-@dataclass(repr=False, eq=False)
-class Trace:
-    """What `trace` gives. `logprob`, [layers, tokens], is the answer's after the target with that one state patched."""
-
-    logprob: np.ndarray
-    layers: list[int]
-    positions: list[int]  # of the patched tokens in the target
-    tokens: list[str]  # the same as text
-    source_logprob: float  # of the answer after each prompt as it is
-    target_logprob: float
-    site: str
-    plan: str = ""  # that ran, as in `Scores`
-
-    @property
-    def restored(self) -> np.ndarray:
-        """[layers, tokens]: 0 is the target's log-probability and 1 the source's."""
-        return (self.logprob - self.target_logprob) / ((self.source_logprob - self.target_logprob) or np.nan)
-
-    def __repr__(self) -> str:
-        layer, token = np.unravel_index(np.abs(self.logprob - self.target_logprob).argmax(), self.logprob.shape)
-        return (
-            f"<Trace of {self.site}: {len(self.layers)} layers × {len(self.tokens)} tokens; source "
-            f"{self.source_logprob:.2f}, target {self.target_logprob:.2f}, at most {self.logprob[layer, token]:.2f} "
-            f"with {self.tokens[token]!r} patched at layer {self.layers[layer]}>"
-        )
-
-    def frame(self) -> "pd.DataFrame":
-        """A row for each layer and token: layer, position, token, logprob, restored."""
-        import pandas as pd
-
-        cells = [(layer, *token) for layer in self.layers for token in zip(self.positions, self.tokens)]
-        table = pd.DataFrame(cells, columns=["layer", "position", "token"])
-        return table.assign(logprob=self.logprob.ravel(), restored=self.restored.ravel())
-
-    def plot(self) -> "Figure":
-        """A heat map of tokens by layers."""
-        from hookscope.analysis.plots import heat_map, literal, new_axes
-
-        axes = new_axes(7, min(12, 1.6 + 0.2 * len(self.tokens)))
-        heat_map(axes, (self.logprob - self.target_logprob).T, "Nats that the answer gains")
-        rows, columns = range(0, len(self.tokens), len(self.tokens) // 60 + 1), range(len(self.layers))
-        axes.set_yticks(rows, [literal(repr(self.tokens[n]), 24) for n in rows], size=8)
-        axes.set_xticks(shown := columns[:: len(columns) // 12 + 1], [self.layers[n] for n in shown])
-        axes.set_xlabel(f"Layer at which {self.site} is patched")
-        return axes.figure
+_SITES, _METHODS = (RESID, *BRANCHES, *OF_UNITS), ("patch", "gradient", "auto")
+_PATCHED_FIRST, _MEASURED_TOP = 16, 10  # cells, by `auto`
 
 
 @public
@@ -88,54 +38,123 @@ def trace(
     tokens: str = "all",
     site: str = "resid",
     *,
-    spans: Span | Sequence[Span] | None = None,
+    against: Any = None,
+    method: str = "patch",
+    spans: Span | Sequence[Any] | None = None,
     layers: Layers = None,
     tokenizer: Any = None,
     chat: bool = False,
     **options: Unpack[Running],
 ) -> Trace:
-    """Activation patching: the answer's log-probability after `target`, with one state at a time from `source`.
+    """Activation patching: how the answer's log-probability after `target` changes with one thing from `source`.
 
-        traced = hookscope.trace(model, "Paris is in", "Madrid is in", " France")
-        traced.logprob, traced.plot()
+        traced = hookscope.trace(model, sources, targets, answers, against=rivals, site="heads")
+        traced.top(10), traced.plot()
 
-    `tokens` is "all", for prompts of equal length; "last" or "last:N"; or "span" or "span-last", with `spans`: one
-    for both prompts, or the source's and the target's. `site` is "resid", or "attn" or "mlp", which start at layer 1.
-    `model`, the prompts and the `options` that apply are as for `extract`.
+    `source`, `target`, `answer` and `against` are one pair's, or lists with an entry for each pair. With rivals, the
+    metric is the answer's log-probability less the rival's.
+
+    `site` is "resid", "attn" or "mlp", patched a token at a time; or "heads" or "neurons", patched a unit at a time at
+    all of `tokens`. `tokens` is "all", where a pair's prompts are of equal length; "last" or "last:N"; or "span" or
+    "span-last", with `spans`: for each pair, one for both prompts, or the source's and the target's.
+
+    `method` is "patch" (exact), "gradient" (to first order, from one backward pass), or "auto", which then patches the
+    largest estimates. `model`, the prompts and the `options` that apply are as for `extract`.
     """
     choice = Tokens.parse(tokens, ("all", "last", "span", "span-last"))
     choice.check_spans(spans is not None)
-    if site not in ("resid", *BRANCHES):
-        raise HookscopeError(f"trace patches the site 'resid', 'attn' or 'mlp', not {site!r}.")
+    for name, given, choices in ("site", site, _SITES), ("method", method, _METHODS):
+        if given not in choices:
+            raise HookscopeError(f"For trace, {name} is one of {listing(choices)}, not {given!r}.")
     settings = Options(chat=chat, tokens=choice.name, **options)
-    opened = Source(model, tokenizer, settings)
-    require_head(opened.outline)
-    Sites(opened.outline, site, layers)
-    if active_interventions(opened.outline):
-        raise HookscopeError("trace makes edits of its own. Call it outside steer, patch and knock_out.")
-    prompts = zip((source, target), ("The source", "The target"), _two_spans(spans))
-    answer = "" if answer is None else answer
-    donor, row = Encoder(opened, settings).rows(Prompt(text, place, {}, span, answer) for text, place, span in prompts)
-    taken, patched = _paired_tokens(choice, donor, row)
+    with torch.inference_mode(False):  # weights that were loaded under it could not join a graph
+        opened = Source(model, tokenizer, settings)
+        require_head(opened.outline)
+        Sites(opened.outline, site, layers)
+        if active_interventions(opened.outline):
+            raise HookscopeError("trace makes edits of its own. Call it outside steer, patch and the like.")
+        prompts = _prompts(source, target, answer, against, spans)
+        rows = Encoder(opened, settings).rows(prompts)
+        pairs = [_pair(choice, rows[n], rows[n + 1], prompts[n].place) for n in range(0, len(rows), 2)]
 
-    with Engine.on(opened.stack, settings.plan, settings.chunk_tokens, frugal=False) as engine:
-        sites = Sites(opened.stack, site, layers)
-        states = engine.states([replace(donor, wanted=taken)], sites)
-        # Before the prompts first differ, their states are the same and a patch changes nothing.
-        unchanged = common_start(donor.ids, row.ids) if taken == patched else 0
-        cells, edits = _edits(states, patched, unchanged, row, opened.stack.depth)
-        rows = [row.variant(n) for n in range(len(cells) + 1)] + [donor.variant(len(cells) + 1)]
-        with bar(settings.progress, "Patching", sum(len(one.ids) for one in rows), "tokens") as advance:
-            *found, plain, donors = score_rows(engine, rows, edits, advance).logprob.tolist()
-    held = [layer for _, layer in sites.keys]
-    logprob = np.full((len(held), patched[1] - patched[0]), plain)
-    for (layer, position), value in zip(cells, found):
-        logprob[held.index(layer), position - patched[0]] = value
-    ids = row.ids[slice(*patched)].tolist()
+        with Engine.on(opened.stack, settings.plan, settings.chunk_tokens, frugal=False) as engine:
+            sites = Sites(opened.stack, site, layers)
+            patching = Patching(engine, sites, pairs, settings.progress)
+            _fill(patching, method, settings.chunk_tokens)
+
+    held, by_pair, measured = [layer for _, layer in sites.keys], patching.effects, patching.measured
+    if site in OF_UNITS and layers is None:  # a row for each block, whether it has the site or not
+        rows_held, held = np.subtract(held, 1), list(range(1, opened.stack.depth + 1))
+        by_pair = np.full((len(pairs), len(held), by_pair.shape[2]), np.nan)
+        measured = np.zeros(by_pair.shape[1:], bool)
+        by_pair[:, rows_held], measured[rows_held] = patching.effects, patching.measured
+    longest = max(pairs, key=len)
+    ids = longest.target.ids[slice(*longest.patched)].tolist()
     texts = list(map(str, ids))
     with suppress(HookscopeError):  # ids need no tokenizer
-        texts = token_labels(opened.tokenizer, ids)
-    return Trace(logprob, held, list(range(*patched)), texts, donors, plain, site, engine.plan)
+        texts = [opened.tokenizer.decode([token]) for token in ids]
+    logprob = mean_over_pairs(by_pair + patching.after_targets[:, None, None])
+    ends = float(patching.after_sources.mean()), float(patching.after_targets.mean())
+    return Trace(logprob, held, list(range(*longest.patched)), texts, *ends, site, by_pair, measured, engine.plan)
+
+
+def _fill(patching: Patching, method: str, chunk_tokens: int | None) -> None:
+    """`auto` goes on until the largest effects are all measured ones."""
+    if method == "patch":
+        patching.measure(np.isfinite(patching.effects).any(0))
+        return
+    patching.estimate(chunk_tokens)
+    count = _PATCHED_FIRST
+    while method == "auto":
+        cells = np.zeros_like(patching.measured)
+        cells[largest(mean_over_pairs(patching.effects), count)] = True
+        if patching.measured[cells].all():
+            break
+        patching.measure(cells & ~patching.measured)
+        count = _MEASURED_TOP
+
+
+def _prompts(source: Any, target: Any, answer: Any, against: Any, spans: Any) -> list[Prompt]:
+    """Each pair's source and target, in turn."""
+    source, target, answer, against = map(_plain, (source, target, answer, against))
+    if _is_one_prompt(source) != _is_one_prompt(target):
+        raise HookscopeError("Give one source and one target, or a list of each.")
+    if _is_one_prompt(source):
+        entries, places = [(source, target, answer, against, spans)], ["The"]
+    else:
+        columns = {"sources": source, "targets": target, "answers": answer, "rivals": against, "spans": spans}
+        for name, values in columns.items():
+            if values is None or isinstance(values, str) or (name == "spans" and is_pair(values)):
+                columns[name] = [values] * len(source)  # serves every pair
+            elif not isinstance(values, Sequence) or len(values) != len(source):
+                raise HookscopeError(f"There are {len(source)} sources. Give as many {name}, not {values!r:.60}.")
+        entries, places = list(zip(*columns.values())), [f"Pair {n}'s" for n in range(len(source))]
+        if against is not None and not isinstance(against, str) and any(one is None for one in against):
+            raise HookscopeError("Give a rival for every pair, or for none.")
+    return [
+        Prompt(text, f"{place} {side}", {}, span, "" if own is None else _as_answer(own), rival=_as_answer(rival))
+        for (*texts, own, rival, both_spans), place in zip(entries, places)
+        for text, side, span in zip(texts, ("source", "target"), _two_spans(both_spans))
+    ]
+
+
+def _plain(values: Any) -> Any:
+    """A list from an array, a column of a table or an iterator."""
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        return values
+    return values.tolist() if hasattr(values, "tolist") else list(values)
+
+
+def _is_one_prompt(value: Any) -> bool:
+    """As against a list of them: a text, a conversation or token ids."""
+    if not isinstance(value, list) or not value:
+        return True
+    first = value[0]
+    return isinstance(first, Integral) or (isinstance(first, Mapping) and not first.keys().isdisjoint({"role", "from"}))
+
+
+def _as_answer(answer: Any) -> Any:
+    return [answer] if isinstance(answer, Integral) else answer
 
 
 def _two_spans(spans: Any) -> Sequence[Any]:
@@ -143,42 +162,21 @@ def _two_spans(spans: Any) -> Sequence[Any]:
         return [spans, spans]
     if not isinstance(spans, Sequence) or len(spans) != 2:
         raise HookscopeError(
-            f"spans= is one span for both prompts, or the source's and the target's, not {spans!r:.60}."
+            f"A pair has one span for both prompts, or the source's and the target's, not {spans!r:.60}."
         )
     return spans
 
 
-def _paired_tokens(choice: Tokens, donor: Row, row: Row) -> tuple[Range, Range]:
-    taken, patched = (choice.range_in_prompt(one.prompt_length, one.span) for one in (donor, row))
+def _pair(choice: Tokens, source: Row, target: Row, place: str) -> Pair:
+    require_one_prompt(source, place)
+    require_one_prompt(target, place)
+    taken, patched = (choice.range_in_prompt(one.prompt_length, one.span) for one in (source, target))
     counts = [stop - start for start, stop in (taken, patched)]
     if counts[0] != counts[1] or min(counts) < 1:
         what = "prompts" if choice.name == "all" else "spans" if choice.needs_span else "choices"
         raise HookscopeError(
-            f"tokens={choice.name!r} pairs the tokens in order, so it needs {what} of equal length, but the source "
-            f"has {counts[0]} tokens and the target {counts[1]}. Use tokens='last', or 'span-last' with spans=."
+            f"tokens={choice.name!r} pairs the tokens in order, so it needs {what} of equal length, but "
+            f"{place.lower()} has {counts[0]} tokens and the target {counts[1]}. Use "
+            "tokens='last', or 'span-last' with spans=."
         )
-    return taken, patched
-
-
-def _edits(
-    states: dict[tuple[str, int], torch.Tensor], patched: Range, unchanged: int, row: Row, depth: int
-) -> tuple[list[tuple[int, int]], list[StateEdit]]:
-    """The layer and position of each patch that can change the answer, and an edit for each layer's patches."""
-    cells, edits = list[tuple[int, int]](), []
-    for (site, layer), values in states.items():
-        # After the last block's attention, no token reads an earlier one.
-        first = max(patched[0], unchanged, row.prompt_length - 1 if layer == depth else 0)
-        if positions := range(first, patched[1]):
-            edit = StateEdit(
-                layer=layer,
-                site=site,
-                operation="replace",
-                values=values[first - patched[0] :],
-                tokens=Tokens("span"),
-                spans=[(position, position + 1) for position in positions],
-                per_row=True,
-                rows=range(len(cells), len(cells) + len(positions)),
-            )
-            edits.append(edit)
-            cells += [(layer, position) for position in positions]
-    return cells, edits
+    return Pair(source, target, taken, patched)
