@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -102,6 +103,7 @@ class Gradients:
             path, count = np.arange(len(own.ids)), len(own.answer)
             step = Step.over_batch(np.ones((1, len(path)), bool), 0, [Placement(own, path)], job.interventions)
             step.edits = [*step.edits, *zeros.edits]
+            more: dict[str, Any] = {"logits_to_keep": count} if trim else {}
             self._engine.reset_rope()
             with model.taps.during(step), torch.no_grad():  # until the first zeros
                 logits = logits_in(
