@@ -6,7 +6,19 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
-from support import EXACT, blocks_of, chat_ids, read_csv, tiny, worst, write_lines
+from support import (
+    EXACT,
+    blocks_of,
+    changed,
+    chat_ids,
+    greedy_by_hand,
+    logprobs_of,
+    read_csv,
+    states_of,
+    tiny,
+    worst,
+    write_lines,
+)
 
 import hookscope
 
@@ -22,7 +34,7 @@ def recipe(monkeypatch, tmp_path, capsys):
         monkeypatch.setattr(sys, "argv", [name, *map(str, words)])
         found = runpy.run_path(str(Path(__file__).parents[1] / "recipes" / f"{name}.py"))
         plt.close("all")
-        assert name == "steering" or Path(found["args"].out).stat().st_size > 5000
+        assert "out" not in found["args"] or Path(found["args"].out).stat().st_size > 5000
         return found, [line.split() for line in capsys.readouterr().out.splitlines()]
 
     return run
@@ -105,3 +117,29 @@ def test_heads(recipe, saved, tokenizer, tmp_path):
     shares = weights[:, :, -1, start : start + len(found["sources"][0])].sum(-1)
     assert found["shares"] == pytest.approx(shares.numpy(), abs=EXACT)
     assert [int(lines[1][0]) - 1, int(lines[1][1])] == list(divmod(int(shares.argmax()), 4))
+
+
+@pytest.mark.parametrize(("shift", "verdict"), [(0, "transfers to"), (1, "does NOT")])
+def test_monitor(recipe, saved, tokenizer, model, tmp_path, shift, verdict):
+    for name, start, wrong in ("fit", 0, 0), ("test", 50, shift):
+        texts = [f"{start + n} {'?!'[n % 2]}" for n in range(20)]
+        hookscope.extract(saved, texts, records=[{"loud": (n + wrong) % 2} for n in range(20)], out=tmp_path / name)
+    found, lines = recipe("monitor", "fit", "test", "Hi!", "--label", "loud", "--stop-at", 0.5)
+    assert " ".join(lines[3][2:4]) == verdict and float(lines[2][0]) == 1 - shift
+    assert found["reply"].ids == greedy_by_hand(model, tokenizer.encode("Hi!"), 1)
+    expected = found["probe"].probabilities(states_of(model, tokenizer.encode("Hi!"))[-1, found["probe"].layer])[1]
+    assert float(lines[-2][0]) == pytest.approx(expected, abs=0.01)
+
+
+def test_autoencoder(recipe, saved, tokenizer, model, tmp_path):
+    acts = hookscope.extract(saved, TEXTS, tokens="all", out=tmp_path / "run")
+    words = "--layer", 2, "--features", 64, "--k", 8, "--batch-size", 16, "--epochs", 40, "--show", 3
+    found, lines = recipe("autoencoder", "run", *words)
+    autoencoder, ids = found["autoencoder"], tokenizer.encode(TEXTS[-1])
+    assert float(lines[0][-1].rstrip("%")) > 70
+    firing = autoencoder.encode(acts.layer(2))[:, 3].index_fill(0, acts.offsets[:-1], 0)
+    assert [float(line[0]) for line in lines[4:9]] == pytest.approx(firing.topk(5).values.tolist(), abs=0.06)
+    assert " ".join(lines[4]).endswith(f"[{tokenizer.decode(acts.token_ids[firing.argmax()])}]'")
+    with changed(blocks_of(model)[1], 1, None, autoencoder):
+        rebuilt = logprobs_of(model, ids[:2], ids[2:]).mean()
+    assert float(lines[-2][-1]) == pytest.approx(logprobs_of(model, ids[:2], ids[2:]).mean() - rebuilt, abs=0.01)
