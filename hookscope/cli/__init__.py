@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             show = warnings.showwarning
             warnings.showwarning = lambda message, category, *where: (  # type: ignore[assignment]
                 print(f"warning: {message}", file=sys.stderr)
-                if category is HookscopeWarning
+                if issubclass(category, HookscopeWarning)
                 else show(message, category, *where)
             )
             getattr(questions if args.command in ("study", "attribute") else commands, args.command)(args)

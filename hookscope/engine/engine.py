@@ -1,5 +1,6 @@
 """The engine: rows and interventions in, states or logits out, by the cheapest plan that is proven on the model."""
 
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,16 +10,17 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
-from hookscope.core.errors import HookscopeError
+from hookscope.core.errors import HookscopeError, HookscopeWarning
 from hookscope.core.layers import Key
 from hookscope.core.overrides import hooked
 from hookscope.core.positions import slot_offsets
 from hookscope.core.rows import Row
 from hookscope.core.sites import FINAL, RESID
-from hookscope.engine.blockwise import Blockwise, Prefill
+from hookscope.engine.blockwise import Blockwise, Prefill, Traits
 from hookscope.engine.job import Advance, HookedModel, Job, Readout, Unsupported, no_progress
 from hookscope.engine.padded import run_padded
-from hookscope.engine.proof import BLOCK_WISE, PADDED, Proof, mismatch, prove, sample_rows
+from hookscope.engine.proof import BLOCK_WISE, COUPLED, PADDED, Proof, mismatch, prove, sample_rows
+from hookscope.engine.spot_checks import Disproved, DisprovedWarning, SpotChecks
 from hookscope.engine.stages import Sizes
 from hookscope.engine.tree import split_by_size
 from hookscope.hooks import readiness
@@ -50,8 +52,9 @@ class Engine:
         self._stream_end = Sites(stack, RESID, [-1])
         self._harness, self._plan, self._sizes = harness, plan, sizes
         self._facts = _facts_about(stack)
+        self._spot_checks: SpotChecks = self._facts.setdefault(SpotChecks, SpotChecks())
         self._plans_run: set[str] = set()
-        self._why_padded = "it was asked for" if plan == PADDED else None
+        self._why_padded = "it was asked for" if plan == PADDED else self.disproof
         edited = {key: name for one in active_interventions(stack) for key, name in one.targets.items()}
         self._edited = Sites.of(stack, {key: name for key, name in edited.items() if name or key[0] == FINAL})
         self._why_padded = self._why_padded or self._against_edits()
@@ -70,6 +73,11 @@ class Engine:
         """That which the rows have taken so far: "block-wise", "padded", or "block-wise and padded"."""
         return " and ".join(sorted(self._plans_run))
 
+    @property
+    def disproof(self) -> str | None:
+        """How the block-wise plan has failed on real work, if it has. From then on the model takes the padded one."""
+        return self._spot_checks.failure
+
     def remembered(self, question: Hashable, find_out: Callable[[], T]) -> T:
         """Found out once, for as long as the model stays as it is."""
         key = self._why_padded, self.edits_after_blocks, question
@@ -83,6 +91,13 @@ class Engine:
         proof = self.remembered(tuple(sites.keys), lambda: prove(self.model, sites, self._why_padded))
         if self._plan == BLOCK_WISE and proof.plan != BLOCK_WISE:
             raise HookscopeError(f"This model cannot take the block-wise plan: {proof.reason}. Use plan auto.")
+        if proof.couples_tokens and not self._facts.get(COUPLED):
+            self._facts[COUPLED] = True
+            message = (
+                f"This model runs one row at a time, which is slow: {COUPLED}, so other rows would change a result by "
+                "some percent. Use 4 bits, a scale for each token, or bitsandbytes' llm_int8_threshold=0."
+            )
+            warnings.warn(message, HookscopeWarning, stacklevel=2)
         return proof
 
     @cached_property
@@ -110,7 +125,11 @@ class Engine:
     ) -> None:
         proof, job = self.proof(readout.sites), Job.of(rows, readout, interventions, advance)
         self.prepare(interventions)
-        self._within_memory(job, lambda: self._run(job, proof))
+        try:
+            self._within_memory(job, lambda: self._run(job, proof))
+        except Disproved:
+            readout.sink.clear()
+            self.run(rows, readout, interventions, advance)
 
     def states(
         self,
@@ -141,7 +160,7 @@ class Engine:
         buffers, kept, traits = Buffers(len(rows)), Prefill(), self.proof(sites).traits
         job = Job.of(rows, Readout(sites, buffers), interventions)
         self.reset_rope()
-        self._within_memory(job, lambda: Blockwise(self.model, traits, job, self._sizes, kept).run())
+        self._within_memory(job, lambda: self._run_tree(job, traits, kept))
         return buffers.drain(), kept
 
     @cached_property
@@ -196,12 +215,30 @@ class Engine:
         job = job.only(np.flatnonzero(np.logical_not(too_long)).tolist())
         if not job.rows:
             return
-        self._plans_run.add(proof.plan)
         if proof.plan != BLOCK_WISE:
             run_padded(self.model, job, self._sizes.chunk if proof.batches else 1)
-            return
-        for group in split_by_size(job.rows, job.forks(), _TREE_TOKENS):
-            Blockwise(self.model, proof.traits, job.only(group), self._sizes).run()
+        else:
+            for group in split_by_size(job.rows, job.forks(), _TREE_TOKENS):
+                self._run_tree(job.only(group), proof.traits)
+        self._plans_run.add(proof.plan)
+
+    def _run_tree(self, job: Job, traits: Traits, prefill: Prefill | None = None) -> None:
+        """After `Disproved`, the same work gets the padded plan."""
+
+        def run(job: Job) -> None:
+            Blockwise(self.model, traits, job, self._sizes, prefill).run()
+
+        try:
+            self._spot_checks.run(self.model, job, run)
+        except Disproved as failure:
+            self._why_padded = self.disproof
+            message = (
+                f"On this device {failure}, so hookscope repeats that work on the padded plan, and keeps to it. "
+                "Earlier results may be wrong too: compute them again with plan='padded'. Please run "
+                "`hookscope check`, and report what it prints."
+            )
+            warnings.warn(message, DisprovedWarning, stacklevel=2)
+            raise
 
     def _within_memory(self, job: Job, run: Callable[[], None]) -> None:
         """Where device memory runs out, halve the chunk and start the job again."""
@@ -249,6 +286,7 @@ class Engine:
 def _facts_about(stack: Stack) -> dict[Hashable, Any]:
     """Where proofs are kept for the model as it is now. Somebody else's code may change unseen, so none outlast it."""
     model = stack.model
+    compat.decompress(model)
     if compat.foreign_hooks(model) or compat.patched_forwards(model):
         return {}
     device = input_device(stack)

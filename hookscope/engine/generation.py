@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
@@ -16,11 +17,12 @@ from hookscope.engine.decoders import CacheDecoder, Decoder, RerunDecoder, TreeD
 from hookscope.engine.engine import Engine
 from hookscope.engine.job import Advance, forks_of, no_progress
 from hookscope.engine.logprobs import not_finite
-from hookscope.engine.proof import BLOCK_WISE, PADDED, attempt, mismatch, sample_rows
+from hookscope.engine.proof import BLOCK_WISE, COARSE, PADDED, attempt, mismatch, sample_rows
+from hookscope.engine.spot_checks import Disproved
 from hookscope.engine.tree import split_by_size
 from hookscope.engine.watched import Watched
 from hookscope.hooks.interventions import Intervention
-from hookscope.model import compat
+from hookscope.model import compat, quantisers
 from hookscope.model.calls import logits_in, run_model
 from hookscope.model.head import no_head
 
@@ -120,13 +122,17 @@ def _batches(
     no_tree = watched.sites and engine.proof(engine.with_last_layer(watched.sites)).plan != BLOCK_WISE
     for alone in (False, True):
         places = [n for n in range(len(rows)) if outgrow[n] == alone]
-        if places:
+        while places:  # a second time if the block-wise plan is disproved on the way
             ways = [Way.CACHE_ALONE] if alone else [*([] if no_tree else [Way.TREE]), Way.CACHE, Way.CACHE_ALONE]
             way = next((way for way in ways if engine.remembered(way, partial(_works, engine, way))), Way.RERUN)
             room = max(limits[n] for n in places)
-            for batch, decoder in _batches_of(way, engine, [rows[n] for n in places], room, interventions, watched):
-                yield way, ([places[n] for n in batch], decoder)
-                del decoder
+            left = set(places)
+            with suppress(Disproved):
+                for batch, decoder in _batches_of(way, engine, [rows[n] for n in places], room, interventions, watched):
+                    left -= {places[n] for n in batch}
+                    yield way, ([places[n] for n in batch], decoder)
+                    del decoder
+            places = sorted(left)
 
 
 def _batches_of(
@@ -169,6 +175,7 @@ def _works(engine: Engine, way: Way) -> bool:
         return False
     rows, key = sample_rows(model, spare=2), ("logits", model.stack.depth)
     added = rows[0].ids[:2]
+    allowed = COARSE if way is Way.CACHE_ALONE and quantisers.has_quantised_blocks(model.stack) else None
     if model.spec.recurrent:  # some caches go wrong after a prompt that is shorter than their convolution
         rows.append(Row.of(len(rows), added[:1]))
     plain = [logits_in(run_model(model.stack, np.append(row.ids, added)[None])) for row in rows]
@@ -183,7 +190,7 @@ def _works(engine: Engine, way: Way) -> bool:
             for step, kept in enumerate([list(range(len(live))), [len(live) - 1]]):
                 found.append(decoder.advance(kept, np.repeat(added[step], len(kept))))
                 expected += [plain[live[n]][0, step - 2] for n in kept]  # type: ignore[index]
-        wrong = mismatch(model, {key: torch.cat(found)}, {key: torch.stack(expected)})
+        wrong = mismatch(model, {key: torch.cat(found)}, {key: torch.stack(expected)}, allowed)
         if wrong and way is Way.TREE:  # although the prefill is proven
             message = f"hookscope's fast decoder is not used for this model, since {wrong}. A slower one is."
             warnings.warn(f"{message} The results are right. Please report this.", HookscopeWarning, stacklevel=2)

@@ -3,7 +3,7 @@
 import copy
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -16,24 +16,32 @@ from torch import Tensor, nn
 from hookscope.core.errors import HookscopeError, HookscopeWarning, first_line
 from hookscope.core.layers import Key
 from hookscope.core.overrides import hooked
+from hookscope.core.positions import slot_offsets
 from hookscope.core.rows import Row
 from hookscope.core.sites import RESID
 from hookscope.engine.blockwise import Blockwise, NotOnce, Traits
 from hookscope.engine.job import HookedModel, Job, Readout, Unsupported
 from hookscope.engine.padded import run_padded
 from hookscope.engine.stages import Sizes
+from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers
-from hookscope.model import compat, identity
+from hookscope.model import compat, identity, quantisers
+from hookscope.model.blocks import stream_in, with_stream_in
 from hookscope.model.calls import input_device
 
 BLOCK_WISE, PADDED = "block-wise", "padded"
 # In float32 the proof bounds the worst vector's error. In half precision batching alone moves single vectors
 # by some percent, so there it bounds the mean.
-_EXACT = 1e-4
+EXACT = 1e-4
 _LOOSE = {torch.bfloat16: 0.05, torch.float16: 0.01}
+# Where rounding tips a choice, of an expert or of one of few quantised values, the model is this far from itself.
+COARSE = 0.25
+_TIMES_A_NUDGE = 5
 # With `sample_rows`: two chunks, a branch inside a tile, and segments of one token and of several.
 SMALL = Sizes(chunk=11, narrow=11, tile=11)
+
+COUPLED = "its quantised layers choose their outliers or scales over all the tokens of a call"
 
 States = dict[Key, Tensor]
 
@@ -47,6 +55,7 @@ class Proof:
     dtype: torch.dtype
     batches: bool = True  # whether padded batches equal single rows
     hooks_itself: bool = False  # whether the model's forward installs hooks, which may depend on the whole prompt
+    couples_tokens: bool = False
 
 
 def prove(model: HookedModel, sites: Sites, why_padded: str | None = None) -> Proof:
@@ -73,7 +82,7 @@ def prove(model: HookedModel, sites: Sites, why_padded: str | None = None) -> Pr
         widths = {key: states[key].shape[1] for key in sites.keys if key in states}  # some blocks have no attention
         if sites.attention_layers and len(widths) == len(sites.hooked):
             raise HookscopeError("No block at the chosen layers has attention, so the site 'attention' has no value.")
-        return Proof(plan, reason, traits, widths, dtype, hooks_itself=hooks_itself, **more)
+        return Proof(plan, reason, traits, widths, dtype, hooks_itself=hooks_itself, couples_tokens=coupled, **more)
 
     def block_wise(job: Job) -> None:
         nonlocal traits
@@ -86,13 +95,14 @@ def prove(model: HookedModel, sites: Sites, why_padded: str | None = None) -> Pr
         except HookscopeError as error:  # which the plain forward did not meet
             raise Unsupported("a site's module does not run once on each chunk of a tree") from error
 
-    reason = why_padded or _obstacle(model, sites, hooks_itself) or objection(block_wise)
+    coupled = quantisers.couples_tokens(model.stack)
+    reason = COUPLED if coupled else why_padded or _obstacle(model, sites, hooks_itself) or objection(block_wise)
     if reason is None:
         return proof(BLOCK_WISE, "it matched the plain forward on a test input")
-    against_batches = objection(lambda job: run_padded(model, job, 1000))
+    against_batches = objection(lambda job: run_padded(model, job, 1 if coupled else 1000))
     if against_batches and sites.attention_layers:
         raise HookscopeError(f"This model has no site 'attention': {against_batches}.")
-    if against_batches or hooks_itself:
+    if against_batches or hooks_itself or coupled:
         return proof(PADDED, f"{reason}; one row at a time, since batching changes it", batches=False)
     return proof(PADDED, reason)
 
@@ -119,25 +129,81 @@ def attempt(compare: Callable[[], str | None]) -> str | None:
 
 def tolerance(model: HookedModel) -> float:
     """The relative error that rounding explains."""
+    return max([EXACT, *(_LOOSE.get(dtype, 0) for dtype in _dtypes(model))])
+
+
+def _dtypes(model: HookedModel) -> set[torch.dtype]:
+    """The floats that the blocks compute in."""
     device = input_device(model.stack)
-    dtypes = {weight.dtype for weight in model.stack.blocks[0].parameters()}
+    dtypes = {weight.dtype for weight in model.stack.blocks[0].parameters() if weight.is_floating_point()}
     if autocast := identity.autocast_dtype(device):
         dtypes.add(getattr(torch, autocast))
     if compat.rounds_float32_products(device):
         dtypes.add(torch.float16)  # which has as many digits as TF32
-    return max([_EXACT, *(_LOOSE.get(dtype, 0) for dtype in dtypes)])
+    return dtypes
 
 
-def mismatch(model: HookedModel, found: Mapping[Key, Tensor], expected: Mapping[Key, Tensor]) -> str | None:
-    allowed = tolerance(model)
+def mismatch(
+    model: HookedModel, found: Mapping[Key, Tensor], expected: Mapping[Key, Tensor], allowed: float | None = None
+) -> str | None:
+    allowed = allowed or tolerance(model)
     for key, wanted in expected.items():
-        given, wanted = found[key].cpu().double(), wanted.cpu().double()
-        errors = ((given - wanted).norm(dim=1) / wanted.norm(dim=1)).nan_to_num(torch.inf)
-        errors = errors.where(wanted.isfinite().all(1) & (given != wanted).any(1), 0)
-        error = float(errors.max() if allowed == _EXACT else errors.mean())
+        errors = _errors(found[key], wanted)
+        error = float(errors.max() if allowed == EXACT else errors.mean())
         if error > allowed:
             return f"a test input differed from the plain forward by {error:.1e} at {key[0]}.{key[1]}"
     return None
+
+
+@dataclass(frozen=True)
+class Distance:
+    """Of the worst vector from the plain forward's, relative to its length."""
+
+    error: float
+    allowed: float
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.error > self.allowed
+
+
+def distance(model: HookedModel, found: Mapping[Any, Tensor], plain: Callable[[], Mapping[Any, Tensor]]) -> Distance:
+    """For real work, on which some models make much of a rounding error.
+
+    So before a result is called wrong, `plain` runs again with the last bit of the embeddings changed. An error may be
+    some times as large as what that does.
+    """
+
+    def worst(given: Mapping[Any, Tensor]) -> float:
+        return max(float(_errors(given[key], wanted).max()) for key, wanted in expected.items())
+
+    def nudge(_block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        state = stream_in(args, kwargs)
+        step = max(torch.finfo(dtype).eps for dtype in (state.dtype, *_dtypes(model)) if dtype.itemsize > 1)
+        signs = torch.arange(state.shape[-1], device=state.device) % 2 * 2 - 1
+        return with_stream_in(args, kwargs, state + state * signs * step)
+
+    expected, allowed = plain(), tolerance(model)
+    if allowed > EXACT and any("expert" in name for block in model.stack.blocks for name, _ in block.named_modules()):
+        allowed = COARSE
+    if (error := worst(found)) > allowed:
+        with hooked(model.stack.blocks[0].register_forward_pre_hook(nudge, with_kwargs=True)):
+            allowed = max(allowed, min(_TIMES_A_NUDGE * worst(plain()), 1))
+    return Distance(error, allowed)
+
+
+def _errors(found: Tensor, expected: Tensor) -> Tensor:
+    """For each vector. Where the plain forward itself is not finite, anything will do."""
+    found, expected = found.cpu().double(), expected.cpu().double()
+    errors = ((found - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num(torch.inf, torch.inf)
+    return errors.where(expected.isfinite().all(1) & (found != expected).any(1), 0)
+
+
+def plain_states(
+    model: HookedModel, rows: list[Row], sites: Sites, interventions: Sequence[Intervention] = (), pooled: bool = False
+) -> States:
+    """Of each row alone, by the model's own forward."""
+    return _states(rows, sites, lambda job: run_padded(model, job, 1), interventions, pooled)
 
 
 def sample_rows(model: HookedModel, spare: int = 0) -> list[Row]:
@@ -150,9 +216,15 @@ def sample_rows(model: HookedModel, spare: int = 0) -> list[Row]:
     return [replace(Row.of(n, prompt[:longest]), span=(0, 1)) for n, prompt in enumerate(prompts)]
 
 
-def _states(rows: list[Row], sites: Sites, run: Callable[[Job], None]) -> States:
-    buffers = Buffers(sum(stop - start for start, stop in (row.wanted for row in rows)))
-    run(Job.of(rows, Readout(sites, buffers)))
+def _states(
+    rows: list[Row],
+    sites: Sites,
+    run: Callable[[Job], None],
+    interventions: Sequence[Intervention] = (),
+    pooled: bool = False,
+) -> States:
+    buffers = Buffers(int(slot_offsets([row.wanted for row in rows], pooled)[-1]))
+    run(Job.of(rows, Readout(sites, buffers, pooled), interventions))
     return buffers.drain()
 
 
@@ -184,7 +256,7 @@ def _run_alone(model: HookedModel, rows: list[Row], sites: Sites) -> tuple[State
             hooks.enter_context(hooked(block.register_forward_pre_hook(note_arguments, with_kwargs=True)))
             hooks.enter_context(hooked(block.register_forward_hook(note_return, prepend=True)))
         try:
-            alone = _states(rows, sites, lambda job: run_padded(model, job, 1))
+            alone = plain_states(model, rows, sites)
         except (TypeError, ValueError, AttributeError) as error:
             raise HookscopeError(
                 f"{type(stack.model).__name__} does not run on token ids alone ({first_line(error)}). "

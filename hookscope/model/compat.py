@@ -151,6 +151,15 @@ def attention_replaced(config: Any, name: str | None) -> AbstractContextManager[
     return replaced(config, "_attn_implementation_internal", name)
 
 
+def attention_with_masks(config: Any, modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
+    """In place of flash or flex attention, one that takes a mask with an entry for each pair of tokens."""
+    if attention_implementation(config) in (None, "sdpa", "eager"):
+        return nullcontext()
+    has_sdpa = all(getattr(module, "_supports_sdpa", True) for module in modules)
+    caps = getattr(config, "attn_logit_softcapping", None)
+    return attention_replaced(config, "sdpa" if has_sdpa and not caps else "eager")
+
+
 def index_mask(config: Any, states: Tensor, cache: Any, layer: int) -> Tensor:
     """What indexed attention takes in a mask's place, for `states` that follow those in the cache."""
     from transformers.masking_utils import create_compression_mask
@@ -280,7 +289,8 @@ def decompress(model: nn.Module) -> None:
     for module in model.modules():
         handle = vars(module).get("ct_decompress_hook")
         if handle is not None and handle.id in module._forward_pre_hooks:
-            module._forward_pre_hooks[handle.id](module, ())
+            with torch.no_grad():
+                module._forward_pre_hooks[handle.id](module, ())
 
 
 # numba

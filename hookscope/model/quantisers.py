@@ -29,8 +29,7 @@ def has_quantised_blocks(stack: Stack) -> bool:
 
 def settle(stack: Stack) -> None:
     """Some quantisers repack their weights when they first run. Have that done before the weights are hashed."""
-    with torch.no_grad():
-        compat.decompress(stack.model)
+    compat.decompress(stack.model)
     for layer in _quantised_layers(stack):
         if any(type(weight) is not nn.Parameter for weight in layer.parameters()):
             _output(layer, _trial_input(stack, layer)[:, :1])

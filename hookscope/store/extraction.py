@@ -158,7 +158,7 @@ class _Extraction:
                 records = [row.record for row in part]
                 tensors = self._buffered(part, advance)
                 parts.append(MemoryPart(tensors, records, self._offsets(part), self._ids(part), ids_digest(part)))
-        return Activations(self._manifest, parts)
+        return Activations(self._with_plan_taken(self._manifest), parts)
 
     def on_disk(self, writer: RunWriter) -> None:
         team = writer.team
@@ -175,8 +175,14 @@ class _Extraction:
                     self._write(writer, number, window, lambda tokens: advance(tokens * team.size))
         team.wait()
         if team.leads:
+            writer.manifest = self._with_plan_taken(writer.manifest)
             writer.finish(number + 1)
         team.wait()
+
+    def _with_plan_taken(self, manifest: Manifest) -> Manifest:
+        if not (self._engine.disproof and self._engine.plan):
+            return manifest
+        return {**manifest, "plan": manifest["plan"] | {"name": self._engine.plan, "reason": self._engine.disproof}}
 
     def _windows(self) -> Iterator[list[list[Row]]]:
         return windows(self._rows, self._options.shard_rows, vector_bytes(self._manifest), self._tokens.pooled)

@@ -71,6 +71,34 @@ def test_the_same_call_twice_is_the_same_run(name, base, tmp_path):
     assert worst(first.tensor(), alone(model, branching())) < 0.05
 
 
+def one_scale_for_a_call(base):
+    """Needs no package."""
+
+    class Int8(torch.nn.Linear):
+        def forward(self, states):
+            step = states.abs().max() / 127
+            return (states / step).round() @ self.weight.to(states).T * step / 200
+
+    model = loaded(base, None)
+    for block in model.model.layers:
+        block.mlp.up_proj.__class__ = Int8
+        block.mlp.up_proj.weight = torch.nn.Parameter((200 * block.mlp.up_proj.weight).clamp(-127, 127).char(), False)
+    return model
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float16, None], ids=["8-bit bfloat16", "8-bit float16", "scale"]
+)
+def test_layers_that_couple_tokens_get_one_row_at_a_time_and_keep_the_cache(base, dtype):
+    model = bitsandbytes(base, dtype, load_in_8bit=True) if dtype else one_scale_for_a_call(base)
+    with pytest.warns(hookscope.HookscopeWarning, match="one row at a time.*over all the tokens of a call"):
+        acts = hookscope.extract(model, branching())
+    assert acts.manifest["plan"]["name"] == "padded" and torch.equal(acts.tensor(), alone(model, branching()))
+    for ids, reply in zip(branching(), hookscope.generate(model, branching()[:2], 4)):
+        own = model.generate(torch.tensor([ids]), max_new_tokens=4, do_sample=False)[0, len(ids) :].tolist()
+        assert (reply.ids, reply.decoder) == (own, "cache-alone")
+
+
 def test_a_changed_weight_inside_a_tensor_subclass_is_another_run(base, tmp_path):
     model = torchao(base, "Int8WeightOnlyConfig")
     hookscope.extract(model, branching(), layers=[1], out=tmp_path)
