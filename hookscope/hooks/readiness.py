@@ -63,8 +63,6 @@ def _prepare_knock_out(harness: Harness, stack: Stack) -> None:
     refusal = f"{type(stack.model).__name__} cannot honour knock_out"
     if ModelSpec.of(stack).recurrent:
         raise HookscopeError(f"{refusal}: its blocks also mix tokens through a state or a convolution.")
-    if implementation not in (None, "sdpa", "eager"):
-        raise HookscopeError(f"{refusal} with {implementation}. Load it with attn_implementation='sdpa' or 'eager'.")
     harness.taps.prepare_masks()
     if implementation in _obeying.setdefault(stack.model, set()):
         return

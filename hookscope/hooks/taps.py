@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from hookscope.core.sites import ATTN, BRANCHES, FINAL, RESID, Side, Site
 from hookscope.hooks.branches import BranchSearch
 from hookscope.hooks.masks import closed_mask
 from hookscope.hooks.step import Step, first_output, flatten
+from hookscope.model import compat
 from hookscope.model.blocks import Stack, first_argument, stream_in, stream_out, with_stream_in, with_stream_out
 from hookscope.model.calls import Argument
 
@@ -44,9 +45,10 @@ class Taps:
 
     @contextmanager
     def during(self, step: Step) -> Iterator[None]:
-        before, self._step = self._step, step
+        stack, before, self._step = self._stack, self._step, step
         try:
-            yield
+            with compat.attention_with_masks(stack.config, stack.ancestors) if step.knock_outs else nullcontext():
+                yield
         finally:
             self._step, self._search = before, None
 
