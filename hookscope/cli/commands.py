@@ -21,6 +21,7 @@ from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.layers import format_layers
 from hookscope.core.memory import format_bytes, peak_resident
 from hookscope.core.options import Options
+from hookscope.core.progress import bar
 from hookscope.store.team import launched_team
 from hookscope.text.readers import read_prompts
 
@@ -132,6 +133,29 @@ def _tested(found: "hookscope.Probe", test: Path, measure: str) -> Table:
     for layer, *values in shown.itertuples():
         table.add_row(f"{layer}{' *' * (layer == found.layer)}", *(f"{value:.2f}" for value in values))
     return table
+
+
+def check(args: Namespace) -> None:
+    from hookscope.bench.check import described, outcomes
+    from hookscope.bench.trials import TRIALS, Subject
+    from hookscope.model.loading import Source
+
+    source = Source(args.model, None, Options(**chosen_options(args)))
+    subject = Subject(source, {"plan": args.plan, "chunk_tokens": args.chunk_tokens, "blocks": args.blocks})
+    show(described(subject))
+    table, found = Table("Call", "Case", "Result", "Relative error, or why"), []
+    with bar(True, "Checking", len(TRIALS), "trials") as advance:
+        for one in outcomes(subject):
+            found.append(one)
+            result = Text(one.result, "bold red" if one.is_fault else "")
+            table.add_row(one.call, one.case, result, Text(printable(one.detail)))
+            advance(1)
+    Console().print(table)
+    show(("Warning", message) for message in dict.fromkeys(message for one in found for message in one.warnings))
+    if faults := dict.fromkeys(one.call for one in found if one.is_fault):
+        raise HookscopeError(
+            f"Do not trust these calls in this set-up: {', '.join(faults)}. Try --plan padded, and please report this."
+        )
 
 
 def bench(args: Namespace) -> None:

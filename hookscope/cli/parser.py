@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import hookscope
-from hookscope.core.options import DTYPES, MAX_NEW_TOKENS, METHODS, Attributing, Options, Studying
+from hookscope.core.options import DTYPES, MAX_NEW_TOKENS, METHODS, Attributing, Opening, Options, Studying
 from hookscope.study import DEFAULT_MODEL
 from hookscope.text.readers import FORMATS
 
@@ -58,6 +58,10 @@ def build_parser() -> argparse.ArgumentParser:
     add("--layers", help="such as 8-16; the best of these is saved (default: all that the run has)")
     add("--test", metavar="RUN", type=_path, help="a second run with the same column, on which each layer is scored")
     add("--seed", type=int, default=0)
+
+    check = command("check", "try each call on your model and machine, against the model's plain forward")
+    check.add_argument("--model", required=True, help="a name on the Hugging Face hub, a folder or a GGUF file")
+    _add_options(check, Opening.__annotations__)
 
     bench = command("bench", "measure peak memory and time against context length")
     add, either = bench.add_argument, bench.add_mutually_exclusive_group().add_argument

@@ -1,0 +1,73 @@
+"""`hookscope check`: each public call against the plain forward, on the user's own model and machine."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+import transformers
+
+from hookscope.bench.trials import TRIALS, Subject
+from hookscope.core.errors import HookscopeError, HookscopeWarning, first_line
+from hookscope.engine.engine import Engine
+from hookscope.engine.proof import EXACT, Distance, distance
+from hookscope.engine.spot_checks import DisprovedWarning
+from hookscope.hooks.sites import Sites
+from hookscope.model import compat, quantisers
+
+
+@dataclass
+class Outcome:
+    call: str
+    case: str
+    result: str = ""  # exact, within rounding, refused, WRONG or FAILED
+    detail: str = ""
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def is_fault(self) -> bool:
+        return self.result in ("WRONG", "FAILED")
+
+
+def described(subject: Subject) -> list[tuple[str, str]]:
+    """The set-up, as a report of a fault needs it."""
+    stack = subject.stack
+    with Engine.on(stack, subject.options["plan"]) as engine:
+        proof = engine.proof(Sites(stack))
+    devices = {weight.device for weight in stack.model.parameters()}
+    places = [f"{one} ({torch.cuda.get_device_name(one)})" if one.type == "cuda" else str(one) for one in devices]
+    kind = str(proof.dtype).removeprefix("torch.") + (", quantised" if quantisers.has_quantised_blocks(stack) else "")
+    return [
+        ("Model", subject.source.about["name"]),
+        ("Set-up", f"{kind} on {', '.join(sorted(places)).replace('meta', 'disk')}"),
+        ("Attention", compat.attention_implementation(stack.config) or "the model's own"),
+        ("Versions", f"torch {torch.__version__}, transformers {transformers.__version__}"),
+        ("Plan", f"{proof.plan}: {proof.reason}"),
+    ]
+
+
+def outcomes(subject: Subject) -> Iterator[Outcome]:
+    with Engine.on(subject.stack) as engine:
+        model = engine.model
+    for (call, case), comparisons in TRIALS.items():
+        outcome = Outcome(call, case)
+        with warnings.catch_warnings(record=True, action="always", category=HookscopeWarning) as caught:
+            try:
+                distances = [distance(model, found, plain) for found, plain in comparisons(subject)]
+                outcome.result, outcome.detail = _judged(distances)
+            except HookscopeError as refusal:
+                outcome.result, outcome.detail = "refused", str(refusal)
+            except Exception as error:  # the other calls may still work
+                outcome.result = "refused" if compat.is_out_of_memory(error) else "FAILED"
+                outcome.detail = f"{type(error).__name__}: {first_line(error)}"
+        if any(one.category is DisprovedWarning for one in caught):
+            outcome.result, outcome.detail = "WRONG", "hookscope saw that itself, and went on with the padded plan"
+        outcome.warnings = [str(one.message) for one in caught if issubclass(one.category, HookscopeWarning)]
+        yield outcome
+
+
+def _judged(distances: list[Distance]) -> tuple[str, str]:
+    worst = max(distances, key=lambda one: (one.is_wrong, one.error))
+    if worst.is_wrong:
+        return "WRONG", f"{worst.error:.1e}, where rounding explains {worst.allowed:.1e}"
+    return "exact" if worst.error <= EXACT else "within rounding", f"{worst.error:.1e}"
