@@ -10,10 +10,15 @@ import transformers
 from hookscope.bench.trials import TRIALS, Subject
 from hookscope.core.errors import HookscopeError, HookscopeWarning, first_line
 from hookscope.engine.engine import Engine
-from hookscope.engine.proof import EXACT, Distance, distance
+from hookscope.engine.proof import COARSE, EXACT, Distance, distance
 from hookscope.engine.spot_checks import DisprovedWarning
 from hookscope.hooks.sites import Sites
 from hookscope.model import compat, quantisers
+
+_SENSITIVE = (
+    "Changing the last bit of the embeddings moves some of this model's own results by over 10%, so a fault could "
+    "hide in the rounding. A dtype with more digits would tell."
+)
 
 
 @dataclass
@@ -55,6 +60,8 @@ def outcomes(subject: Subject) -> Iterator[Outcome]:
             try:
                 distances = [distance(model, found, plain) for found, plain in comparisons(subject)]
                 outcome.result, outcome.detail = _judged(distances)
+                if any(one.allowed > 2 * COARSE for one in distances):
+                    warnings.warn(_SENSITIVE, HookscopeWarning, stacklevel=1)
             except HookscopeError as refusal:
                 outcome.result, outcome.detail = "refused", str(refusal)
             except Exception as error:  # the other calls may still work

@@ -132,6 +132,11 @@ def _branches(subject: Subject) -> Comparisons:
     yield from _extracted(subject, subject.awkward()[:2], sites="attn,mlp")
 
 
+@trial("extract", "sites heads and neurons")
+def _units(subject: Subject) -> Comparisons:
+    yield from _extracted(subject, subject.awkward()[:2], sites="heads,neurons")
+
+
 @trial("extract", "site attention")
 def _attention(subject: Subject) -> Comparisons:
     prompts = subject.awkward()[:2]
@@ -220,9 +225,25 @@ def _edit(subject: Subject) -> Comparisons:
     yield from _under(subject, hookscope.edit, function=lambda states: states / 2, layer=subject.middle)
 
 
+@trial("ablate", "a head")
+def _ablate(subject: Subject) -> Comparisons:
+    yield from _under(subject, hookscope.ablate, units=[f"{subject.stack.depth - 1}.0"])
+
+
 @trial("knock_out", "a span")
 def _knock_out(subject: Subject) -> Comparisons:
     yield from _under(subject, hookscope.knock_out, spans=(2, 18))
+
+
+@trial("gradients", "two chunks, with rivals")
+def _gradients(subject: Subject) -> Comparisons:
+    """The padded plan is plain autograd."""
+    given = [subject.ids(65), subject.ids(7)], [subject.ids(2)] * 2, [subject.ids(1)] * 2
+
+    def gradients(**options: Any) -> Vectors:
+        return _vectors(subject.call(hookscope.gradients, *given, tokens="mean", **options))
+
+    yield gradients(chunk_tokens=48), partial(gradients, plan=PADDED)
 
 
 @trial("logit_lens", "the last layer")

@@ -262,6 +262,13 @@ def _run_alone(model: HookedModel, rows: list[Row], sites: Sites) -> tuple[State
                 f"{type(stack.model).__name__} does not run on token ids alone ({first_line(error)}). "
                 "Call it yourself, under hookscope.capture."
             ) from error
+        except RuntimeError as error:
+            if compat.is_out_of_memory(error) or not quantisers.has_quantised_blocks(stack):
+                raise
+            raise HookscopeError(
+                f"This quantised model does not run ({first_line(error)}). Load it in the checkpoint's own dtype, on a "
+                "device that its quantiser supports."
+            ) from error
     hand_on = any(len(container) for container in containers)
     traits = Traits([returns.get(block) for block in stack.blocks], model.taps.final_norm, hand_on, attend_once=True)
     return alone, traits, max(hook_counts, default=0) > hooks_before

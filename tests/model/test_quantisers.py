@@ -112,6 +112,8 @@ def test_an_fp8_folder_keeps_its_dtype_on_a_cpu(base, tmp_path):
     model.save_pretrained(tmp_path)
     found = hookscope.extract(tmp_path, branching(), device="cpu").tensor()
     assert found.dtype == torch.bfloat16 and worst(found, alone(model, branching())) < 0.05
+    with pytest.raises(HookscopeError, match="the checkpoint's own dtype"):
+        hookscope.extract(tmp_path, branching(), device="cpu", dtype="float32")
 
 
 def write_gguf(model, path):
