@@ -180,7 +180,7 @@ class _Extraction:
         team.wait()
 
     def _with_plan_taken(self, manifest: Manifest) -> Manifest:
-        if not (self._engine.disproof and self._engine.plan):
+        if not (isinstance(self._engine, Engine) and self._engine.disproof and self._engine.plan):
             return manifest
         return {**manifest, "plan": manifest["plan"] | {"name": self._engine.plan, "reason": self._engine.disproof}}
 
