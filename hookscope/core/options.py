@@ -10,7 +10,7 @@ from hookscope.core.errors import HookscopeError, listing
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 MAX_NEW_TOKENS = 96
-METHODS = ("auto", "delete", "knock-out")  # of attribution
+METHODS = ("auto", "delete", "estimate", "knock-out")  # of attribution
 
 
 class Loading(TypedDict, total=False):

@@ -84,6 +84,8 @@ class Blockwise:
                 before = tree
         if not self._sites.deepest:
             self._job.advance(self._tokens)
+        if (past := self._job.past) and past.is_filled_by(self._job.rows):
+            past.length = min([len(past.row.ids), *(fork.token for fork in self._job.forks()[0])])
 
     def _run_stage(self, stage: Stage) -> None:
         chunks, wanted_chunks = self._make_chunks(stage)
@@ -204,7 +206,10 @@ class Blockwise:
         only_wanted: bool,
     ) -> Tensor:
         """Block n's attention, for its call `number`."""
-        key = ATTENTION, n + 1
+        key, past, known = (ATTENTION, n + 1), self._job.past, int(stage.tree.positions[0])
+        if past and known and chunk.start == 0:
+            for buffer, kept in zip(attention.buffers(number, call), past.get(n, number, known)):
+                buffer[:, :, :known] = kept
         output, shares = attention.attend(
             call,
             chunk.start,
@@ -217,6 +222,8 @@ class Blockwise:
             if number:
                 raise Unsupported("its blocks attend more than once")
             self._job.readout.sink.put(key, Pick(np.arange(len(shares)), chunk.pick.slots), shares)
+        if past and chunk.start + len(chunk) == len(stage.tree) and past.is_filled_by(self._job.rows):
+            past.put(n, number, *attention.buffers(number, call))
         if self._prefill is not None:
             if chunk.start == 0:
                 keys, values = (

@@ -4,6 +4,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -12,14 +13,16 @@ from torch import Tensor, nn
 
 from hookscope.core.errors import HookscopeError, HookscopeWarning
 from hookscope.core.layers import Key
-from hookscope.core.overrides import hooked
+from hookscope.core.overrides import hooked, replaced
 from hookscope.core.positions import slot_offsets
 from hookscope.core.rows import Row
 from hookscope.core.sites import FINAL, RESID
 from hookscope.engine.blockwise import Blockwise, Prefill, Traits
 from hookscope.engine.job import Advance, HookedModel, Job, Readout, Unsupported, no_progress
 from hookscope.engine.padded import run_padded
+from hookscope.engine.past import Past
 from hookscope.engine.proof import BLOCK_WISE, COUPLED, PADDED, Proof, mismatch, prove, sample_rows
+from hookscope.engine.shelf import Shelf
 from hookscope.engine.spot_checks import Disproved, DisprovedWarning, SpotChecks
 from hookscope.engine.stages import Sizes
 from hookscope.engine.tree import split_by_size
@@ -53,6 +56,7 @@ class Engine:
         self._harness, self._plan, self._sizes = harness, plan, sizes
         self._facts = _facts_about(stack)
         self._spot_checks: SpotChecks = self._facts.setdefault(SpotChecks, SpotChecks())
+        self._past: Past | None = None
         self._plans_run: set[str] = set()
         self._why_padded = "it was asked for" if plan == PADDED else self.disproof
         edited = {key: name for one in active_interventions(stack) for key, name in one.targets.items()}
@@ -153,6 +157,15 @@ class Engine:
     def with_last_layer(self, sites: Sites | None) -> Sites:
         return Sites.of(self.model.stack, self.last_layer.targets | sites.targets) if sites else self.last_layer
 
+    @contextmanager
+    def keeping(self, row: Row) -> Iterator[Past]:
+        """Keep the keys and values of this row's next run, so that later rows run only from where they differ from it.
+
+        For runs up to the last layer, on a model whose blocks hand on nothing but the stream and have no state.
+        """
+        with Shelf() as shelf, replaced(self, "_past", past := Past(row, shelf)):
+            yield past
+
     def prefill(
         self, rows: list[Row], sites: Sites, interventions: Sequence[Intervention]
     ) -> tuple[dict[Key, Tensor], Prefill]:
@@ -219,7 +232,7 @@ class Engine:
             run_padded(self.model, job, self._sizes.chunk if proof.batches else 1)
         else:
             for group in split_by_size(job.rows, job.forks(), _TREE_TOKENS):
-                self._run_tree(job.only(group), proof.traits)
+                self._run_tree(replace(job.only(group), past=self._past), proof.traits)
         self._plans_run.add(proof.plan)
 
     def _run_tree(self, job: Job, traits: Traits, prefill: Prefill | None = None) -> None:

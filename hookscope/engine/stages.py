@@ -66,12 +66,13 @@ class Stage:
 def growing_trees(job: Job, at_once: bool) -> list[tuple[Tree, range]]:
     """Each stage's tree and layers. With `at_once`, every fork is there from the start."""
     forks, deepest = job.forks(), job.readout.sites.deepest
+    starts = job.past.starts(job.rows, forks) if job.past else ()
     if at_once:
-        return [(Tree.of(job.rows, forks), range(deepest + 1))]
+        return [(Tree.of(job.rows, forks, starts), range(deepest + 1))]
     trees: dict[int, Tree] = {}
     size = 0
     for first in sorted({0, *(fork.block for own in forks for fork in own if fork.block <= deepest)}):
-        tree = Tree.of(job.rows, [[fork for fork in own if fork.block <= first] for own in forks])
+        tree = Tree.of(job.rows, [[fork for fork in own if fork.block <= first] for own in forks], starts)
         if len(tree) > size:
             trees[first], size = tree, len(tree)
     return [(trees[first], range(first, stop)) for first, stop in itertools.pairwise([*trees, deepest + 1])]

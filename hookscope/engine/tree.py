@@ -60,14 +60,16 @@ class Tree:
     first_own: list[int]  # for each row, the position from which it added tokens to the tree
 
     @classmethod
-    def of(cls, rows: Sequence[Row], forks: Sequence[Sequence[Fork]] | None = None) -> Self:
-        keys = sort_keys(rows, forks)
+    def of(cls, rows: Sequence[Row], forks: Sequence[Sequence[Fork]] | None = None, starts: Sequence[int] = ()) -> Self:
+        """With `starts`, each row's tokens before its own are left out. They are those of one row that is known."""
+        keys, starts = sort_keys(rows, forks), starts or [0] * len(rows)
         paths, first_own = [TreePath()] * len(rows), [0] * len(rows)
         ids, positions, finished = [], [], []
         previous: SortKey = ()
-        path, size = TreePath(), 0
-        for n in sorted(range(len(rows)), key=keys.__getitem__):
-            shared, length = shared_tokens(previous, keys[n]), len(rows[n].ids)
+        path, size, start = TreePath(), 0, -1
+        for n in sorted(range(len(rows)), key=lambda n: (-starts[n], keys[n])):
+            shared = shared_tokens(previous, keys[n]) if starts[n] == start else starts[n]
+            length, start = len(rows[n].ids), starts[n]
             if shared < len(path):
                 finished.append((path[shared:], size))
             path = paths[n] = path.branch(shared, length, size)

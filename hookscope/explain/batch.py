@@ -69,11 +69,12 @@ def attribute_tasks(
         },
         tasks_sha256=digest(texts),
         prompts_sha256=digest(prompts),
+        screen="gradient",
         tasks=len(tasks),
         date=date.isoformat(),
         command=command,
     )
-    run.start(msgspec.to_builtins(setup))
+    explainer.gradients = run.start(msgspec.to_builtins(setup))["screen"] == setup.screen
     if todo := run.todo(len(tasks), lambda number: _is_done(run.folder, number, setup)):
         shown, done = options.progress and team.leads, max(0, len(tasks) - team.size * len(todo))
         with explainer.running(), bar(shown, "Attributing", len(tasks), "tasks", done) as advance:

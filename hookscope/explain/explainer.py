@@ -3,9 +3,10 @@
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,14 @@ import numpy as np
 from hookscope.api.generate import Reply, reply_to
 from hookscope.core.errors import HookscopeError, HookscopeWarning, listing
 from hookscope.core.options import METHODS, Options, check_count
+from hookscope.engine import screen
 from hookscope.engine.engine import Engine
 from hookscope.engine.proof import BLOCK_WISE
 from hookscope.explain import citations, search
 from hookscope.explain.ablations import Ablation, Ablations
 from hookscope.explain.question import AS_WRITTEN, CHAT, JOINED, Question
 from hookscope.explain.result import Attribution, sentence_ranges, tokens_within
+from hookscope.explain.screened import ScreenedSearch
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.knockouts import KnockOut
 from hookscope.model.head import require_head
@@ -63,6 +66,7 @@ class Explainer:
         require_head(source.outline)
         self._source, self._options, self._method, self._by_layer = source, options, method, by_layer
         self._new_tokens, self._language, self._chat = max_new_tokens, checked_language(language), chat
+        self.gradients = True  # False goes on with a run of the first release, whose screen was knock-out
         self._interventions = active_interventions(source.outline)
         if not all(one.serves_any_prompt for one in self._interventions):
             raise HookscopeError(
@@ -137,22 +141,20 @@ class Explainer:
         if dropped := len(conversation.messages) - len(question.shown):
             notes.append(f"To fit the window, the oldest messages were left out ({dropped}). They have no sources.")
 
-        obstacle, method = self._against_knock_out(question), self._method
-        if obstacle and method == search.KNOCK_OUT:
-            raise HookscopeError(f"{obstacle}. Use the method 'auto' or 'delete'.")
-        slowness = obstacle or self._against_sharing(question)
-        if slowness and method == search.AUTO:
-            method = search.COARSE_TO_FINE
-            notes.append(f"{slowness}. So sources were deleted, first in groups and then singly, without knock-out.")
-        ablations = Ablations(self._engine, question, self._interventions)
-        found = search.Search(ablations, len(sources), sentence_tokens, method, can_hide=not slowness).run()
-
-        by_layer, control = np.full((len(sources), self._engine.model.stack.depth), np.nan), None
-        if self._by_layer and obstacle:
-            notes.append(f"by_layer needs knock-out, and so is empty. {obstacle}.")
-            warnings.warn(notes[-1], HookscopeWarning, stacklevel=3)
-        elif self._by_layer:
-            control = _fill_by_layer(by_layer, ablations, found, sources.texts)
+        disproof = self._engine.disproof
+        with ExitStack() as kept:
+            ablations = Ablations(self._engine, question, self._interventions)
+            obstacle = self._against_knock_out(question)
+            chosen = self._search(question, ablations, sentence_tokens, obstacle, kept, notes)
+            found = chosen.run()
+            by_layer, control = np.full((len(sources), self._engine.model.stack.depth), np.nan), None
+            if self._by_layer and obstacle:
+                notes.append(f"by_layer needs knock-out, and so is empty. {obstacle}.")
+                warnings.warn(notes[-1], HookscopeWarning, stacklevel=3)
+            elif self._by_layer:
+                control = _fill_by_layer(by_layer, ablations, found, sources.texts)
+        if self._engine.disproof != disproof:  # so the kept keys and values may have been wrong
+            return self.explain(question)
         has_system = isinstance(sources, Context) and len(conversation.messages) > 1
         return Attribution(
             question=question.text,
@@ -172,7 +174,7 @@ class Explainer:
             together_score=found.together_score,
             by_layer=by_layer,
             control=control,
-            method=method,
+            method=chosen.method,
             notes=notes,
             plan=self._engine.plan,
             messages=conversation.messages,
@@ -183,6 +185,33 @@ class Explainer:
             without_system=ablations.losses_in(conversation.with_texts({0: ""})) if has_system else None,
             cut_off=question.cut_off,
         )
+
+    def _search(
+        self,
+        question: Question,
+        ablations: Ablations,
+        sentences: list[np.ndarray],
+        obstacle: str | None,
+        kept: ExitStack,
+        notes: list[str],
+    ) -> search.Search:
+        """The method that was asked for, or the nearest that the model allows. `obstacle` is against knock-out."""
+        method, count = self._method, len(question.sources)
+        if obstacle and method == search.KNOCK_OUT:
+            raise HookscopeError(f"{obstacle}. Use the method 'auto' or 'delete'.")
+        slowness = obstacle or self._against_sharing(question)
+        if method in (search.AUTO, search.ESTIMATE) and slowness:
+            method = search.COARSE_TO_FINE
+            notes.append(f"{slowness}. So sources were deleted, first in groups and then singly, without knock-out.")
+        elif method in (search.AUTO, search.ESTIMATE) and self.gradients:
+            if not (reason := screen.obstacle(self._engine, self._interventions)):
+                past = kept.enter_context(self._engine.keeping(question.row()))
+                spans = np.array(list(question.layout().spans.values()))
+                run = partial(screen.screen, self._engine, past, spans, interventions=self._interventions)
+                return ScreenedSearch(ablations, count, sentences, method, run)
+            method = search.KNOCK_OUT if method == search.ESTIMATE else method
+            notes.append(f"The model gives no gradient, since {reason}. So each source was estimated by knock-out.")
+        return search.Search(ablations, count, sentences, method, can_hide=not slowness)
 
     @property
     def _chats(self) -> bool:

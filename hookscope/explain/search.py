@@ -11,8 +11,8 @@ from hookscope.explain.ablations import Ablation, Ablations, deleting, hiding
 from hookscope.explain.citations import FEW, Group, singly
 
 AUTO, DELETE, ESTIMATE, KNOCK_OUT, COARSE_TO_FINE = "auto", "delete", "estimate", "knock-out", "coarse to fine"
-MATTERS_JOINTLY = 3.0  # nats from one token of the answer: what a group must take to matter only together
-SIZEABLE = 0.5  # of the best score: an estimate above that is worth a deletion
+_MATTERS_JOINTLY = 3.0  # nats from one token of the answer: what a group must take to matter only together
+_SIZEABLE = 0.5  # of the best score: an estimate above that is worth a deletion
 _PARTNERS, _DELETED_PARTNERS = 16, 4  # sources that are tried beside the best: by knock-out, and where there is none
 _ALL_AT_ONCE = 8  # up to this many sources, a search in groups saves nothing
 
@@ -36,7 +36,7 @@ class Search:
     def __init__(
         self, ablations: Ablations, count: int, sentences: Sequence[np.ndarray], method: str, can_hide: bool = True
     ) -> None:
-        self._ablations, self._sources, self._method, self._can_hide = ablations, range(count), method, can_hide
+        self._ablations, self._sources, self.method, self._can_hide = ablations, range(count), method, can_hide
         self._sentences, self._all = sentences, np.concatenate(sentences)
         self._deletes = method not in (KNOCK_OUT, ESTIMATE)
         self._without: Callable[..., Ablation] = deleting if self._deletes else hiding
@@ -56,16 +56,17 @@ class Search:
         return Found(self._per_token, self._measured, ranking, sorted(together), loss, self._groups)
 
     def _score_each(self) -> None:
-        if self._method == COARSE_TO_FINE:
+        if self.method == COARSE_TO_FINE:
             self._delete_in_groups()
             return
-        single = deleting if self._method == DELETE else hiding
+        single = deleting if self.method == DELETE else hiding
         self._ablations.compute([*map(single, self._sources), self._without(*self._sources)])
         self._per_token = self._ablations.by_token(list(map(single, self._sources)))
-        self._measured[:] = self._method == DELETE
-        if self._method == AUTO:  # the best estimate mostly holds, so its pairs go into the same run as its deletion
+        self._measured[:] = self.method == DELETE
+        if self.method == AUTO:  # the best estimate mostly holds, so its pairs go into the same run as its deletion
             self._ablations.compute([*map(deleting, self._rivals()), *self._pairs(self._by_score()[0]).values()])
-            self._confirm_best()
+            self._measure(self._rivals())
+            self._measure_until_best_is_known()
 
     def _look_at_groups(self) -> tuple[list[int], list[int]]:
         """The best few, and those of the sources that matter only together."""
@@ -94,13 +95,9 @@ class Search:
         """Each sentence's best source and the whole answer's; for an only sentence, also those that come near it."""
         rivals = [self._by_score(tokens)[0] for tokens in (self._all, *self._sentences)]
         if len(self._sentences) == 1:
-            least = SIZEABLE * abs(self._scores[rivals[0]])
+            least = _SIZEABLE * abs(self._scores[rivals[0]])
             rivals += [source for source in self._by_score()[1:FEW] if self._scores[source] > least]
         return [source for source in rivals if not self._measured[source]]
-
-    def _confirm_best(self) -> None:
-        self._measure(self._rivals())
-        self._measure_until_best_is_known()
 
     def _measure_until_best_is_known(self) -> None:
         """For the answer, each sentence and its first citation. Each round takes twice as many leading estimates."""
@@ -125,14 +122,14 @@ class Search:
         self._per_token, self._measured = np.repeat(losses / sizes[:, None], sizes, 0), np.repeat(sizes == 1, sizes)
         totals = losses.sum(1)
         best, *others = np.argsort(-totals, kind="stable")[:FEW]
-        opened = [best, *(n for n in others if totals[n] > SIZEABLE * abs(totals[best]))]
+        opened = [best, *(n for n in others if totals[n] > _SIZEABLE * abs(totals[best]))]
         opened += [losses[:, tokens].sum(1).argmax() for tokens in self._sentences]
         self._measure(itertools.chain.from_iterable(groups[n] for n in opened))
         self._measure_until_best_is_known()
 
     def _pair(self, best: int, other: int) -> Ablation:
         """Both are gone, in the cheapest way that the method allows."""
-        if self._method == KNOCK_OUT or not self._can_hide:
+        if self.method == KNOCK_OUT or not self._can_hide:
             return self._without(best, other)
         return Ablation(deleted=frozenset([best]), hidden=frozenset([other]))
 
@@ -155,27 +152,30 @@ class Search:
     def _exceeds_parts(self, joint: np.ndarray, group: list[int], tokens: np.ndarray | None = None) -> bool:
         tokens = self._all if tokens is None else tokens
         parts = self._per_token[group][:, tokens].sum(1).clip(0).sum()
-        return bool(joint[tokens].max() >= MATTERS_JOINTLY and joint[tokens].sum() >= 2 * parts)
+        return bool(joint[tokens].max() >= _MATTERS_JOINTLY and joint[tokens].sum() >= 2 * parts)
 
-    def _matter_only_together(self, candidates: list[int], tokens: np.ndarray | None = None) -> list[int]:
+    def _matter_only_together(self, candidates: list[int]) -> list[int]:
         """The fewest first candidates that take far more together than one at a time."""
         groups = [candidates[:size] for size in range(2, len(candidates) + 1)]
         self._ablations.compute([*(self._without(*group) for group in groups), *map(self._without, candidates)])
         self._measure(candidates)
         losses = self._ablations.by_token([self._without(*group) for group in groups])
-        totals = losses[:, self._all if tokens is None else tokens].sum(1)
+        totals = losses.sum(1)
         for group, loss, total in zip(groups, losses, totals):
-            if total >= SIZEABLE * totals.max() and self._exceeds_parts(loss, group, tokens):
-                self._groups.append(Group(sorted(group), loss))
-                return group
+            if total >= _SIZEABLE * totals.max() and self._exceeds_parts(loss, group):
+                return self._keep(group, loss)
         return []
+
+    def _keep(self, group: list[int], loss: np.ndarray) -> list[int]:
+        self._groups.append(Group(sorted(group), loss))
+        return group
 
     def _much_is_unexplained(self, few: list[int]) -> bool:
         """Whether the context as a whole matters, and the best two sources hardly account for it."""
         if len(few) < 2:
             return False
         whole = self._ablations.by_token([self._without(*self._sources)])[0]
-        return bool(whole.max() >= MATTERS_JOINTLY and self._ablations.loss(self._pair(*few[:2])) < whole.sum() / 4)
+        return bool(whole.max() >= _MATTERS_JOINTLY and self._ablations.loss(self._pair(*few[:2])) < whole.sum() / 4)
 
     def _likeliest_group(self, few: list[int]) -> list[int]:
         """`few`, or the sources that do most when each is the only one: copies of a fact show there, however many."""

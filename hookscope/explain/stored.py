@@ -42,6 +42,7 @@ class Setup(msgspec.Struct, kw_only=True):
     running: dict[str, Any] = {}  # how the model runs, as far as that changes the results
     tasks_sha256: str
     prompts_sha256: str | None = None  # of the tasks' tokens
+    screen: str = "knock-out"  # of the method auto. A run keeps the one that it started with.
     tasks: int
     date: str  # that chat templates get
     command: str | None
@@ -90,6 +91,9 @@ class AttributionFolder(RunFolder):
         if not found and then.prompts_sha256 not in (None, now.prompts_sha256):
             return {"the model's chat template or tokenizer": ""}
         return found
+
+    def _to_store(self, stored: dict[str, Any] | None, wanted: dict[str, Any]) -> dict[str, Any]:
+        return wanted | {"screen": (stored or wanted)["screen"]}
 
     def _has_remains(self) -> bool:
         return bool(self._files(_PIECE))

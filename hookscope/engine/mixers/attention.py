@@ -82,7 +82,7 @@ class TreeAttention:
 
         Chunks must come in order. `number` counts the calls of a block that attends more than once.
         """
-        keys, values = self._buffer(number, call)
+        keys, values = self.buffers(number, call)
         outputs, shares = [call.value.new_empty(0, len(call.query), call.value.shape[2])], []
         for tile in self._tiles[start]:
             own, stop = slice(tile.low - start, tile.high - start), tile.past + tile.tokens
@@ -118,7 +118,7 @@ class TreeAttention:
         """As many whole branches as fit, or else one of any length, which needs no mask. Few keys then outlive it."""
         return max((end for end in branch_ends if end - low <= self._tile_tokens), default=branch_ends[0])
 
-    def _buffer(self, number: int, call: AttentionCall) -> tuple[Tensor, Tensor]:
+    def buffers(self, number: int, call: AttentionCall) -> tuple[Tensor, Tensor]:
         """Keys and values, each [key heads, 1, room, width]. Blocks of one shape use the same."""
 
         def reused(old: Tensor | None, new: Tensor) -> Tensor:

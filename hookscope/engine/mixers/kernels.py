@@ -67,7 +67,7 @@ def accelerator_flash(
     The kernels get tensors as transformers hands them over: a batch of one, keys copied for each head, and a mask
     with four axes. Keys that are only broadcast make CUDA's memory-efficient kernel read the wrong row of a mask.
     """
-    heads_at_once = max(1, _at_once(query) // (query.shape[1] * keys[0].numel()))
+    heads_at_once = max(1, scores_at_once(query) // (query.shape[1] * keys[0].numel()))
     outputs = []
     for group in zip(*(tensor.split(heads_at_once) for tensor in (query, keys, values))):
         dense = [_for_each_head(group[0], tensor).contiguous().flatten(0, 1)[None] for tensor in group]
@@ -82,7 +82,7 @@ def _in_bounded_calls(
     queries, length = query.shape[2], keys.shape[2]
     if causal and query.is_cuda:
         return scaled_dot_product_attention(query, keys, values, compat.causal_to_the_end(queries, length), scale=scale)
-    step, outputs = max(1, _at_once(query) // (length * (1 if query.is_cuda else query.shape[1]))), []
+    step, outputs = max(1, scores_at_once(query) // (length * (1 if query.is_cuda else query.shape[1]))), []
     for start in range(0, queries, step):
         rows = slice(start, start + step)
         asking = query[:, :, rows].contiguous()  # a Mac's kernels misread strides
@@ -105,7 +105,7 @@ def explicit(
 
 
 def query_slices(query: Tensor, keys: Tensor) -> list[slice]:
-    step = max(1, _at_once(query) // (query.shape[0] * query.shape[1] * keys.shape[2]))
+    step = max(1, scores_at_once(query) // (query.shape[0] * query.shape[1] * keys.shape[2]))
     return [slice(start, start + step) for start in range(0, query.shape[2], step)]
 
 
@@ -135,7 +135,7 @@ def _product(by_head: Tensor, shared: Tensor) -> Tensor:
     return (by_head.flatten(1, 2) @ shared[:, 0]).unflatten(1, by_head.shape[1:3])
 
 
-def _at_once(like: Tensor) -> int:
+def scores_at_once(like: Tensor) -> int:
     return SCORES_AT_ONCE if like.is_cpu else 16 * SCORES_AT_ONCE
 
 

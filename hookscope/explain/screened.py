@@ -1,0 +1,109 @@
+"""The search that starts from gradients, whose cost does not grow with the sources."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from hookscope.engine.screen import Screened
+from hookscope.explain.ablations import Ablations, deleting
+from hookscope.explain.citations import FEW, jointly, matters, singly
+from hookscope.explain.search import ESTIMATE, Search
+
+Screen = Callable[[np.ndarray], Screened]  # takes the gates, [variants, tokens, sources]
+# The first estimate is the mean of two: with the gates open, and with a quarter of the attention let through to every
+# source, where one that is read more than enough shows too.
+_OPENINGS = np.log([1, 0.25])
+_WORTH_A_DOUBT = 1.0  # nats
+
+
+class ScreenedSearch(Search):
+    """A further screen, with the best sources hidden, shows those that they mask."""
+
+    def __init__(
+        self, ablations: Ablations, count: int, sentences: Sequence[np.ndarray], method: str, screen: Screen
+    ) -> None:
+        super().__init__(ablations, count, sentences, method)
+        self._screen = screen
+        self._odds, self._estimates = np.empty(0), np.empty(0)
+        self._with_hidden: dict[bytes, np.ndarray] = {}
+
+    def _score_each(self) -> None:
+        self._ablations.compute([])
+        found = self._screen(np.tile(_OPENINGS[:, None, None], (1, len(self._all), len(self._sources))))
+        self._odds = found.odds[0]
+        self._estimates = self._lost(self._odds - found.drops.mean(0))
+        self._per_token = self._estimates.copy()
+        self._measure([*self._rivals(), *self._doubtful()])
+        self._measure_until_best_is_known()
+        self._measure(self._doubtful())
+        self._measure_until_best_is_known()
+
+    def _doubtful(self) -> Iterator[int]:
+        """A gradient may have the sign of a large effect wrong. So a source is in doubt if its size passes the best."""
+        for tokens in self._all, *self._sentences:
+            sizes = np.where(self._measured, 0, np.abs(self._estimates[:, tokens]).sum(1))
+            if sizes.max() > max(self._per_token[:, tokens].sum(1).max(), _WORTH_A_DOUBT):
+                yield int(sizes.argmax())
+
+    def _look_at_groups(self) -> tuple[list[int], list[int]]:
+        if self.method == ESTIMATE:
+            return [], []
+        ((few, joint),) = self._chains([self._all], self._by_score()[:1])
+        together = self._group_among(few, joint, self._all, self._exceeds_parts)
+
+        # Where a sentence lost little without the source that it seemed to rest on, another may have stood in.
+        uncited = [
+            tokens
+            for tokens in self._sentences
+            if not singly(self._per_token, tokens) and not jointly(self._per_token, tokens, self._groups)
+        ]
+        firsts = [int(self._estimates[:, tokens].sum(1).argmax()) for tokens in uncited]
+        for tokens, (chain, joint) in zip(uncited, self._chains(uncited, firsts)):
+            self._group_among(chain, joint, tokens, self._stands_in)
+        return few, together
+
+    def _chains(self, parts: list[np.ndarray], firsts: list[int]) -> list[tuple[list[int], list[np.ndarray]]]:
+        """For each part of the answer: its first source, then each that costs most with those before it hidden.
+
+        With them come estimates of what the first two take together, then the first three, [tokens] each.
+        """
+        chains: list[tuple[list[int], list[np.ndarray]]] = [([first], []) for first in firsts]
+        for _ in range(min(FEW, len(self._sources)) - 1 if parts else 0):
+            hidden = np.zeros((len(self._all), len(self._sources)), bool)
+            for tokens, (chain, _) in zip(parts, chains):
+                hidden[np.ix_(tokens, chain)] = True
+            losses = self._losses_beside(hidden)
+            for tokens, (chain, joint) in zip(parts, chains):
+                totals = losses[:, tokens].sum(1)
+                totals[chain] = -np.inf
+                chain.append(int(totals.argmax()))
+                joint.append(losses[chain[-1]])
+        return chains
+
+    def _losses_beside(self, hidden: np.ndarray) -> np.ndarray:
+        """[sources, tokens]: what each takes together with the hidden ones, [tokens, sources]."""
+        if (key := np.packbits(hidden).tobytes()) not in self._with_hidden:
+            found = self._screen(np.where(hidden, -np.inf, 0)[None])
+            self._with_hidden[key] = self._lost(found.odds[0] - found.drops[0])
+        return self._with_hidden[key]
+
+    def _group_among(
+        self, chain: list[int], joint: list[np.ndarray], tokens: np.ndarray, counts: Callable[..., bool]
+    ) -> list[int]:
+        """The fewest first sources whose estimate `counts`, if their deletion bears that out."""
+        for size, estimate in enumerate(joint, 2):
+            if counts(estimate, group := chain[:size], tokens):
+                loss = self._ablations.by_token([deleting(*group)])[0]
+                if counts(loss, group, tokens):
+                    self._measure(group)
+                    if counts(loss, group, tokens):
+                        return self._keep(group, loss)
+        return []
+
+    def _stands_in(self, joint: np.ndarray, group: list[int], tokens: np.ndarray) -> bool:
+        parts = self._per_token[group][:, tokens].sum(1)[self._measured[group]].clip(0).sum()
+        return bool(matters(joint[tokens]) and joint[tokens].sum() >= 2 * parts)
+
+    def _lost(self, odds: np.ndarray) -> np.ndarray:
+        """The nats of log-probability that the answer's tokens lose, where their log-odds become these."""
+        return np.logaddexp(0, -odds) - np.logaddexp(0, -self._odds)
