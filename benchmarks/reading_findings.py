@@ -30,10 +30,10 @@ def where_read(results: list[Explained]) -> None:
 
 
 def what_replies_rest_on(results: list[Explained]) -> None:
-    for verdict, name in (True, "right"), (False, "wrong"):
+    for name, outcomes in ("right", ["right"]), ("wrong", ["wrong", "unclear"]):
         kinds = []
         for one in results:
-            if one.correct is verdict and one.found:
+            if one.outcome in outcomes and one.found:
                 holds = any(contains(one.found.sources[one.found.ranking[0]], answer) for answer in one.expected)
                 kinds.append("none" if not one.found.used else "the answer's sentence" if holds else "another")
         for kind in ("the answer's sentence", "another", "none"):

@@ -131,7 +131,7 @@ def _explain(explainer: Explainer, task: Task, setup: Setup) -> Saved:
         found = explainer.explain(question).to_json()
     except NothingToExplain as reason:
         why_not = str(reason)
-    outcome = {True: "right", False: "wrong", None: None}[task.is_right(text)]
+    outcome = task.outcome(text, bool(cut_off))
     own = task.name, task.prompt, task.answers, text, bool(cut_off), outcome and outcome == "right"
     return Saved(setup.digests()[0], *own, found, why_not, cut_off, outcome, logged is not None)
 

@@ -55,9 +55,6 @@ class Task:
         """None for a task without an answer."""
         return grade(reply, self.answers, self.grader, self.prompt, self.rivals, cut_off) if self.answers else None
 
-    def is_right(self, reply: str, cut_off: bool = False) -> bool | None:
-        return self.outcome(reply, cut_off) == "right" if self.answers else None
-
 
 def read_tasks(source: TaskSource, format: str | None = None, columns: Columns | None = None) -> list[Task]:
     """From a file, from dicts, or the built-in suite for None."""

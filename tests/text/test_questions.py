@@ -31,7 +31,7 @@ def test_a_worked_solution_means_its_last_line(tmp_path):
     row = {"question": "What do 25 crates of 50 hold?", "answer": "25*50=<<25*50=1250>>1250 pears.\n#### 1,250"}
     (task,) = read_tasks(write_lines(tmp_path / "a.jsonl", [row]))
     assert task.grader == "number"
-    assert task.is_right("They hold 1250 pears.") and not task.is_right("25 crates")
+    assert task.outcome("They hold 1250 pears.") == "right" != task.outcome("25 crates")
 
 
 @pytest.mark.parametrize(("suffix", "packer"), [(".gz", gzip), (".bz2", bz2), (".xz", lzma)])
@@ -40,7 +40,7 @@ def test_retrieved_passages_in_a_compressed_file(tmp_path, suffix, packer):
     path.write_bytes(packer.compress(json.dumps(RETRIEVED).encode()))
     (task,) = read_tasks(path)
     assert task.passages == ["Mill\nAda Voss runs it.", "The pond is cold."]
-    assert task.is_right("Mrs Voss") and not task.is_right("Ada")
+    assert task.outcome("Mrs Voss") == "right" != task.outcome("Ada")
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(HookscopeError, match="Cannot unpack"):
         read_tasks(path)
