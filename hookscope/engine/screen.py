@@ -23,6 +23,7 @@ from hookscope.engine import backward
 from hookscope.engine.backward import Backward, differentiating
 from hookscope.engine.engine import Engine
 from hookscope.engine.mixers import kernels
+from hookscope.engine.mixers.differentiable import plain_attention
 from hookscope.engine.mixers.gated import GatedAttention, Record
 from hookscope.engine.mixers.routing import AttentionCall, attention_routed, handled_by
 from hookscope.engine.past import Past
@@ -109,19 +110,17 @@ def _against_autograd(engine: Engine) -> str | None:
     with engine.keeping(row) as past:
         engine.last_states([row])
         spans, closed = np.array([[span.start, span.stop]]), np.full((1, 3, 1), -0.5)
-        _up_and_down(engine, past, spans, closed, lambda _variant, _tokens, gradient, _share: found.append(gradient))
+        _up_and_down(engine, past, spans, closed, lambda _variant, _tokens, by_head, _: found.append(by_head.sum(0)))
     count = 2 if any(weight.is_meta for weight in model.stack.model.parameters()) else len(found)
 
     def attend(call: AttentionCall) -> Tensor:
         torch.set_grad_enabled(len(gates) >= len(found) - count)
-        query, key = kernels.widened(call.query).unflatten(0, (len(call.key), -1)), kernels.widened(call.key)[:, None]
-        scores, positions = query @ key.mT * call.scale, torch.arange(len(row.ids), device=query.device)
-        scores = torch.tanh(scores / call.cap) * call.cap if call.cap else scores
-        gates.append(torch.full((len(call.query), 3, 1), -0.5, device=query.device, requires_grad=True))
-        scores[:, :, -3:, span] += gates[-1].unflatten(0, query.shape[:2])
+        positions = torch.arange(len(row.ids), device=call.query.device)
         hidden = (positions > positions[:, None]) | (positions < call.rule.first_visible(positions[:, None]))
-        shares = kernels.probabilities(call, scores.masked_fill(hidden, -torch.inf))
-        return (shares.to(call.value.dtype) @ call.value[:, None]).flatten(0, 1).transpose(0, 1)
+        mask = call.query.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
+        gates.append(mask.new_full((3, 1), -0.5, requires_grad=True))
+        mask[-3:, span] += gates[-1]
+        return plain_attention(call, call.key, call.value, mask)
 
     with differentiating(), attention_routed(model), handled_by(model, attend):
         logits = logits_in(run_model(model.stack, row.ids[None], positions=np.arange(len(row.ids))[None]))
