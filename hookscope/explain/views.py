@@ -63,8 +63,8 @@ def tint(nats: float) -> str:
     return f"rgba({'40, 140, 220' if nats > 0 else '230, 120, 20'}, {strength:.2f})"
 
 
-def figure(found: "Attribution", source: int, nats: float, digits: int = 1) -> str:
-    return f"{'' if found.measured[source] else '~'}{nats:z.{digits}f}"
+def figure(found: "Attribution", source: int, nats: float, digits: int = 1, about: str = "≈") -> str:
+    return f"{'' if found.measured[source] else about}{nats:z.{digits}f}"
 
 
 def shading(found: "Attribution", sentence: Sentence | None = None) -> dict[int, tuple[str, str]]:
@@ -126,7 +126,7 @@ def as_text(found: "Attribution") -> str:
 
     def line(lead: str, sentence: Sentence, source: int) -> str:
         role = f"{roles[source]}: " if len(found.messages) > 1 else ""
-        start = f"  {lead:<10}{figure(found, source, sentence.scores[source], 2):>7}  [{source}] {role}"
+        start = f"  {lead:<10}{figure(found, source, sentence.scores[source], 2, '~'):>7}  [{source}] {role}"
         return start + one_line(found.sources[source], _WIDTH - len(start))
 
     for sentence in shown:

@@ -3,36 +3,12 @@ import json
 import shutil
 
 import pytest
-from support import HOSTILE, TASKS, random_ids, tiny, write_lines
+from support import HOSTILE, TASKS, random_ids, tiny
 
 import hookscope
 
 PHONE = {"width": 390, "height": 800}
 MAP = "document.getElementById('scatter').data"
-
-
-@pytest.fixture
-def visit():
-    """Open a report in Chromium. It must raise no error and ask for nothing."""
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("Chromium is not installed")
-    faults = []
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=program).new_page(offline=True, has_touch=True)
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on(
-            "request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or faults.append(request)
-        )
-
-        def visit(path, drawn="#scatter .point"):
-            page.goto(path.as_uri(), timeout=120_000)
-            page.wait_for_selector(drawn, timeout=120_000)
-            return page
-
-        yield visit
-        assert page.evaluate("window.broken") is None
-    assert not faults
 
 
 def test_a_study(visit, study):
@@ -151,14 +127,3 @@ def test_several_models(visit, tokenizer, tmp_path):
     assert "2 blocks" in page.inner_text("header")
     page.get_by_text("All models").click()
     assert "2 models" in page.inner_text("h1")
-
-
-def test_attributions_show_wrong_replies_first_and_text_as_text(visit, cli, saved, tmp_path):
-    right = {"prompt": "Anything?", "context": "One. Two.", "answer": ".*", "grader": "regex"}
-    wrong = {"prompt": HOSTILE, "context": [HOSTILE, "The owl is 20."], "answer": HOSTILE}
-    tasks = write_lines(tmp_path / "tasks.jsonl", [right, wrong])
-    cli("attribute", tasks, "--model", saved, "--out", tmp_path / "run", "--by-layer", "--max-new-tokens", 4)
-    page = visit(tmp_path / "run" / "report.html", ".source")
-    assert page.locator("summary .prompt").all_inner_texts() == [HOSTILE, "Anything?"]
-    assert HOSTILE in page.locator(".source").first.inner_text()
-    assert page.locator("table.layers").count() == 2

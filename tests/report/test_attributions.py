@@ -1,0 +1,135 @@
+"""The page of `hookscope attribute`, in a browser. The scores are planted, so that it is known what must show."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from support import HOSTILE, read_csv, write_lines
+
+from hookscope.cli import main
+
+QUESTION = f"Où est le hibou? {'A long question goes on and on. ' * 6}{HOSTILE}"
+LOG = [
+    {"role": "system", "content": "Be brief. Praise it."},
+    {"role": "tool", "content": f"- owl: 20\n- {HOSTILE}"},
+    {"role": "user", "content": "How old?"},
+    {"role": "assistant", "content": "It is 20. Fine owl. So."},
+]
+ROWS = [
+    {"task": "right", "messages": LOG, "answer": "20"},
+    {
+        "task": HOSTILE,
+        "messages": [*LOG[:2], {"role": "user", "content": QUESTION}, LOG[3]],
+        "answer": "owl: 7",
+        "grader": "regex",
+    },
+]
+
+
+def planted(folder, saved, rows, *words):
+    """The first task's sentences rest on sources 2, 1 and 0; the second's on 2, on 1 and on nothing."""
+    logs, run = write_lines(folder / "logs.jsonl", rows), folder / "run"
+    assert main(["attribute", str(logs), "--model", str(saved), "--out", str(run), "--method", "estimate", *words]) == 0
+    for path, (first, last) in zip(sorted(run.glob("attribution-*.json")), [(15.6, 4.0), (3.1, 0.9)]):
+        piece = json.loads(path.read_text("utf-8"))
+        losses = np.zeros_like(piece["found"]["per_token"])
+        losses[2, 6], losses[1, 11], losses[0, -2] = first, 5.0, last
+        piece["found"] |= {"per_token": losses.tolist(), "used": True, "measured": [True] * len(losses)}
+        path.write_text(json.dumps(piece))
+    assert main(["report", str(run)]) == 0
+    return run
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory, saved):
+    return planted(tmp_path_factory.mktemp("logs"), saved, ROWS, "--by-layer") / "report.html"
+
+
+def shades(task):
+    """The opacity of each source's shade, where it has one."""
+    colours = task.locator(".source").evaluate_all("(all) => all.map((one) => getComputedStyle(one).backgroundColor)")
+    return {n: alpha for n, colour in enumerate(colours) if (alpha := float(re.findall(r"[\d.]+", colour)[-1]))}
+
+
+def test_a_sentence_is_chosen_by_mouse_touch_or_keyboard(visit, report):
+    page = visit(report, ".source")
+    wrong, right = page.locator(".task").all()
+    assert wrong.locator(".prompt").inner_text() == QUESTION and HOSTILE in wrong.locator(".source").nth(3).inner_text()
+    assert wrong.locator(".conversation .role").all_text_contents() == ["system", "tool", "user"]
+    assert wrong.locator(".rests").all_inner_texts() == [
+        "Rests on source 2 (tool, 3.1 nats): - owl: 20",
+        "Rests on source 1 (system, 5.0 nats): Praise it.",
+        "Rests on no source. The nearest is source 0 (system, 0.9 nats).",
+    ]
+    assert wrong.locator(".word").all_inner_texts() == ["20.", "Fine"]
+    assert list(shades(wrong)) == list(shades(right)) == [2] and shades(wrong)[2] < shades(right)[2]
+
+    wrong.locator(".sentence").nth(1).click()
+    assert list(shades(wrong)) == [1] and wrong.locator(".nats").nth(1).inner_text().strip() == "5.0 nats"
+    page.keyboard.press("ArrowDown")
+    assert shades(wrong) == {} and wrong.locator("[aria-pressed=true]").inner_text() == "So."
+    right.locator(".sentence").nth(2).focus()
+    page.keyboard.press("Enter")
+    assert list(shades(right)) == [0]
+
+    page.set_viewport_size({"width": 390, "height": 700})
+    box = wrong.locator(".sentence").first
+    box.scroll_into_view_if_needed()
+    box, touch = box.bounding_box(), page.context.new_cdp_session(page)
+    touch.send("Emulation.setTouchEmulationEnabled", {"enabled": True})
+    for kind, points in ("touchStart", [{"x": box["x"] + 9, "y": box["y"] + 9}]), ("touchEnd", []):
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+    wrong.locator("[aria-pressed=true]", has_text="20").wait_for()
+    wrong.locator(".cite").nth(1).click()
+    assert 0 < wrong.locator(".source.shown").bounding_box()["y"] < 700 and list(shades(wrong)) == [1]
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert wrong.locator(".prompt").evaluate("(one) => one.scrollWidth <= one.clientWidth && one.offsetHeight > 60")
+
+
+def test_shades_stay_in_print_and_in_forced_colours_and_terms_are_explained(visit, report):
+    page = visit(report, ".source")
+    task = page.locator(".task").first
+    before = shades(task)
+    page.emulate_media(media="print", forced_colors="active")
+    assert shades(task) == before
+    for shaded in ".source", ".word", ".layers td":
+        assert task.locator(shaded).first.evaluate("(one) => getComputedStyle(one).printColorAdjust") == "exact"
+    assert page.locator("dt").all_inner_texts() == ["Source", "Nat", "Block", "Control"]
+    assert page.locator("table.layers").count() == 2 and "support" not in page.inner_text("body").lower()
+
+
+def test_filter_search_and_download(visit, report, tmp_path):
+    page = visit(report, ".source")
+    for kind, words, count in ("wrong", "", 1), ("uncited", "", 1), ("", "OU EST", 1), ("wrong", "old", 0), ("", "", 2):
+        page.select_option("#filter", kind)
+        page.fill("#search", words)
+        assert page.locator(".task:visible").count() == count and page.inner_text("#count") == f"{count} of 2"
+    for name in "sources.csv", "citations.csv":
+        with page.expect_download() as download:
+            page.click(f"text=Download {name}")
+        download.value.save_as(tmp_path / name)
+        assert (tmp_path / name).read_bytes().startswith("\ufefftask,question,reply,expected,verdict,".encode())
+    row = read_csv(tmp_path / "citations.csv")[3]
+    assert list(row.values()) == [
+        *(f"'{HOSTILE}", QUESTION, LOG[3]["content"], "owl: 7", "wrong"),
+        *("0", "It is 20.", "2", "tool", "'- owl: 20", "3.1", "True"),
+    ]
+
+
+def test_200_tasks_without_layers_or_graders(visit, cli, saved, tmp_path):
+    run = planted(tmp_path, saved, [{"messages": LOG}] * 2)
+    for number in range(2, 200):
+        piece = json.loads((run / f"attribution-{number % 2:06d}.json").read_text()) | {"task": f"task-{number + 1}"}
+        (run / f"attribution-{number:06d}.json").write_text(json.dumps(piece))
+    setup = json.loads((run / "attribution.json").read_text("utf-8"))
+    (run / "attribution.json").write_text(json.dumps(setup | {"tasks": 200}))
+    assert "rest on a source: 500 of 600" in cli("report", run)
+    page = visit(run / "report.html", ".source")
+    assert not page.locator("table.layers, option[value=wrong]").count()
+    page.select_option("#filter", "uncited")
+    assert page.inner_text("#count") == "100 of 200"
+    last = page.locator(".task").last
+    last.locator("summary").click()
+    last.locator(".sentence").nth(1).click()
+    assert list(shades(last)) == [1]
