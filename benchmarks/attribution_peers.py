@@ -1,9 +1,11 @@
 """The baselines for attribution, on transformers alone. Each gives a score for every source."""
 
 import copy
+import math
 import os
+import re
+from collections import Counter
 from collections.abc import Collection
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -12,7 +14,7 @@ import numpy as np
 import torch
 from reading import Question
 
-from hookscope.text.sources import Sources
+from hookscope.text.sources import Context
 
 
 class Plain:
@@ -20,11 +22,13 @@ class Plain:
 
     def __init__(self, model: Any, tokenizer: Any, question: Question) -> None:
         self.model, self.tokenizer, self.question = model, tokenizer, question
-        self.sources = Sources.of(question.context)
-        self.answer = tokenizer.encode(question.answer, add_special_tokens=False)
+        self.sources = Context.before(question.prompt, question.context)
+        self.answer = tokenizer.encode(" " * (not tokenizer.chat_template) + question.answer, add_special_tokens=False)
 
     def text(self, without: Collection[int] = ()) -> str:
-        chat = [{"role": "user", "content": f"{self.sources.text(without)}\n\n{self.question.prompt}"}]
+        chat = self.sources.without(without)[0].messages
+        if not self.tokenizer.chat_template:
+            return chat[0]["content"]
         return self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
 
     def ids(self, without: Collection[int] = ()) -> list[int]:
@@ -59,7 +63,8 @@ class Plain:
             from context_cite import ContextCiter
 
         def get_context(mask: np.ndarray | None = None) -> str:
-            return self.sources.text([] if mask is None else np.flatnonzero(~mask).tolist())
+            left = self.sources.without([] if mask is None else np.flatnonzero(~mask).tolist())[0]
+            return left.last_question.removesuffix(self.question.prompt).removesuffix("\n\n")
 
         context = self.question.context
         parts = mock.Mock(context=context, num_sources=len(self.sources), get_context=get_context)
@@ -77,20 +82,13 @@ class Plain:
             return citer.get_attributions(verbose=False)
 
 
-def patch_in_batches(model: Any, source: list[int], target: list[int], answer: list[int]) -> np.ndarray:
-    """Activation patching with plain hooks: a pass for each layer, with a row for each token. [layers, tokens]."""
-    modules, donors, tokens = [model.model.embed_tokens, *model.model.layers], {}, range(len(target))
-    with ExitStack() as hooks:
-        for module in modules:
-            hooks.enter_context(module.register_forward_hook(lambda own, _, out: donors.update({own: out[0]})))
-        model.model(torch.tensor([source]), use_cache=False)
-
-    def patch(module: Any, _args: Any, output: torch.Tensor) -> None:
-        output[tokens, tokens] = donors[module]
-
-    batch, found = torch.tensor([target + answer[:-1]] * len(target)), []
-    for module in modules:
-        with module.register_forward_hook(patch):
-            logits = model(batch, use_cache=False, logits_to_keep=len(answer)).logits
-        found.append(logits.log_softmax(-1)[:, range(len(answer)), answer].sum(1))
-    return torch.stack(found).numpy()
+def bm25(sources: list[str], query: str, k: float = 1.5, b: float = 0.75) -> np.ndarray:
+    """Word matching, without a model."""
+    counts = [Counter(re.findall(r"\w+", text.lower())) for text in sources]
+    lengths = np.array([own.total() for own in counts])
+    scores = np.zeros(len(sources))
+    for word in re.findall(r"\w+", query.lower()):
+        found = np.array([own[word] for own in counts])
+        rarity = math.log(1 + (len(sources) - np.count_nonzero(found) + 0.5) / (np.count_nonzero(found) + 0.5))
+        scores += rarity * found * (k + 1) / (found + k * (1 - b + b * lengths / lengths.mean()))
+    return scores
