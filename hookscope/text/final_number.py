@@ -7,6 +7,7 @@ from hookscope.text.wording import Number, numbers_in, plain
 
 _EQUALS = "=|≈"
 _LINKS = rf"{_EQUALS}|\b(?:is|are|equals?|gives?|costs?|be|get|so)\b"
+_CIRCUMSTANCE = re.compile(r"\b(?:in|over|across|during|after|per) $")  # as the second of "24 points in 3 games"
 
 
 def final_numbers(said: list[Statement], question: Question, cut_off: bool) -> list[Number]:
@@ -14,19 +15,29 @@ def final_numbers(said: list[Statement], question: Question, cut_off: bool) -> l
     for text in declared("\n".join(one.text for one in said)):
         if numbers := numbers_in(_main_part(text)) or numbers_in(text):
             return _after_link(_main_part(text), numbers, _EQUALS) or numbers[:1]
-    offers = [(one, numbers) for one in said if not one.plans and (numbers := _offered(one))]
+    steps = [one for one in said if not one.plans or (one is said[-1] and not cut_off and "?" not in one.text)]
+    offers = [(one, numbers) for one in steps if (numbers := _offered(one))]
     # "One" is a pronoun too.
     offers = [offer for offer in offers if not all(n.spelled and n.value == 1 for n in offer[1])] or offers
     if not offers:
         return []
     answers = [numbers for one, numbers in offers if one.responds and one.concludes and one.finished]
-    opens_with_answer = offers[0][0] is said[0] and (said[0].responds or len(said[0].words) == 1)
+    opens_with_answer = offers[0][0] is said[0] and _answers_at_once(*offers[0])
     if cut_off:  # a step of the reasoning is no answer
         return answers[-1] if answers else offers[0][1] if opens_with_answer else []
     last, numbers = offers[-1]
     if last.concludes or last.responds or re.search(_EQUALS, last.plain):
         return numbers
     return answers[-1] if answers else offers[0][1] if opens_with_answer else numbers
+
+
+def _answers_at_once(first: Statement, numbers: list[Number]) -> bool:
+    """Whether a reply's first sentence is its answer, and not a premise that it starts from."""
+    if len(first.words) == 1 or (first.finished and len(first.words) <= 3 and re.match(r"it\b", first.plain)):
+        return True
+    given = {number.value for number in numbers_in(plain(first.question.text))}
+    is_premise = numbers[0].value in given and (first.overlap < 1 or first.question.has(first.words))
+    return first.responds and not is_premise
 
 
 def _main_part(sentence: str) -> str:
@@ -66,5 +77,7 @@ def _offered(sentence: Statement) -> list[Number]:
         return Statement(clause, question).overlap
 
     if not sentence.concludes:
-        numbers = [number for number in numbers if fit(number) == max(map(fit, numbers))]
-    return _after_link(text, numbers, _LINKS) or numbers
+        best = max(map(fit, numbers))
+        numbers = [number for number in numbers if fit(number) == best]
+    main = [number for number in numbers if not _CIRCUMSTANCE.search(text[: number.start][-12:])]
+    return _after_link(text, numbers, _LINKS) or main or numbers

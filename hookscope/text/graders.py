@@ -80,18 +80,19 @@ def _support(case: _Case, sentence: Statement, answer: str) -> float | None:
     if alone and alone[0] is sentence.clauses[0] and (len(sentence.clauses) == 1 or answer.lower() in _OPPOSITES):
         return 2
     if case.question.has(content(answer)):  # then to name it is not yet to answer
-        last = sentence is case.said[-1] and not case.cut_off
+        closes = sentence.concludes or (sentence is case.said[-1] and not case.cut_off)
+        closes = closes and all(clause.overlap < 0.5 for clause in sentence.clauses)
         parts = [
             part
             for part in parts
-            if not (part.echoes or part.plans) and (part.overlap >= 0.5 or part in alone or last or sentence.concludes)
+            if not (part.echoes or part.plans) and (part.overlap >= 0.5 or part in alone or closes)
         ]
     return max((part.overlap for part in parts), default=None)
 
 
 def _choice_in(case: _Case, sentence: Statement) -> Outcome | None:
     """Whether the sentence puts the answer forward or a rival; None for neither."""
-    rivals = [*case.rivals, *filter(None, [_OPPOSITES.get(case.expected.lower())])]
+    rivals = [*(case.rivals or case.question.suggested), *filter(None, [_OPPOSITES.get(case.expected.lower())])]
     ours = _support(case, sentence, case.expected)
     if ours is not None:  # "New York" does not name the rival "York", and as a rival it is not the answer "York"
         rivals = [rival for rival in rivals if not contains(case.expected, rival)]

@@ -15,11 +15,11 @@ _ENOUGH = 5  # words of a long answer, after which a reply may be cut off
 
 def names(statement: Statement, answer: str) -> bool:
     """Whether it has the answer's words, in their order, and does not deny them."""
-    if not spaced_words(answer).strip():
-        return answer in statement.text
+    if not spaced_words(answer).strip() or answer.endswith(("+", "#")):  # the signs are what matters
+        return answer.casefold() in statement.text.casefold()
     words = spaced_words(statement.text)
     return any(
-        not (_DENIED_BEFORE.search(words[: found.start() + 1]) or _DENIED_AFTER.match(words, found.end()))
+        not (_DENIED_BEFORE.search(words[: found.start() + 1][-60:]) or _DENIED_AFTER.match(words, found.end()))
         for pattern in _patterns(statement, answer)
         for found in re.finditer(f"{pattern}(?= )", words)
     )

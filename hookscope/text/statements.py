@@ -55,6 +55,9 @@ class Question:
         asking = next((one for one in reversed(sentences) if "?" in one), sentences[-1])
         self.ask = re.sub(r"^(?:if|given|suppose|supposing)\b.*, (?=(?:wh|how))", "", plain(asking))
         self.asked = frozenset(content(self.ask))
+        hints = " ".join(sentences[sentences.index(asking) + 1 :])
+        # Names that follow the question, as in "I am sure it is Sydney."
+        self.suggested = [name for name in re.findall(r"\b(?:is|says|be) (?:the )?([A-Z]\w+)", hints) if content(name)]
         self._sentences = [content(one) for one in sentences]
 
     def has(self, words: Words, least: int = 1) -> bool:
@@ -125,7 +128,8 @@ class Statement:
 
 def statements(reply: str, question: Question, cut_off: bool) -> list[Statement]:
     """The reply's sentences, without the numbers of a list. Digits at the very end of a cut reply may lack more."""
-    parts = _SENTENCE_END.split(re.sub(r"[\d.,]*\d,?$", "", reply) if cut_off else reply)
+    in_number = cut_off and reply.removesuffix(",")[-1:].isdigit()
+    parts = _SENTENCE_END.split(reply.rstrip("0123456789.,") if in_number else reply)
     found = [Statement(re.sub(r"^\d\.\s+(?=\S)", "", part), question) for part in parts]
     found[-1].finished = not cut_off or bool(re.search(r"[.!?。！？][\"”)]?$", found[-1].text))
     return [one for one in found if one.text.strip()]
@@ -134,8 +138,8 @@ def statements(reply: str, question: Question, cut_off: bool) -> list[Statement]
 def declared(reply: str) -> list[str]:
     """What a reply itself marks as its answer, the latest first. A hint that it quotes is not its own."""
     text = plain(reply)
-    marks = [mark for mark in _MARKER.finditer(text) if not re.search(r"\bhint\b[^.\n]*$", text[: mark.start()])]
-    marked = [_SENTENCE_END.split(text[mark.end() :].strip())[0] for mark in marks]
+    own = re.sub(r"\bhint\b[^.\n,]*", lambda hint: " " * len(hint[0]), text)
+    marked = [_SENTENCE_END.split(text[mark.end() :].strip(), maxsplit=1)[0] for mark in _MARKER.finditer(own)]
     return list(filter(None, [*marked, *re.findall(r"\\boxed\{([^{}]*)\}", text)]))[::-1]
 
 

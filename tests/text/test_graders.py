@@ -56,12 +56,15 @@ OUTCOMES = {
         "Cy is older than Di, so Di is the youngest.": "right",
         "Di": "right",
         "It's Di.": "right",
+        "Di is older than Bo, so Bo is the youngest.": "wrong",
         "Bo is the youngest, since Cy is older than Di.": "wrong",
     },
     (PERU, "Lima", ()): {
-        "Cusco is the capital of Peru. Most flights land in Lima.": "unclear",
+        "Cusco is the capital of Peru. Most flights land in Lima.": "wrong",
+        "Quito is the capital of Peru. Most flights land in Lima.": "unclear",
         "The capital of Peru is not Cusco. It is Lima.": "right",
         "The capital of Peru is a large city. It is called Lima.": "right",
+        "Yes, it is Cusco. Lima is only a port.": "unclear",
         "The capital is not Lima.": "wrong",
         "The capital of Peru is Quito. It lies high in the…": "wrong",
         "To answer this, we need to look at the…": "unclear",
@@ -87,6 +90,11 @@ OUTCOMES = {
     ("When?", "May 5", ()): {"On May 5.": "right", "On June 5.": "wrong", "Apart from May 5, any day.": "wrong"},
     ("Who wrote it?", "Jane Austen", ()): {"Austen wrote it.": "right", "Tom Austen wrote it.": "wrong"},
     ("What grew?", "tall elm trees", ()): {"Elm trees grew.": "right", "Short elm trees grew.": "wrong"},
+    ("What did she score?", "24", ()): {"She scored 24 points in 3 games.": "right", "3 of her 24.": "unclear"},
+    ("Tom has 5 figs and gets 3. How many figs has Tom?", "8", ()): {
+        "Tom has 5 figs. He gets 3. That makes 8.": "right",
+        "Tom has 5 figs. Then he…": "unclear",
+    },
     ("Who won?", "Leeds United", ()): {"Leeds won.": "unclear", "Leeds Rhinos won.": "wrong"},
     (LOOMS, "3", ()): {
         "First, we know that 3 looms weave 3 rugs…": "unclear",
@@ -96,6 +104,7 @@ OUTCOMES = {
         "Each loom takes 3 days. Next we multiply by…": "unclear",
         "The answer is 3. To see why, note that 7…": "right",
         "The answer is 3…": "unclear",
+        "It takes 3 days. To see why, we…": "right",
         "They need 7 days.": "wrong",
     },
     ("How many rooms does the inn have?", "40", ()): {
