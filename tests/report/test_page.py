@@ -13,9 +13,9 @@ MAP = "document.getElementById('scatter').data"
 
 def test_a_study(visit, study):
     page = visit(study.report)
-    assert page.locator(".card p").all_inner_texts()[1:] == list(study.findings.values())[1:3]
-    helps = [page.locator(".card p").first.inner_text(), *page.locator(".cautions li").all_inner_texts()]
-    assert " ".join(helps) == study.findings["Does the context help?"]
+    cards = [" ".join(text.split()) for text in page.locator(".card p").all_inner_texts()]
+    cards[0] = " ".join([cards[0], *page.locator(".cautions li").all_inner_texts()])
+    assert cards == list(study.findings.values())[:3]
     for section, plots in {"drift": 3, "controls": 2, "multiples": 3, "causal": 2}.items():
         assert page.locator(f"#{section} .js-plotly-plot").count() == plots
     assert page.locator("#scatter .point").count() == 4 * len(TASKS)

@@ -219,6 +219,6 @@ def test_models_that_differ_are_said_to(plant):
 
     found = compared_findings({"a": study(1, 2), "b": study(60, -2)})
     assert found["helps"].agreement == (
-        "The models do not agree: in a, the expected answer gets likelier; in b, the expected answer gets less likely."
+        "The models do not agree on the expected answer: in a, it gets likelier; in b, it gets less likely."
     )
     assert found["how_much"].agreement.startswith("The models do not agree at 100% of the depth")

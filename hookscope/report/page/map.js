@@ -19,6 +19,7 @@ function colorGroups({ color, hover, colorTitle }) {
   return rest.length ? [...found, { name: "(other)", rows: rest, marker: { color: "#c5ccd6" } }] : found;
 }
 
+const LABEL_PLACES = ["top center", "top right", "bottom center", "middle left", "middle right", "top left"];
 const { views, group, hover, tasks: mapped } = data.scatter;
 const groups = colorGroups(data.scatter), groupOf = [];
 for (const one of groups) for (const n of one.rows) groupOf[n] = one;
@@ -45,7 +46,8 @@ function mapTraces(places, small) {
   if (!own.length) return traces;
   const rows = own.filter(shown), color = rows.map((n) => ("colorbar" in groupOf[n].marker ? "#ffffff" : groupOf[n].marker.color));
   return [...traces, links(own, { color: "#1c2430", width: solid ? 5 : 2 }), {
-    ...points(rows), name: "chosen", showlegend: false, mode: small ? "markers" : "markers+text", textposition: "top center", cliponaxis: false,
+    ...points(rows), name: "chosen", showlegend: false, mode: small ? "markers" : "markers+text", cliponaxis: false,
+    textposition: rows.map((n) => LABEL_PLACES[(n % group) % LABEL_PLACES.length]), textfont: { color: "#1c2430" },
     text: rows.map((n) => short(data.study.conditions[n % group])), marker: { color, size: size + (solid ? 5 : 8), line: { color: "#1c2430", width: 2 } },
   }];
 }
@@ -57,7 +59,7 @@ function drawMap(target, view, layer, layout, small) {
   return draw(target, mapTraces(view.layers[layer], small), {
     xaxis: axis(1), yaxis: axis(2), dragmode: small ? false : "zoom", uirevision: view.name, margin: { l: 28, r: 5, t: 30, b: 28 },
     scene: { xaxis: axis(1), yaxis: axis(2), zaxis: axis(3), aspectmode: "cube", dragmode: "turntable", camera: camera(), uirevision: byId("turn").value + "°" },
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", title: { text: short(data.scatter.colorTitle ?? "") } },
+    legend: { itemsizing: "constant", orientation: "h", x: 0, y: 1, yanchor: "bottom", title: { text: short(data.scatter.colorTitle ?? "") } },
     showlegend: !small && groups.length > 1, hoverlabel: { align: "left" }, ...layout,
   });
 }

@@ -47,7 +47,7 @@ def _helps(result: Result) -> list[str]:
         )
         plain += _from_one_kind(result, points)
         if gain and gain.side and gain.side != points.side:
-            plain += f" The context does have a clear effect on the expected answer: it is {_likelier(gain)}."
+            plain += f" Yet with the context the expected answer is {_likelier(gain)}, which is a clear change."
         others = ", ".join(f"{name} {result.replies.change(name).after}" for name in result.conditions[2:])
         interval = f" (95% interval {points.interval})" if points.interval else ""
         details.append(f"Accuracy changes by {points} points{interval}. Other conditions: {others}.")
@@ -81,7 +81,8 @@ def _likelier(gain: Reading) -> str:
     """By the geometric mean, to three digits and without an exponent."""
     factor = np.exp(min(abs(gain.value), 700))
     times = "over a billion" if factor > 1e9 else f"{float(f'{factor:.3g}'):,.12g}"
-    return f"typically {times} times {'more' if gain.value > 0 else 'less'} likely"
+    more = "more" if gain.value > 0 else "less"
+    return "about as likely" if times == "1" else f"typically {times} times {more} likely"
 
 
 def _before_and_after(change: Change) -> str:
@@ -124,10 +125,10 @@ def place(result: Result) -> list[str]:
             f"{last.after} last."
         )
     if middle.logprob_change and (gain := last.logprob_change):
-        verdict = "" if gain.side else ", which may be chance"
+        chance = "" if gain.side else ", and the difference may be chance"
         sentences += [
-            f"{'The' if sentences else f'{among}, the'} expected answer is {_likelier(gain)} with the context last "
-            f"than first{verdict}.",
+            f"{'When' if sentences else f'{among}, when'} the context moves from first place to last, the expected "
+            f"answer is {_likelier(gain)}{chance}.",
             f"Against first place, its log-probability changes by {middle.logprob_change.in_full} in the middle and "
             f"by {gain.in_full} last.",
         ]

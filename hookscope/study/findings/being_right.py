@@ -12,14 +12,14 @@ OUTCOMES = {
 }
 
 
-def link(correlation: Curve, outcome: str) -> str:
+def link(correlation: Curve, meaning: str) -> str:
     """What a tested correlation shows, as a clause."""
     signs = {one.value > 0 for one in correlation.significant}
     if len(signs) == 2:
-        return f"more drift goes with {OUTCOMES[outcome]} at some layers, and less at others"
+        return f"more drift goes with {meaning} at some layers, and less at others"
     if signs:
-        return f"{'more' if signs.pop() else 'less'} drift goes with {OUTCOMES[outcome]}"
-    return f"no evidence that drift goes with {OUTCOMES[outcome]}"
+        return f"{'more' if signs.pop() else 'less'} drift goes with {meaning}"
+    return f"no evidence that drift goes with {meaning}"
 
 
 @answering("Does the change relate to being right?")
@@ -33,7 +33,7 @@ def relates(result: Result) -> list[str]:
             sentences.append(f"On drift and {meaning} there are {TOO_FEW}.")
         else:
             sentences.append(
-                f"{link(curve, outcome).capitalize()}: the strongest {'clear ' * bool(curve.significant)}"
+                f"{link(curve, meaning).capitalize()}: the strongest {'clear ' * bool(curve.significant)}"
                 f"{best.scale.name} is {best}, at {best.point} ({best.p_value}, {relation.tasks} tasks)."
             )
     tested = bool(sentences)

@@ -1,7 +1,7 @@
 """Several models' findings side by side: on the standardised metric, at equal relative depth, and if they agree."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from hookscope.study.result import Result
 METRIC = "standardised"  # a few huge dimensions, which differ by model, rule the raw cosine
 _NEAR = 0.1  # values, and depths, that lie this close together agree
 _NO_EVIDENCE = "no evidence"
+_TOPICS = {"right": "being right", "margin": "the margin", "gain": "the gain"}
 
 Results = Mapping[str, Result]
 
@@ -52,16 +53,17 @@ def _at(reading: Reading) -> str:
     return str(point) if point.site == "final" else f"{SHARE.write(point.depth)} of the depth ({point})"
 
 
-def _same_verdict(verdicts: Mapping[str, str | None]) -> str:
+def _same_verdict(verdicts: Mapping[str, str | None], topic: str = "") -> str:
     """A verdict is a clause, or None where there was no test."""
     distinct = [verdict for verdict in dict.fromkeys(verdicts.values()) if verdict]
+    on = f" on {topic}" if topic else ""
     if None in verdicts.values():
-        return "There is too little data to say whether the models agree."
+        return f"There is too little data to say whether the models agree{on}."
     if len(distinct) == 1:
-        return f"The models agree: {distinct[0]}."
+        return f"The models agree{on}: {distinct[0]}."
     groups = [f"in {in_words([name for name in verdicts if verdicts[name] == one])}, {one}" for one in distinct]
-    unsettled = any(verdict.startswith(_NO_EVIDENCE) for verdict in distinct)
-    return f"The models do not agree: {'; '.join(groups)}." + " More tasks might close that gap." * unsettled
+    one_way = sum(not verdict.startswith(_NO_EVIDENCE) for verdict in distinct) == 1
+    return f"The models do not agree{on}: {'; '.join(groups)}." + " That gap may be chance." * one_way
 
 
 def _same_value(readings: Mapping[str, Reading]) -> str:
@@ -71,12 +73,13 @@ def _same_value(readings: Mapping[str, Reading]) -> str:
         return "There is too little data to say whether the models agree."
     if np.ptp(depths) > _NEAR:
         return "Whether the models agree is open: they have no layers at equal depth. Capture all layers."
-    gap, near = float(np.ptp(values)), first.scale.write(_NEAR)
+    scale = replace(first.scale, unit=" points") if first.scale == SHARE else first.scale
+    gap, near = float(np.ptp(values)), scale.write(_NEAR)
     verdict, rule = ("agree", f"within {near}") if gap <= _NEAR else ("do not agree", f"more than {near}")
     about = "about " * (len(set(depths)) > 1)
     return (
         f"The models {verdict} at {about}{SHARE.write(min(depths))} of the depth: their values lie "
-        f"{first.scale.write(gap)} apart, which is {rule}."
+        f"{scale.write(gap)} apart, which is {rule}."
     )
 
 
@@ -91,11 +94,12 @@ def _helps(results: Results, _depth: float) -> tuple[dict[str, str], str]:
         gain = one.logprob_change
         lines[name] = f"The expected answer's log-probability changes by {gain.in_full}." if gain else ""
     if any(one.accuracy_change for one in changes.values()):
-        clauses = "the context brings more right replies", "it brings fewer right replies", "of more right replies"
-        agreements.append(_same_verdict({name: _side(one.accuracy_change, *clauses) for name, one in changes.items()}))
-    clauses = "the expected answer gets likelier", "the expected answer gets less likely", "of a likelier answer"
-    agreements.append(_same_verdict({name: _side(one.logprob_change, *clauses) for name, one in changes.items()}))
-    return lines, " ".join(dict.fromkeys(agreements))
+        clauses = "the context brings more", "the context brings fewer", "of a change"
+        verdicts = {name: _side(one.accuracy_change, *clauses) for name, one in changes.items()}
+        agreements.append(_same_verdict(verdicts, "right replies"))
+    clauses = "it gets likelier", "it gets less likely", "of a change"
+    verdicts = {name: _side(one.logprob_change, *clauses) for name, one in changes.items()}
+    return lines, " ".join([*agreements, _same_verdict(verdicts, "the expected answer")])
 
 
 def _how_much(results: Results, depth: float) -> tuple[dict[str, str], str]:
@@ -116,15 +120,17 @@ def _being_right(results: Results, depth: float) -> tuple[dict[str, str], str]:
             relation = result.relation(outcome, METRIC)
             if relation and relation.correlation.p is not None:
                 curve = relation.correlation
-                verdicts[name], equal, best = link(curve, outcome), curve.at_depth(depth), curve.strongest
-                strongest = f", and {best} at {_at(best)}, {best.p_value}" * bool(curve.significant and best != equal)
-                figure = f"the {equal.scale.name} is {equal} at {_at(equal)}{strongest}"
-                lines[name].append(f"{link(curve, outcome).capitalize()}: {figure}.")
+                equal, best = curve.at_depth(depth), curve.strongest
+                verdicts[name] = link(curve, "it")
+                figures = f"the {equal.scale.name} is {equal} at {_at(equal)}"
+                if curve.significant:
+                    figures += f", and {best} at {_at(best)}" * (best.point != equal.point) + f", with {best.p_value}"
+                lines[name].append(f"{link(curve, meaning).capitalize()}: {figures}.")
             elif np.isfinite(result.outcomes[outcome]).any():
                 lines[name].append(f"Too few tasks differ to test drift against {meaning}.")
         if any(verdicts.values()):
-            agreements.append(_same_verdict(verdicts))
-    agreement = " ".join(dict.fromkeys(agreements)) or _same_verdict(dict.fromkeys(results))
+            agreements.append(_same_verdict(verdicts, _TOPICS[outcome]))
+    agreement = " ".join(agreements) or _same_verdict(dict.fromkeys(results))
     return {name: " ".join(own) or "No answers were graded." for name, own in lines.items()}, agreement
 
 

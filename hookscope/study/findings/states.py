@@ -82,7 +82,7 @@ def odd_one_out(result: Result) -> list[str]:
     else:
         nearest = curve.readings[int(curve.p.argmin())]
         sentences = [
-            "No evidence that the context moves the states differently from unrelated text.",
+            "No evidence that the context stands out from unrelated text.",
             "At no layer does it lie clearly further from two unrelated texts than they do from each other (at best "
             f"{nearest.p_value}).",
         ]
