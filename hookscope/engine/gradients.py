@@ -106,9 +106,7 @@ class Gradients:
             more: dict[str, Any] = {"logits_to_keep": count} if trim else {}
             self._engine.reset_rope()
             with model.taps.during(step), torch.no_grad():  # until the first zeros
-                logits = logits_in(
-                    run_model(model.stack, own.ids[None], None, None, **({"logits_to_keep": count} if trim else {}))
-                )
+                logits = logits_in(run_model(model.stack, own.ids[None], **more))
                 if logits is None:
                     raise no_head(model.stack)
                 step.require_filled(whole_pass=True)

@@ -4,7 +4,7 @@ A cell is a layer and a column: a token, or a unit at all of the patched tokens.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -92,8 +92,12 @@ class Patching:
         self.measured = np.zeros(self.effects.shape[1:], bool)
         self._groups = list(_groups(pairs, sum(widths.values())))
         self._latest: dict[range, list[States]] = {}
-        metric = self._metric([row for pair in pairs for row in (pair.source, pair.target)], [])
-        self.after_sources, self.after_targets = metric[::2], metric[1::2]
+        self._unpatched: dict[int, np.ndarray] = {}  # each pair's metric after its source and after its target
+
+    def unpatched(self) -> np.ndarray:
+        """The metric after each pair's source and after its target, [pairs, 2]."""
+        self._metric([], [], range(len(self._pairs)))
+        return np.array([self._unpatched[n] for n in range(len(self._pairs))])
 
     def estimate(self, chunk_tokens: int | None) -> None:
         """All cells at once: the gradient at the target's states, times the way from there to the source's."""
@@ -145,7 +149,8 @@ class Patching:
             )  # type: ignore[arg-type]
         if rows:
             pairs, layers, columns = np.array(done).T
-            self.effects[pairs, layers, columns] = self._metric(rows, edits) - self.after_targets[pairs]
+            self.effects[pairs, layers, columns] = self._metric(rows, edits, pairs.tolist())
+            self.effects[pairs, layers, columns] -= [self._unpatched[n][1] for n in pairs]
 
     def _span(self, pair: Pair, changing: int, layer: int, column: int) -> Range:
         """Those of a cell's tokens that can change the answer. After the last block's attention, none reads another."""
@@ -153,9 +158,14 @@ class Patching:
         last_block = pair.target.prompt_length - 1 if layer == self._engine.model.stack.depth else 0
         return max(pair.patched[1] - changing, last_block, 0 if self._by_unit else stop - 1), stop
 
-    def _metric(self, rows: list[Row], edits: list[_Patches]) -> np.ndarray:
-        scores = score_rows(self._engine, rows, edits)
-        return scores.logprob if scores.difference is None else scores.difference
+    def _metric(self, rows: list[Row], edits: list[_Patches], pairs: Iterable[int]) -> np.ndarray:
+        """Of `rows`. The pairs' own prompts come along the first time, since they share most of the work."""
+        new = sorted(set(pairs) - self._unpatched.keys())
+        plain = [row for n in new for row in (self._pairs[n].source, self._pairs[n].target)]
+        scores = score_rows(self._engine, rows + [row.variant(n) for n, row in enumerate(plain, len(rows))], edits)
+        metric = scores.logprob if scores.difference is None else scores.difference
+        self._unpatched |= zip(new, metric[len(rows) :].reshape(-1, 2))
+        return metric[: len(rows)]
 
     def _states(self, group: range, sides: int) -> list[States]:
         """The sources', and with two sides the targets' too. The latest are kept: most data sets are one group."""

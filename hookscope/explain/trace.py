@@ -26,7 +26,7 @@ from hookscope.text.encoding import Encoder, require_one_prompt
 from hookscope.text.prompts import Prompt
 
 _SITES, _METHODS = (RESID, *BRANCHES, *OF_UNITS), ("patch", "gradient", "auto")
-_PATCHED_FIRST, _MEASURED_TOP = 16, 10  # cells, by `auto`
+_PATCHED_FIRST, _MEASURED_TOP = 12, 10  # cells, by `auto`
 
 
 @public
@@ -81,6 +81,7 @@ def trace(
             sites = Sites(opened.stack, site, layers)
             patching = Patching(engine, sites, pairs, settings.progress)
             _fill(patching, method, settings.chunk_tokens)
+            after_sources, after_targets = patching.unpatched().T
 
     held, by_pair, measured = [layer for _, layer in sites.keys], patching.effects, patching.measured
     if site in OF_UNITS and layers is None:  # a row for each block, whether it has the site or not
@@ -93,8 +94,8 @@ def trace(
     texts = list(map(str, ids))
     with suppress(HookscopeError):  # ids need no tokenizer
         texts = [opened.tokenizer.decode([token]) for token in ids]
-    logprob = mean_over_pairs(by_pair + patching.after_targets[:, None, None])
-    ends = float(patching.after_sources.mean()), float(patching.after_targets.mean())
+    logprob = mean_over_pairs(by_pair + after_targets[:, None, None])
+    ends = float(after_sources.mean()), float(after_targets.mean())
     return Trace(logprob, held, list(range(*longest.patched)), texts, *ends, site, by_pair, measured, engine.plan)
 
 

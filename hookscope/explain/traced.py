@@ -103,7 +103,9 @@ class Trace:
         effect, axes = self.effect, new_axes(7, min(9, max(3, 1.6 + 0.26 * len(self.layers))))
         stripes = np.array_split(effect, min(effect.shape[1], _COLUMNS_DRAWN), axis=1)
         drawn = np.hstack([np.take_along_axis(one, np.abs(one).argmax(1)[:, None], 1) for one in stripes])
-        heat_map(axes, drawn, label, extent=(-0.5, effect.shape[1] - 0.5, len(effect) - 0.5, -0.5))
+        heat_map(
+            axes, drawn, label, interpolation="nearest", extent=(-0.5, effect.shape[1] - 0.5, len(effect) - 0.5, -0.5)
+        )
         reach = np.nanmax(np.abs(effect))
         for row, column in zip(*largest(effect, 10 if effect.shape[1] <= 16 else 3)):
             inside = effect.shape[1] <= 16

@@ -59,7 +59,7 @@ def test_a_variant_runs_from_its_token_and_block_on(model):
         hookscope.trace(model, [5], [6], [7], "last")
         seen.clear()
         hookscope.trace(model, source, target, [7], "last")
-    assert sum(seen) == 4 * 40 + 1  # both prompts twice, and the one patch at layer 0
+    assert sum(seen) == 3 * 40 + 1  # the source twice, the target, and the one patch at layer 0
 
 
 def test_the_views(model, tokenizer):
