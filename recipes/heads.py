@@ -25,13 +25,17 @@ for task in pd.read_json(args.tasks, lines=True, dtype=False, encoding="utf-8-si
 
 chat = bool(tokenizer.chat_template)
 acts = hookscope.extract(model, prompts, tokenizer=tokenizer, chat=chat, sites="attention", spans=sources)
-shares = acts.numpy("attention").mean(0)  # [layers, heads]
+shares = acts.numpy("attention").mean(
+    0
+)  # [blocks, heads]; a head is named block.index, and its layer is the block's + 1
 
-print("layer head share")
+print(" head share")
 for row, head in zip(*np.unravel_index(np.argsort(-shares, axis=None)[:10], shares.shape)):
-    print(f"{acts.layers[row]:>5} {head:>4} {shares[row, head]:5.0%}")
+    print(f"{acts.layers[row] - 1:>2}.{head:<2} {shares[row, head]:5.0%}")
 
 figure, axes = plt.subplots(figsize=(6, 3), layout="constrained")
-figure.colorbar(axes.pcolormesh(acts.layers, range(shares.shape[1]), shares.T), label="Share of attention")
-axes.set(xlabel="Layer", ylabel="Head")
+figure.colorbar(
+    axes.pcolormesh(np.subtract(acts.layers, 1), range(shares.shape[1]), shares.T), label="Share of attention"
+)
+axes.set(xlabel="Block", ylabel="Head")
 figure.savefig(args.out, dpi=300)

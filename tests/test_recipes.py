@@ -8,8 +8,10 @@ import pytest
 import torch
 from support import (
     EXACT,
+    TASKS,
     blocks_of,
     changed,
+    changed_input,
     chat_ids,
     greedy_by_hand,
     logprobs_of,
@@ -116,7 +118,33 @@ def test_heads(recipe, saved, tokenizer, tmp_path):
     weights = torch.cat(tiny(attention="eager")(torch.tensor([ids]), output_attentions=True).attentions).detach()
     shares = weights[:, :, -1, start : start + len(found["sources"][0])].sum(-1)
     assert found["shares"] == pytest.approx(shares.numpy(), abs=EXACT)
-    assert [int(lines[1][0]) - 1, int(lines[1][1])] == list(divmod(int(shares.argmax()), 4))
+    assert lines[1][0] == "{}.{}".format(*divmod(int(shares.argmax()), 4))
+
+
+def test_name_movers(recipe, saved, model, tokenizer, monkeypatch):
+    def of_two_pairs(model, *columns, against, real=hookscope.trace, **more):
+        return real(model, *(column[:2] for column in columns), against=against[:2], **more)
+
+    monkeypatch.setattr(hookscope, "trace", of_two_pairs)
+    found, lines = recipe("name_movers", "--model", saved)
+    assert len(set(found["sources"])) == 50 and lines[1][0] == found["traced"].top(1).unit[0]
+    assert found["sources"][0] == "When Mary and John went to the store, John gave a drink to"
+    assert (found["answers"][0], found["rivals"][0]) == (" Mary", " John") and ", Mary gave" in found["targets"][0]
+
+
+def test_carriers(recipe, saved, model, tokenizer, tmp_path):
+    rows = [task | {"context": f"{task['context']} Rain fell."} for task in TASKS[:4]]
+    found, lines = recipe("carriers", write_lines(tmp_path / "tasks.jsonl", rows), "--model", saved, "--heads", 1)
+    block, head = map(int, lines[1][0].split("."))
+    mean, chosen, losses = found["means"].layer(block + 1, "heads").mean(0).flatten(), torch.arange(32) // 8 == head, []
+    for task in found["testing"].itertuples():
+        ids, answer = chat_ids(tokenizer, task.whole), tokenizer.encode(task.answer)[1:]
+        with changed_input(
+            blocks_of(model)[block].self_attn.o_proj, len(ids) - 1, None, lambda state: mean.where(chosen, state)
+        ):
+            ablated = logprobs_of(model, ids, answer).sum()
+        losses.append(logprobs_of(model, ids, answer).sum() - ablated)
+    assert found["losses"]["without the carriers"] == pytest.approx(losses, abs=EXACT)
 
 
 @pytest.mark.parametrize(("shift", "verdict"), [(0, "transfers to"), (1, "does NOT")])

@@ -1,0 +1,62 @@
+"""Find the heads that carry an answer from its source, and ablate them against as many random heads.
+
+Heads are found on the first half of the tasks, and tested on the second.
+"""
+
+import argparse
+
+import numpy as np
+import pandas as pd
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import hookscope
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("tasks", help="JSON Lines with prompt, context and answer")
+parser.add_argument("--model", required=True, help="one with a chat template")
+parser.add_argument("--heads", type=int, default=8, help="how many to ablate")
+parser.add_argument("--draws", type=int, default=5, help="of random heads")
+parser.add_argument("--out", default="carriers.png", help="PNG, SVG or PDF")
+args = parser.parse_args()
+
+model = AutoModelForCausalLM.from_pretrained(args.model, dtype="float32")
+run = {"tokenizer": AutoTokenizer.from_pretrained(args.model), "chat": True}
+tasks = pd.read_json(args.tasks, lines=True, dtype=False, encoding="utf-8-sig").astype({"answer": str})
+for task in tasks.itertuples():
+    found = hookscope.attribute(model, task.prompt, task.context, task.answer, **run)
+    rest = task.context.replace(found.sources[found.ranking[0]], "", 1).strip()
+    tasks.loc[task.Index, ["whole", "cut"]] = f"{task.context}\n\n{task.prompt}", f"{rest}\n\n{task.prompt}"
+finding, testing = tasks[: len(tasks) // 2], tasks[len(tasks) // 2 :]
+
+# Which heads, given what they compute with the source there, bring the answer back where it is gone?
+traced = hookscope.trace(model, finding.whole, finding.cut, finding.answer, "last", "heads", method="auto", **run)
+ranked = traced.top(None).sort_values("effect", ascending=False)
+carriers, others = ranked[: args.heads], ranked[args.heads :]
+print(carriers.round(2).to_string(index=False))
+traced.plot().savefig(args.out, dpi=150)
+
+means = hookscope.extract(model, finding.whole, sites="heads", **run)
+
+
+def logprobs(prompts: pd.Series, heads: list[str]) -> np.ndarray:
+    """The heads get their mean while the answer is written. The context is read as before."""
+    with hookscope.ablate(model, heads, to=means, tokens="from-last"):
+        return hookscope.score(model, prompts, testing.answer, **run).logprob
+
+
+def block(unit: str) -> str:
+    return unit.partition(".")[0]
+
+
+neighbours = others.unit[others.unit.map(block).isin(carriers.unit.map(block))]
+draws = [neighbours.sample(args.heads, random_state=seed).tolist() for seed in range(args.draws)]
+whole, cut = logprobs(testing.whole, []), logprobs(testing.cut, [])
+losses = {
+    "without the source": whole - cut,
+    "without the carriers": whole - logprobs(testing.whole, carriers.unit.tolist()),
+    "without random heads of the same blocks": whole - np.mean([logprobs(testing.whole, one) for one in draws], 0),
+    "without the carriers, where the source is gone": cut - logprobs(testing.cut, carriers.unit.tolist()),
+}
+print(f"\nNats that the answer loses, over {len(testing)} other tasks (mean, standard error):")
+for name, loss in losses.items():
+    print(f"{loss.mean():6.2f} {pd.Series(loss).sem():5.2f}  {name}")
