@@ -24,7 +24,7 @@ from hookscope.engine.proof import BLOCK_WISE
 from hookscope.engine.shelf import Shelf
 from hookscope.hooks.placed import PlacedEdit
 from hookscope.hooks.step import Read, Step
-from hookscope.model import compat
+from hookscope.model import compat, quantisers
 from hookscope.model.blocks import stream_out, with_stream_in
 from hookscope.model.head import head_weights_held
 
@@ -36,6 +36,8 @@ _LOGIT_ROWS = 32
 def obstacle(engine: Engine) -> str | None:
     """Why a model's blocks cannot be differentiated one at a time."""
     proof = engine.proof(engine.last_layer)
+    if not quantisers.passes_gradients(engine.model.stack):
+        return "its quantised layers pass no gradient"
     if proof.plan != BLOCK_WISE:
         return proof.reason
     if engine.model.spec.recurrent or engine.model.spec.indexed_blocks:

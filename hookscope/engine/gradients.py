@@ -26,6 +26,7 @@ from hookscope.engine.tree import Tree
 from hookscope.hooks.interventions import Fork, Intervention, place_all
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers, Read, Step
+from hookscope.model import quantisers
 from hookscope.model.calls import Argument, input_device, logits_in, run_model
 from hookscope.model.head import no_head
 
@@ -45,6 +46,11 @@ class Gradients:
             raise HookscopeError("This model was loaded under torch.inference_mode(). Load it outside that.")
         self._engine, self._chunk = engine, chunk_tokens or (512 if input_device(stack).type == "cpu" else 4096)
         proof = engine.proof(sites)
+        if not quantisers.passes_gradients(stack):
+            raise HookscopeError(
+                "This model's quantised layers pass no gradient, or a wrong one. Load it unquantised, or with only its "
+                "weights quantised by torchao. For trace, method='patch' needs no gradient."
+            )
         with differentiating():
             reason = proof.reason if proof.plan != BLOCK_WISE else obstacle(engine)
             reason = reason or engine.remembered("backward", lambda: attempt(self._against_autograd))

@@ -1,6 +1,7 @@
 """What quantised layers do that plain ones do not. They are told by how they behave, whichever package made them."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -40,14 +41,37 @@ def couples_tokens(stack: Stack) -> bool:
 
     That is so where outlier columns or a scale are chosen over all of them, as in bitsandbytes' 8 bits.
     """
-    kinds = {(type(layer), *map(type, layer.parameters())): layer for layer in _quantised_layers(stack)}
-    for layer in kinds.values():
+    for layer in _one_of_each_kind(stack):
         calm = _trial_input(stack, layer)
         loud = torch.cat([calm[:, :-1], 37 * calm[:, -1:]], 1)
         first, again, beside_loud = (_output(layer, given)[0, :-1].float() for given in (calm, calm, loud))
         if (beside_loud - first).norm() > 3 * (again - first).norm() + 1e-3 * first.norm():
             return True
     return False
+
+
+def passes_gradients(stack: Stack) -> bool:
+    """A layer that rounds its input, or whose kernel has no backward pass, gives a wrong gradient without an error.
+
+    For a linear map y = Wx, the gradient of y·y/2, times x, is y·y.
+    """
+    for layer in _one_of_each_kind(stack):
+        with torch.inference_mode(False), warnings.catch_warnings(action="ignore"):
+            given = _trial_input(stack, layer).requires_grad_()
+            at_zero = _output(layer, torch.zeros_like(given)).nan_to_num()
+            try:
+                with torch.enable_grad(), replaced(layer, "training", False):
+                    output = layer.forward(given) - at_zero
+                (gradient,) = torch.autograd.grad(output, given, output)
+            except RuntimeError:
+                return False
+        if not 0.8 < (gradient.float() * given).sum() / output.float().square().sum() < 1.25:
+            return False
+    return True
+
+
+def _one_of_each_kind(stack: Stack) -> Iterable[nn.Module]:
+    return {(type(layer), *map(type, layer.parameters())): layer for layer in _quantised_layers(stack)}.values()
 
 
 def _quantised_layers(stack: Stack) -> Iterator[nn.Module]:

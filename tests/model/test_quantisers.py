@@ -99,6 +99,21 @@ def test_layers_that_couple_tokens_get_one_row_at_a_time_and_keep_the_cache(base
         assert (reply.ids, reply.decoder) == (own, "cache-alone")
 
 
+@pytest.mark.parametrize("name", [name for name in QUANTISED if "FP8" not in name])
+def test_a_gradient_is_right_or_refused(name, base):
+    """Whether 4 bits have a backward pass depends on the kernel that bitsandbytes picks for the CPU."""
+    model, asked = QUANTISED[name](base), ([[5, 6, 7, 8, 9]], [[10]])
+    expected = hookscope.gradients(loaded(base, None), *asked).tensor()
+    try:
+        found = hookscope.gradients(model, *asked).tensor()
+    except HookscopeError as refusal:
+        assert "pass no gradient" in str(refusal) and name not in ("torchao int8", "compressed-tensors W4A16")
+        explained = hookscope.attribute(model, "Who?", "A cat sat. A cow ran.", " x", tokenizer=byte_tokenizer())
+        assert "pass no gradient" in " ".join(explained.notes)
+    else:  # quantising moves a random model far, but a gradient that skips the blocks is 50 times as small
+        assert 0.25 < found.norm() / expected.norm() < 4
+
+
 def test_a_changed_weight_inside_a_tensor_subclass_is_another_run(base, tmp_path):
     model = torchao(base, "Int8WeightOnlyConfig")
     hookscope.extract(model, branching(), layers=[1], out=tmp_path)
