@@ -108,7 +108,7 @@ if __name__ == "__main__":
     parser = timing.arguments(__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--pairs", type=int, default=50, help="that are timed")
-    parser.add_argument("--tokens", type=int, default=8192, help="for gradients")
+    parser.add_argument("--tokens", type=int, default=8191, help="before the answer, for gradients")
     parser.add_argument("--ways", nargs="+", default=["checkpointing", "ours", "nnsight", "transformer_lens"])
     parser.add_argument("--python", default=sys.executable, help="the interpreter that has the peers")
     args = parser.parse_args()
