@@ -18,7 +18,6 @@ from scipy.special import logsumexp, softmax
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import r2_score, roc_auc_score
 
-from hookscope.analysis import stats
 from hookscope.analysis.distances import scale_of
 from hookscope.analysis.drift import groups_of
 from hookscope.analysis.labels import Label, as_targets, class_numbers, labelled_rows
@@ -251,13 +250,8 @@ def _tested(fitted: Probe, test: Activations) -> dict[str, float]:
 
 
 def _scores(validation: CrossValidation, states: np.ndarray, seed: int) -> dict[str, Any]:
-    predicted, everyone = validation.predictions(states).T, np.ones((1, len(states)))
-    score, *shuffled = (validation.score(*pair, everyone)[0] for pair in zip(validation.targets.T, predicted))
-    groups, low, high = validation.groups.max() + 1, np.nan, np.nan
-    if groups >= stats.MIN_CLUSTERS:  # whole groups are resampled, a few hundred draws at a time
-        draws = np.array_split(stats.resampled(groups, seed), 10)
-        found = [validation.score(validation.targets[:, 0], predicted[0], part[:, validation.groups]) for part in draws]
-        low, high = np.nanquantile(np.concatenate(found), [0.025, 0.975])
+    predicted = validation.predictions(states)
+    (score, *shuffled), (low, high) = validation.scores_of(predicted), validation.interval(predicted[:, 0], seed)
     return {"score": score, "low": low, "high": high, "shuffled": np.mean(shuffled), "n": len(states)}
 
 

@@ -75,6 +75,17 @@ def test_readings_and_a_capture_while_rows_leave(family):
         assert cap.activations.select([n]).token_ids.tolist() == [prompt[-1], *reply.ids][:5]
 
 
+def test_heads_and_neurons_while_sampling(model):
+    probes = {site: probe_for(model, site) for site in ("heads", "neurons")}
+    (reply,) = hookscope.generate(model, PROMPTS[:1], 4, temperature=1, seed=0, probes=probes)
+    assert reply.ids == hookscope.generate(model, PROMPTS[:1], 4, temperature=1, seed=0)[0].ids
+    acts = hookscope.extract(model, [PROMPTS[0] + reply.ids[:-1]], sites=list(probes), tokens="last:4")
+    for site, probe in probes.items():
+        expected = by_hand(probe, acts.layer(2, site).flatten(1))
+        assert reply.readings[site] == pytest.approx(expected, abs=EXACT)
+        assert probe.probabilities(acts.layer(2, site)) == pytest.approx(expected)
+
+
 def test_a_site_outside_the_blocks(model):
     probe = probe_for(model, "lm_head", 3)
     (reply,) = hookscope.generate(model, PROMPTS[:1], 3, probes={"p": probe})
