@@ -63,6 +63,7 @@ def main() -> None:
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         peaks = [pool.apply(added_memory, [args.run]) for _ in range(3)]
     print(f"An epoch adds at most {max(peaks)} MiB to a fresh process")
+    del args.run  # a path of this machine
     save(args, {"seconds": times, "added_mib": peaks})
 
 

@@ -12,16 +12,19 @@ NEW_TOKENS = 32
 
 
 def main() -> None:
-    args = arguments(__doc__).parse_args()
+    parser = arguments(__doc__)
+    parser.add_argument("--replies", type=int, nargs="+", default=[1, 8])
+    args = parser.parse_args()
     model, tokenizer = load(args)
     model.generation_config.eos_token_id = tokenizer.eos_token = None  # so that every reply has its full length
     with (Path(__file__).parents[1] / "examples" / "reviews.csv").open(encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     prompts = [row["prompt"] for row in rows]
-    acts = hookscope.extract(model, prompts, tokenizer=tokenizer, records=rows)
-    probes = {f"at {n}": hookscope.probe(acts, "mood", layers=[n]) for n in (acts.layers[-1] // 2, acts.layers[-1])}
+    depth = model.config.num_hidden_layers
+    acts = hookscope.extract(model, prompts, tokenizer=tokenizer, records=rows, layers=[depth // 2, depth])
+    probes = {f"at {n}": hookscope.probe(acts, "mood", layers=[n]) for n in acts.layers}
     results = {}
-    for count in (1, 8):
+    for count in args.replies:
         plain = partial(hookscope.generate, model, prompts[:count], tokenizer=tokenizer)
         watched = partial(plain, probes=probes, on_token=lambda *_: False)
         watched(2)  # the proofs

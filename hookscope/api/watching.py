@@ -75,10 +75,11 @@ def _checked(probes: Any, source: Source) -> dict[str, "Probe"]:
         raise HookscopeError(
             f"probes= is a dict of names and probes, such as {{'mood': load_probe(path)}}, not {probes!r:.60}."
         )
+    about = dict(source.about) if probes else {}
+    if "settings_sha256" in about:  # the caller's own hooks are no reason to refuse, any more than edits are
+        about["settings_sha256"] = None
     for probe in probes.values():
-        # The caller's own hooks are no reason to refuse, any more than edits are.
-        settings = {name: probe.model[name] for name in {"settings_sha256"} & probe.model.keys() & source.about.keys()}
-        check_use(probe, source.about | settings, "generated", stacklevel=6)
+        check_use(probe, about, "generated", stacklevel=6)
     return dict(probes)
 
 
