@@ -299,7 +299,7 @@ class Engine:
 def _facts_about(stack: Stack) -> dict[Hashable, Any]:
     """Where proofs are kept for the model as it is now. Somebody else's code may change unseen, so none outlast it."""
     model = stack.model
-    compat.decompress(model)
+    compat.decompress(stack.ancestors)
     if compat.foreign_hooks(model) or compat.patched_forwards(model):
         return {}
     device = input_device(stack)

@@ -23,6 +23,11 @@ from hookscope.model.calls import Argument
 Arguments = tuple[tuple, dict[str, Any]]
 
 
+@torch.compiler.disable
+def _uncompiled(hook: Callable[..., Any], *args: Any) -> Any:
+    return hook(*args)
+
+
 class Taps:
     """Hooks on the blocks at once, and on other modules when a site asks for them. `changes` removes all.
 
@@ -90,10 +95,10 @@ class Taps:
             self._before(module, self._on_input) if side == "input" else self._after(module, self._on_output)
 
     def _before(self, module: nn.Module, hook: Callable[..., Any]) -> None:
-        self._changes.add(module.register_forward_pre_hook(torch.compiler.disable(hook), with_kwargs=True).remove)
+        self._changes.add(module.register_forward_pre_hook(partial(_uncompiled, hook), with_kwargs=True).remove)
 
     def _after(self, module: nn.Module, hook: Callable[..., Any]) -> None:
-        self._changes.add(module.register_forward_hook(torch.compiler.disable(hook)).remove)
+        self._changes.add(module.register_forward_hook(partial(_uncompiled, hook)).remove)
 
     def _on_input(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Arguments | None:
         if self._step is None:

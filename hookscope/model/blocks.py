@@ -1,7 +1,7 @@
 """Find a model's blocks by structure, and the residual stream in what they take and return."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -155,17 +155,22 @@ def _named(model: nn.Module, blocks: str | Iterable[str | nn.Module]) -> list[st
     return names
 
 
+def _outermost_lists(module: nn.Module, name: str, seen: set[nn.Module]) -> Iterator[str]:
+    """The names of those that could hold blocks."""
+    seen.add(module)
+    alike = isinstance(module, nn.Sequential) and len({type(child) for child in module}) == 1
+    is_list = alike or isinstance(module, nn.ModuleList)
+    if is_list and any(next(child.children(), None) is not None for child in module.children()):
+        yield name
+        return
+    for part, child in module.named_children():
+        if child not in seen:
+            yield from _outermost_lists(child, f"{name}.{part}".lstrip("."), seen)
+
+
 def _find_list(model: nn.Module) -> str:
     """The module list as long as the model is deep. Beside a vision or audio tower, the text decoder's."""
-    lists = _outermost(
-        [
-            name
-            for name, module in model.named_modules()
-            if isinstance(module, nn.ModuleList | nn.Sequential)
-            and (isinstance(module, nn.ModuleList) or len({type(child) for child in module}) == 1)
-            and any(next(child.children(), None) is not None for child in module)
-        ]
-    )
+    lists = list(_outermost_lists(model, "", set()))
     configs = {name: _nearest_config(model, f"{name}.0") for name in lists}
     top = getattr(model, "config", None)
 

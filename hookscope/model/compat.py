@@ -284,9 +284,9 @@ def weights_held(module: nn.Module | None, *, recurse: bool = True) -> Iterator[
 # compressed-tensors
 
 
-def decompress(model: nn.Module) -> None:
+def decompress(outer_modules: Sequence[nn.Module]) -> None:
     """Run the hook that unpacks the weights at the first forward pass, and then removes itself."""
-    for module in model.modules():
+    for module in outer_modules:
         handle = vars(module).get("ct_decompress_hook")
         if handle is not None and handle.id in module._forward_pre_hooks:
             with torch.no_grad():

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 import xxhash
 from huggingface_hub import constants
 from safetensors import safe_open
-from torch import nn
+from torch import Tensor, nn
 
 from hookscope.model import compat
 from hookscope.model.blocks import Stack
@@ -30,7 +31,7 @@ def describe(stack: Stack) -> dict[str, Any]:
     name = compat.name_or_path(config)
     return {
         "name": name or type(stack.model).__name__,
-        "revision": compat.commit_hash(config) or _cached_commit(name, stack.model),
+        "revision": compat.commit_hash(config) or _cached_commit(name, stack),
         "type": getattr(config, "model_type", None),
         "depth": stack.depth,
     }
@@ -140,25 +141,32 @@ def _weight_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))
 
 
-def _cached_commit(name: str, model: nn.Module) -> str | None:
+def _cached_commit(name: str, stack: Stack) -> str | None:
     """transformers forgets the commit that it loaded. It is the one in the hub's cache that has these weights."""
     snapshots = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}" / "snapshots"
     if not name or Path(name).exists() or not snapshots.is_dir():
         return None
-    return next((commit.name for commit in sorted(snapshots.iterdir()) if _has_weights_of(commit, model)), None)
+    weights = [item for n in (0, stack.depth // 2, -1) for item in stack.blocks[n].named_parameters(stack.names[n])]
+    matrices = [(name, weight) for name, weight in weights if weight.ndim == 2 and not weight.is_meta]
+    sample = dict(matrices[:: len(matrices) // 8 + 1])
+    return next((commit.name for commit in sorted(snapshots.iterdir()) if _has_weights(commit, sample)), None)
 
 
-def _has_weights_of(snapshot: Path, model: nn.Module) -> bool:
-    """By the first row of some matrices. Wrappers and heads put a prefix before a checkpoint's names."""
-    matrices = [(name, weight) for name, weight in model.named_parameters() if weight.ndim == 2 and not weight.is_meta]
-    matrices, compared = matrices[:: len(matrices) // 8 + 1], 0
-    for path in snapshot.glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
-            stored = set(file.keys())
-            for name, weight in matrices:
-                parts = name.replace(".base_layer", "").split(".")
-                for ending in stored.intersection(".".join(parts[n:]) for n in range(len(parts))):
-                    if not torch.equal(file.get_slice(ending)[:1].to(weight.dtype), weight[:1].cpu()):
-                        return False
-                    compared += 1
-    return compared > 0
+def _has_weights(snapshot: Path, matrices: Mapping[str, Tensor]) -> bool:
+    """By their first rows."""
+    stored = [item for path in snapshot.glob("*.safetensors") for item in _first_rows(path, tuple(matrices)).items()]
+    own = {name: matrices[name][:1].cpu() for name, _ in stored}
+    return bool(stored) and all(torch.equal(row.to(own[name].dtype), own[name]) for name, row in stored)
+
+
+@lru_cache(64)
+def _first_rows(path: Path, names: tuple[str, ...]) -> dict[str, Tensor]:
+    """Of those matrices that a commit's file has. Wrappers and heads put a prefix before a checkpoint's names."""
+    rows = {}
+    with safe_open(path, "pt") as file, torch.device("cpu"):
+        stored = set(file.keys())
+        for name in names:
+            parts = name.replace(".base_layer", "").split(".")
+            for ending in stored.intersection(".".join(parts[n:]) for n in range(len(parts))):
+                rows[name] = file.get_slice(ending)[:1].clone()
+    return rows

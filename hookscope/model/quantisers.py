@@ -30,7 +30,7 @@ def has_quantised_blocks(stack: Stack) -> bool:
 
 def settle(stack: Stack) -> None:
     """Some quantisers repack their weights when they first run. Have that done before the weights are hashed."""
-    compat.decompress(stack.model)
+    compat.decompress(stack.ancestors)
     for layer in _quantised_layers(stack):
         if any(type(weight) is not nn.Parameter for weight in layer.parameters()):
             _output(layer, _trial_input(stack, layer)[:, :1])

@@ -1,6 +1,7 @@
 """Activations, in memory or read lazily from a run folder."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -286,7 +287,7 @@ def join_ids(pieces: Sequence[Any]) -> np.ndarray | None:
 
 def first_non_finite(key: Key, values: Tensor, slots: np.ndarray, offsets: np.ndarray, first_row: int) -> str | None:
     """A message about the first NaN or infinity in `values`, whose rows are the output's `slots`."""
-    if not values.numel() or torch.stack(values.aminmax()).isfinite().all():
+    if not values.numel() or all(math.isfinite(end) for end in values.aminmax()):
         return None
     slot = slots[int((~values.isfinite().all(1)).nonzero()[0])]
     row = first_row + int(np.searchsorted(offsets, slot, side="right")) - 1
