@@ -38,10 +38,11 @@ def last_tokens(model: Any, prompts: Prompts) -> Iterator[list[Tensor]]:
 
 def for_batch(cache: Any, rows: int) -> dict[str, Any]:
     """The arguments that put a copy of `cache` before each row."""
+    if cache is None:
+        return {"use_cache": False}
     own = copy.deepcopy(cache)
-    if own is not None:
-        own.batch_repeat_interleave(rows)
-    return {"past_key_values": own, "use_cache": own is not None}
+    own.batch_repeat_interleave(rows)
+    return {"past_key_values": own, "use_cache": True}
 
 
 def by_passage(model: Any, prompts: Prompts, passages: Sequence[Hashable]) -> Iterator[tuple[list[int], int, Any]]:
@@ -106,7 +107,8 @@ def replies_with_reused_cache(model: Any, prompts: Prompts, passages: Sequence[H
     for numbers, shared, cache in by_passage(model, prompts, passages):
         starts, rests = pad([prompts[n][:shared] for n in numbers]), pad([prompts[n][shared:] for n in numbers], "left")
         batch = {name: torch.cat([starts[name], rests[name]], 1) for name in rests}
-        found.update(zip(numbers, _replies(model, batch | for_batch(cache, len(numbers)), new_tokens)))
+        cached = for_batch(cache, len(numbers)) if shared else {}
+        found.update(zip(numbers, _replies(model, batch | cached, new_tokens)))
     return [found[n] for n in range(len(prompts))]
 
 

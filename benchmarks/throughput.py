@@ -1,11 +1,12 @@
 """Speed on many prompts, against what a careful person would write and against the matrix products' floor.
 
-python benchmarks/throughput.py mixed|shared|hybrid|score|generate|overhead|peers [--no-onednn] [--tasks reading.jsonl]
+python benchmarks/throughput.py mixed shared hybrid score generate overhead profile [--tasks reading.jsonl]
 """
 
 import copy
 import random
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -110,6 +111,22 @@ def hybrid(_model: Any, _tokenizer: Any, args: Namespace) -> Any:
     return race_for_states(model, "Qwen3.5's blocks, shared contexts", prompts, {}, args.repeats, naive)
 
 
+def profile(model: Any, _tokenizer: Any, _args: Namespace) -> Any:
+    """The shares of `extract`'s time, by torch's profiler. What is in no operation is Python's."""
+    found, vocabulary = {}, model.config.vocab_size
+    for name, prompts in (("mixed", mixed_lengths(vocabulary)), ("shared", shared_contexts(vocabulary)[0])):
+        ways.extract(model, prompts[:8])
+        with torch.profiler.profile() as profiler, torch.profiler.record_function("Python"):
+            ways.extract(model, prompts)
+        seconds: Counter[str] = Counter()
+        for event in profiler.key_averages():
+            kind = next((kind for kind in ("linear", "attention", "Python") if kind in event.key), "other operations")
+            seconds[kind] += event.self_cpu_time_total / 1e6
+        found[name] = dict(seconds)
+        print(name, {kind: f"{own / seconds.total():.0%}" for kind, own in seconds.most_common()})
+    return found
+
+
 def on_passages(tokenizer: Any, args: Namespace) -> tuple[Prompts, Prompts, list[str]]:
     """Each question after its passage; its answer; and its passage."""
     rows = reading.read(args.tasks)
@@ -159,15 +176,22 @@ def overhead(model: Any, _tokenizer: Any, args: Namespace) -> Any:
     first, second = timing.race({"extract": partial(ways.extract, model, [[1, 2, 3]])}, 2)[0]["extract"]
     print(f"the proof: {first - second:.2f} s")
     found: dict[str, Any] = {"proof": first - second}
-    runs: dict[str, Any] = {way: partial(getattr(ways, way), model, [[1]]) for way in ("forward", "capture")}
-    found["one token"] = times = timing.race(runs, 20 * args.repeats)[0]
-    low, added, high = np.quantile(np.subtract(times["capture"], times["forward"]), [0.25, 0.5, 0.75]) * 1000
-    print(f"capture adds {added:.1f} ms (quartiles {low:.1f} and {high:.1f})")
+    forward, captured = partial(ways.forward, model, [[1]]), partial(ways.capture, model, [[1]])
+    found["capture"] = times = timing.race({"plain": forward, "whole": captured}, 20 * args.repeats)[0]
+    times["within"], times["after"] = [], []
+    for _ in times["plain"]:
+        with hookscope.capture(model):
+            forward()
+            times["within"] += timing.race({"": forward}, 1)[0][""]
+        times["after"] += timing.race({"": forward}, 1)[0][""]
+    for name, way, plain in (("a whole capture", "whole", "plain"), ("each further pass in it", "within", "after")):
+        low, added, high = np.quantile(np.subtract(times[way], times[plain]), [0.25, 0.5, 0.75]) * 1000
+        print(f"{name} adds {added:.1f} ms (quartiles {low:.1f} and {high:.1f})")
     return found
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (mixed, shared, hybrid, score, generate, overhead, peers)}
+    parts = {part.__name__: part for part in (mixed, shared, hybrid, score, generate, overhead, profile, peers)}
     parser = timing.arguments(__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--passages", type=int, default=3, help="for score and generate")
