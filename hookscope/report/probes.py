@@ -7,10 +7,11 @@ import pandas as pd
 
 from hookscope.analysis.plots import literal, new_axes
 from hookscope.analysis.probes import Probe, probe
+from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Layers, resolve_layers
 from hookscope.report.sheets import cell, write_table
 from hookscope.store.activations import Activations, check_whole, load
-from hookscope.store.files import atomic, reading
+from hookscope.store.files import DamagedFile, atomic, reading
 from hookscope.study.result import with_answers
 
 _COLUMNS = ["label", "site", "layer", "score", "shuffled", "n", "group", "low", "high", "measure"]
@@ -29,6 +30,8 @@ def write_probes(
             acts, label, group, numeric=numeric, layers=layers, site=site, seed=seed, test=other, progress=True
         )
         probes[run / _file_name(found)] = found
+    for path, found in probes.items():
+        found.save(path)
     ours = {"label": cell(label), "group": cell(group or ""), "measure": "r2" if numeric else "balanced accuracy"}
     scores = pd.concat([one.scores.assign(site=one.site, **ours) for one in probes.values()])
     table = _added(run / "probe.csv", scores[_COLUMNS], ours)
@@ -37,8 +40,6 @@ def write_probes(
         tested = scores.rename(columns={"test_r2": "test_score", "test_balanced_accuracy": "test_score"})
         tested = tested.assign(test=ours["test"], test_n=tested.test_n.astype(int)).reindex(columns=_TEST_COLUMNS)
         _added(run / "probe-test.csv", tested, ours)
-    for path, found in probes.items():
-        found.save(path)
     _plot(table, run / "probe.png")
     return probes
 
@@ -59,7 +60,12 @@ def _file_name(found: Probe) -> str:
 def _added(path: Path, table: pd.DataFrame, ours: dict[str, str]) -> pd.DataFrame:
     """Write the table, after the file's rows that are about something else."""
     if path.exists():
-        earlier = _read_table(path, list(table.columns))
+        try:
+            earlier = _read_table(path, list(table.columns))
+        except DamagedFile:
+            raise HookscopeError(
+                f"Cannot add to {path}: it is not the table that hookscope wrote. Move it away, and run this again."
+            ) from None
         table = pd.concat([earlier[(earlier[list(ours)] != list(ours.values())).any(axis=1)], table])
     write_table(path, table)
     return table

@@ -99,3 +99,5 @@ def test_the_command_saves_the_probe_and_tests_each_layer(cli, runs, tmp_path):
     assert hookscope.load_probe(run / "probe-two-resid.safetensors").layer == 3 - probe.layer
     run_of(4, 0, layers=[2]).save(tmp_path / "c")
     assert "test run does not fit. Layer 1" in cli("probe", run, "--label", "two", "--test", tmp_path / "c", fails=True)
+    (run / "probe.csv").write_text((run / "probe.csv").read_text().replace(",", ";"))
+    assert "Move it away" in cli("probe", run, "--label", "two", "--layers", 1, fails=True)
