@@ -65,6 +65,20 @@ def test_a_pages_examples_run(page, tokenizer, cli, tmp_path, monkeypatch, reque
     plt.close("all")
 
 
+def test_links_lead_somewhere():
+    def anchors(page):
+        titles = re.findall("^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+    broken = [
+        f"{page.name}: {name}#{anchor}"
+        for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+        for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8"))
+        if not (target := page.parent / (name or page.name)).exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert not broken
+
+
 def test_the_tutorial_runs_on_a_tiny_model(saved, monkeypatch):
     monkeypatch.chdir(ROOT / "examples")
     cells, names = json.loads(Path("tutorial.ipynb").read_bytes())["cells"], {}
