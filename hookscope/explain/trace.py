@@ -24,6 +24,7 @@ from hookscope.model.head import require_head
 from hookscope.model.loading import Model, Source
 from hookscope.text.encoding import Encoder, require_one_prompt
 from hookscope.text.prompts import Prompt
+from hookscope.text.texts import token_labels
 
 _SITES, _METHODS = (RESID, *BRANCHES, *OF_UNITS), ("patch", "gradient", "auto")
 _PATCHED_FIRST, _MEASURED_TOP = 12, 10  # cells, by `auto`
@@ -93,7 +94,7 @@ def trace(
     ids = longest.target.ids[slice(*longest.patched)].tolist()
     texts = list(map(str, ids))
     with suppress(HookscopeError):  # ids need no tokenizer
-        texts = [opened.tokenizer.decode([token]) for token in ids]
+        texts = token_labels(opened.tokenizer, longest.target.ids.tolist())[slice(*longest.patched)]
     logprob = mean_over_pairs(by_pair + after_targets[:, None, None])
     ends = float(after_sources.mean()), float(after_targets.mean())
     return Trace(logprob, held, list(range(*longest.patched)), texts, *ends, site, by_pair, measured, engine.plan)
