@@ -163,6 +163,8 @@ class Template:
         settings |= (self._options.template_args or {}) | ({"tools": conversation.tools} if conversation.tools else {})
         messages = conversation.messages
         if _encodes_chats_itself(self._tokenizer):
+            silent = {"role": "assistant", "content": ""}  # which Mistral's refuse; they drop a space at the end
+            messages = [message | {"content": " "} if message == silent else message for message in messages]
             return self._tokenizer.apply_chat_template(messages, tokenize=True, return_dict=False, **settings)
         messages = list(map(_in_parts, messages)) if self._needs_parts else messages
         with compat.template_clock(self._now):

@@ -13,7 +13,8 @@ Message = dict[str, Any]  # has `role`, and `content` as text; a tool call's `ar
 Messages = list[Message]
 COLUMNS = ("messages", "conversations", "conversation")  # in which a row has its conversation
 
-_ROLES = {"human": "user", "developer": "system"}
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool", "function_call")}
+_ROLES |= {"human": "user", "developer": "system"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "ai", "model"), "assistant")
 _ROLES |= dict.fromkeys(("function", "observation", "function_response"), "tool")
 _TEXT_PARTS = (None, "text", "input_text", "output_text", "refusal")
@@ -111,7 +112,7 @@ def _messages(given: Any) -> Iterator[Message]:
     role = message.pop("role", None) or message.pop("from", None)
     if not isinstance(role, str) or not role.strip():
         raise _Malformed(f"has no 'role' (or 'from'). It has {listing(given)}. Say who speaks.")
-    role = _ROLES.get(role.strip().lower(), role.strip().lower())
+    role = _ROLES.get(role.strip().lower(), role)
     content = message.pop("content" if "content" in message else "value", None)
     calls = _as_list(_parsed(message.pop("tool_calls", None) or message.pop("function_call", None)))
     if role == "function_call":
