@@ -39,6 +39,7 @@ from hookscope.model.spec import ModelSpec
 
 T = TypeVar("T")
 _TREE_TOKENS = 16384  # in one tree, beyond its longest row
+_LONG_PAST = 2048  # tokens, beyond which so little would stay in memory that all goes to disk
 # What was proven of each model, by the state that it was in.
 _proven: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, dict[Hashable, Any]]] = weakref.WeakKeyDictionary()
 
@@ -163,7 +164,8 @@ class Engine:
 
         For runs up to the last layer, on a model whose blocks hand on nothing but the stream and have no state.
         """
-        with Shelf() as shelf, replaced(self, "_past", past := Past(row, shelf)):
+        budget = 0 if len(row.ids) > _LONG_PAST and input_device(self.model.stack).type == "cpu" else None
+        with Shelf(budget) as shelf, replaced(self, "_past", past := Past(row, shelf)):
             yield past
 
     def prefill(

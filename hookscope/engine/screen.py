@@ -95,7 +95,7 @@ def _up_and_down(
         odds[variant[places], tokens[places]] = terms.detach().cpu().numpy()
         return terms
 
-    with differentiating(), Shelf(None if len(ranges) == 1 else 0) as shelf:
+    with differentiating(), Shelf() as shelf:
         attend, chunks = GatedAttention(past, spans, gates, first, record), np.multiply(ranges, variants).tolist()
         way = Backward(engine, row.ids[first + tokens], first + tokens, chunks, attend, shelf, edits)
         way.down(way.from_head(np.arange(len(tokens)), metric))

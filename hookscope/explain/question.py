@@ -8,6 +8,7 @@ import numpy as np
 from hookscope.core.positions import Range
 from hookscope.core.rows import Row
 from hookscope.text.asking import ask
+from hookscope.text.chats import Place
 from hookscope.text.conversations import Conversation
 from hookscope.text.encoding import Encoder
 from hookscope.text.prompts import Prompt
@@ -16,6 +17,7 @@ from hookscope.text.texts import Text, common_end, common_start
 
 # How a conversation reaches the model.
 CHAT, JOINED, AS_WRITTEN = "through the chat template", "as paragraphs of a plain text", "as the text that it is"
+_QUESTION = -1  # among the numbers of the sources
 
 
 @dataclass
@@ -23,7 +25,7 @@ class Layout:
     """Where the parts of a prompt are among its tokens."""
 
     spans: dict[int, Range]  # of each source that it has; empty for one that the model does not see
-    question_start: int  # what follows the last source
+    question_start: int  # of the question after a context, or else of what follows the last source
 
 
 @dataclass
@@ -80,26 +82,30 @@ class Question:
     def _find_layout(self, deleted: frozenset[int]) -> Layout:
         conversation, places = self.sources.without(deleted)
         text, last = self.encoder.render(self._prompt(conversation)), self.row(deleted).prompt_length - 1
-        if isinstance(text, Text):
-            order = sorted(places, key=places.__getitem__)
-            shown = [(self.shown.index(n), start, stop) for n, start, stop in map(places.__getitem__, order)]
-            if text.chat:
-                template, conversation, rendered = text.chat
-                found = template.locate(conversation, shown, rendered)
-            else:
-                starts = np.cumsum([0, *(len(conversation.messages[n]["content"] + BLANK_LINE) for n in self.shown)])
-                found = [[(starts[n] + start, starts[n] + stop)] for n, start, stop in shown]
-            spans = {n: text.tokens(own[0][0], own[-1][1]) for n, own in zip(order, found) if own}
-        else:
+        if not isinstance(text, Text):
             spans = {source: self._tokens_lost(deleted, source) for source in places}
+        else:
+            if isinstance(self.sources, Context):
+                end = len(conversation.messages[-1]["content"])
+                places[_QUESTION] = len(conversation.messages) - 1, end - len(self.text), end
+            spans = self._tokens_at(places, conversation, text)
+        asked = spans.pop(_QUESTION, None)
         # Models park their spare attention on the first token, and break down without it whatever it says.
-        known = {n: (max(span[0], 1), min(max(span[1], 1), last)) for n, span in spans.items() if span}
-        known = {n: (start, stop) for n, (start, stop) in known.items() if start < stop}
-        question_start = max((stop for _, stop in known.values()), default=last)
-        if isinstance(self.sources, Context) and isinstance(text, Text) and self.text.strip() in text.text:
-            start = text.text.rindex(self.text.strip(), 0, text.own_ranges()[-1][1])
-            question_start = min(last, (text.tokens(start, start + 1) or [question_start])[0])
-        return Layout({n: known.get(n, (0, 0)) for n in range(len(self.sources)) if n not in deleted}, question_start)
+        spans = {n: (max(start, 1), min(stop, last)) for n, (start, stop) in spans.items()}
+        spans = {n: (start, stop) for n, (start, stop) in spans.items() if start < stop}
+        question_start = min(asked[0], last) if asked else max((stop for _, stop in spans.values()), default=last)
+        return Layout({n: spans.get(n, (0, 0)) for n in range(len(self.sources)) if n not in deleted}, question_start)
+
+    def _tokens_at(self, places: dict[int, Place], conversation: Conversation, text: Text) -> dict[int, Range]:
+        order = sorted(places, key=places.__getitem__)
+        shown = [(self.shown.index(n), start, stop) for n, start, stop in map(places.__getitem__, order)]
+        if text.chat:
+            template, conversation, rendered = text.chat
+            found = template.locate(conversation, shown, rendered)
+        else:
+            starts = np.cumsum([0, *(len(conversation.messages[n]["content"] + BLANK_LINE) for n in self.shown)])
+            found = [[(starts[n] + start, starts[n] + stop)] for n, start, stop in shown]
+        return {n: span for n, own in zip(order, found) if own and (span := text.tokens(own[0][0], own[-1][1]))}
 
     def _tokens_lost(self, deleted: frozenset[int], source: int) -> Range:
         """Where a tokenizer gives no text, a source is the tokens that its deletion changes."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from hookscope.engine.screen import Screened
 from hookscope.explain.ablations import Ablations, deleting
-from hookscope.explain.citations import FEW, jointly, matters, singly
+from hookscope.explain.citations import FEW, MATTERS, jointly, matters, singly
 from hookscope.explain.search import ESTIMATE, Search
 
 Screen = Callable[[np.ndarray], Screened]  # takes the gates, [variants, tokens, sources]
@@ -52,14 +52,17 @@ class ScreenedSearch(Search):
         together = self._group_among(few, joint, self._all, self._exceeds_parts)
 
         # Where a sentence lost little without the source that it seemed to rest on, another may have stood in.
-        uncited = [
+        weak = [
             tokens
             for tokens in self._sentences
-            if not singly(self._per_token, tokens) and not jointly(self._per_token, tokens, self._groups)
+            if self._per_token[:, tokens].sum(1).max() < 2 * MATTERS
+            and not jointly(self._per_token, tokens, self._groups)
         ]
-        firsts = [int(self._estimates[:, tokens].sum(1).argmax()) for tokens in uncited]
-        for tokens, (chain, joint) in zip(uncited, self._chains(uncited, firsts)):
-            self._group_among(chain, joint, tokens, self._stands_in)
+        firsts = [int(self._estimates[:, tokens].sum(1).argmax()) for tokens in weak]
+        for tokens, (chain, joint) in zip(weak, self._chains(weak, firsts)):
+            self._group_among(
+                chain, joint, tokens, self._exceeds_parts if singly(self._per_token, tokens) else self._stands_in
+            )
         return few, together
 
     def _chains(self, parts: list[np.ndarray], firsts: list[int]) -> list[tuple[list[int], list[np.ndarray]]]:

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+from hookscope.engine.screen import Screened
 from hookscope.explain import citations, search
 from hookscope.explain.ablations import Ablations
+from hookscope.explain.screened import ScreenedSearch
 
 COUNT = 30
 NOISE = np.random.default_rng(0).normal(0, 0.1, COUNT)
@@ -64,3 +66,56 @@ def test_a_false_estimate_does_not_survive():
 def test_few_deletions_are_made(method, most):
     run(planted := Planted([17]), method)
     assert len({one.deleted for one in planted.asked if one.deleted}) <= most
+
+
+class Sentences(Ablations):
+    """Each token is a sentence, which loses 10 nats once all of its holders are gone. Its log-odds are very low."""
+
+    def __init__(self, *holders, sign=1):
+        self.holders, self.sign, self.deleted, self.screens = holders, sign, set(), 0
+
+    def compute(self, ablations):
+        self.deleted.update(one.deleted for one in ablations)
+
+    def by_token(self, ablations):
+        self.compute(ablations)
+        return np.array([[self._loss(own, one.deleted) for own in self.holders] for one in ablations])
+
+    def screen(self, gates):
+        """A copy shows only faintly while another is in sight."""
+        self.screens += 1
+        odds, drops = np.empty(gates.shape[:2]), np.empty((len(gates), COUNT, len(self.holders)))
+        for variant, token in np.ndindex(odds.shape):
+            own, hidden = self.holders[token], set(np.flatnonzero(gates[variant, token] == -np.inf).tolist())
+            odds[variant, token] = -50 - (before := self._loss(own, hidden))
+            for source in range(COUNT):
+                drop = self._loss(own, hidden | {source}) - before + 0.5 * (source in own - hidden)
+                drops[variant, source, token] = self.sign * drop
+        return Screened(odds, drops)
+
+    def _loss(self, holders, gone):
+        return 10 * (bool(holders) and holders <= gone) + NOISE[list(gone)].sum()
+
+    def cited(self, method=search.AUTO):
+        sentences = [np.array([n]) for n in range(len(self.holders))]
+        self.found = found = ScreenedSearch(self, COUNT, sentences, method, self.screen).run()
+        groups = [citations.jointly(found.per_token, tokens, found.groups) for tokens in sentences]
+        return [
+            group.sources if group else citations.singly(found.per_token, own) for group, own in zip(groups, sentences)
+        ]
+
+
+def test_the_screen_finds_each_sentences_source_or_its_copies():
+    planted = Sentences({17}, set(), {4, 21}, {2, 11, 25})
+    assert planted.cited() == [[17], [], [4, 21], [2, 11, 25]]
+    assert planted.screens <= 5 and planted.found.measured[[17, 4, 21, 2, 11, 25]].all()
+
+
+def test_the_screen_deletes_once_for_a_clear_source_and_never_for_an_estimate():
+    for method, deleted in (search.AUTO, {frozenset([17])}), (search.ESTIMATE, set()):
+        planted = Sentences({17})
+        assert planted.cited(method) == [[17]] and planted.deleted == deleted
+
+
+def test_a_large_estimate_with_the_wrong_sign_is_measured():
+    assert Sentences({17}, sign=-1).cited() == [[17]]
