@@ -1,12 +1,12 @@
 """Attribution's quality and cost, against exact deletion, BM25 and ContextCite (pip install context-cite).
 
-python benchmarks/attribution.py quality cited evidence rules passes time
+python benchmarks/attribution.py quality cited evidence misplaced rules passes time
     [--tasks reading.jsonl] [--claims claims.jsonl] [--baselines FILE]
 """
 
 import json
 from argparse import Namespace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from hookscope.analysis.stats import estimate
 from hookscope.text.sentences import split
 
 PEERS = ("deletion", "context_cite")
+Case = tuple[str, Any, str]  # a question, its context and the answer
 
 
 def interval(values: Any, form: str = ".2f", over: Any = None) -> str:
@@ -34,9 +35,6 @@ def interval(values: Any, form: str = ".2f", over: Any = None) -> str:
 
 def attribute(model: Any, tokenizer: Any, prompt: str, context: Any, answer: str, method: str = "auto") -> Attribution:
     return hookscope.attribute(model, prompt, context, answer, method, tokenizer=tokenizer)
-
-
-attribute_once = cache(attribute)  # `evidence` and `cited` ask about the same claims
 
 
 def baseline(plain: Plain, path: Path | None, peers: list[str]) -> dict[str, Any]:
@@ -58,11 +56,12 @@ def quality(model: Any, tokenizer: Any, args: Namespace) -> Any:
     rows = []
     for question in questions(args.tasks, args.count, 3, args.half):
         plain = Plain(model, tokenizer, question)
-        found = attribute_once(model, tokenizer, question.prompt, question.context, question.answer)
+        found = attribute(model, tokenizer, question.prompt, question.context, question.answer)
         theirs, ranking = baseline(plain, args.baselines, args.peers), found.ranking.tolist()
         ways = {peer: (int(np.argmax(theirs[peer]["scores"])), theirs[peer]["drops"]) for peer in args.peers}
+        ours = [found.scores[ranking[0]], found.logprob - plain.logprob(plain.ids(ranking[:3]), use_cache=False)[0]]
         row: dict[str, Any] = {"task": question.name}
-        for way, (best, drops) in (ways | {"auto": (ranking[0], plain.drops(ranking))}).items():
+        for way, (best, drops) in (ways | {"auto": (ranking[0], ours)}).items():
             row[way] = {"holds": question.answer in found.sources[best], "top1": drops[0], "top3": drops[1]}
         rows.append(row)
     for name, form in ("holds", ".0%"), ("top1", ".2f"), ("top3", ".2f"):
@@ -74,59 +73,79 @@ def quality(model: Any, tokenizer: Any, args: Namespace) -> Any:
     return rows
 
 
-def cited(model: Any, tokenizer: Any, args: Namespace) -> Any:
-    """How often a whole sentence has a citation: with the passage that it came from, and with only others."""
-    cases: dict[str, list[tuple[str, str, str, Any, Any]]] = {"own replies": []}
-    for question in questions(args.tasks, args.count, 3, args.half):
-        prompt = f"{question.prompt} Answer in one full sentence."
-        asked = [f"{question.context}\n\n{prompt}"]
-        text = hookscope.generate(model, asked, 48, tokenizer=tokenizer, chat=True)[0].text
-        if (reply := text[slice(*split(text)[0])]).endswith("."):
-            cases["own replies"].append((question.name, prompt, reply, question.context, "\n\n".join(question.others)))
-    if args.claims:
-        own = claims(args.claims, args.half)[: args.count]
-        cases["claims"] = [(one.name, one.prompt, one.answer, one.page, own[n - 1].page) for n, one in enumerate(own)]
-    rows = []
-    for kind, asked_about in cases.items():
-        for name, prompt, reply, *contexts in asked_about:
-            for passage, context in zip(("there", "taken out"), contexts):
-                found = attribute_once(model, tokenizer, prompt, context, reply)
-                best = found.per_token[found.scores.argmax()]
-                row = {
-                    "task": name,
-                    "kind": kind,
-                    "passage": passage,
-                    "cited": found.used,
-                    "deleted": int(found.measured.sum()),
-                }
-                rows.append(
-                    row
-                    | {
-                        "best": round(best.sum(), 2),
-                        "token": round(best.max(), 2),
-                        "joint": [round(g.per_token.sum(), 2) for g in found.groups],
-                    }
-                )
-        for passage in ("there", "taken out"):
-            flags = [row["cited"] for row in rows if (row["kind"], row["passage"]) == (kind, passage)]
-            print(f"{kind} with a citation, the passage {passage}: {sum(flags)} of {len(flags)}", flush=True)
+def _count(title: str, rows: list[dict[str, Any]], *names: str) -> list[dict[str, Any]]:
+    print(title, *(f"\n  {name}: {sum(row[name] for row in rows)} of {len(rows)}" for name in names), flush=True)
     return rows
 
 
-def _hits(title: str, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    print(
-        title, *(f"\n  {way}: {sum(row[way] for row in rows)} of {len(rows)}" for way in ("BM25", "auto")), flush=True
-    )
-    return rows
+def _in_passes(model: Any, tokenizer: Any, title: str, cases: list[Case], method: str, repeats: int) -> Any:
+    """The times, beside plain forward passes over prompt and answer without the head; and the attributions."""
+    hookscope.attribute(model, "Why?", "So it is. It is so.", "So", tokenizer=tokenizer)
+    totals, found, tokens = {"a pass": np.zeros(repeats), method: np.zeros(repeats)}, [], []
+    for prompt, context, answer in cases:
+        text = context if isinstance(context, str) else "\n\n".join(context)
+        tokens.append(Plain(model, tokenizer, Question("", prompt, answer, text, [], 0)).ids())
+        runs = {
+            "a pass": partial(model.base_model, torch.tensor([tokens[-1]]), use_cache=False),
+            method: partial(attribute, model, tokenizer, prompt, context, answer, method),
+        }
+        times, results = timing.race(runs, repeats)  # type: ignore[arg-type]
+        totals = {way: totals[way] + times[way] for way in totals}
+        found.append(results[method])
+    sizes = np.mean([(len(one.sources), len(ids), one.measured.sum()) for one, ids in zip(found, tokens)], 0)
+    about = "{} of {:.0f} sources and {:.0f} tokens, with {:.1f} measured".format(len(cases), *sizes)
+    timing.show(f"{title}: {about}", times := {way: own.round(3).tolist() for way, own in totals.items()}, "a pass")
+    return {"about": about, "seconds": times}, found
+
+
+def passes(model: Any, tokenizer: Any, args: Namespace) -> Any:
+    asked = [(one.prompt, one.context, one.answer) for one in questions(args.tasks, 6, 7, args.half)]
+    works: dict[str, tuple[list[Case], str]] = {
+        "a short answer": (list(asked), "auto"),
+        "a reply of 4 sentences": ([long_reply(args.tasks, args.half)], "auto"),
+        "few sources": ([sized(*asked[0], 40)], "estimate"),
+        "many sources": ([sized(*asked[0], 400)], "estimate"),
+    }
+    return {title: _in_passes(model, tokenizer, title, *work, args.repeats)[0] for title, work in works.items()}
 
 
 def evidence(model: Any, tokenizer: Any, args: Namespace) -> Any:
+    """For supported claims: whether the best source is labelled evidence, whether any is cited, and the time."""
+    own, rows = claims(args.claims, args.half)[: args.count], []
+    cases: list[Case] = [(claim.prompt, claim.page, claim.answer) for claim in own]
+    cost, attributions = _in_passes(model, tokenizer, "claims", cases, "auto", args.repeats)
+    for claim, found in zip(own, attributions):
+        best = {"BM25": bm25(claim.page, claim.answer).argmax(), "auto": found.ranking[0]}
+        hits = {way: source in claim.evidence for way, source in best.items()}
+        rows.append({"task": claim.name, "with a citation": found.used} | hits)
+    return cost | {"rows": _count("The best source is labelled evidence", rows, "BM25", "auto", "with a citation")}
+
+
+def misplaced(model: Any, tokenizer: Any, args: Namespace) -> Any:
+    """Whether a claim has a citation on the page of another claim."""
+    own = claims(args.claims, args.half)[: args.count]
+    found = (attribute(model, tokenizer, claim.prompt, own[n - 1].page, claim.answer) for n, claim in enumerate(own))
+    rows = [
+        {"task": claim.name, "with a citation": one.used, "best": one.scores.max()} for claim, one in zip(own, found)
+    ]
+    return _count("Claims on another page", rows, "with a citation")
+
+
+def cited(model: Any, tokenizer: Any, args: Namespace) -> Any:
+    """Whether the model's own first sentence has a citation: with its passage, and with only the others."""
     rows = []
-    for claim in claims(args.claims, args.half)[: args.count]:
-        found = attribute_once(model, tokenizer, claim.prompt, claim.page, claim.answer)
-        best = {"BM25": bm25(list(claim.page), claim.answer).argmax(), "auto": found.ranking[0]}
-        rows.append({"task": claim.name} | {way: source in claim.evidence for way, source in best.items()})
-    return _hits("The best source is labelled evidence", rows)
+    for question in questions(args.tasks, args.count, 2, args.half):
+        prompt = f"{question.prompt} Answer in one full sentence."
+        asked = [f"{question.context}\n\n{prompt}"]
+        text = hookscope.generate(model, asked, 48, stop="\n", tokenizer=tokenizer, chat=True)[0].text
+        if not text.strip() or not (reply := text[slice(*split(text)[0])]).endswith("."):
+            continue
+        row: dict[str, Any] = {"task": question.name}
+        for name, context in ("there", question.context), ("taken out", "\n\n".join(question.others)):
+            found = attribute(model, tokenizer, prompt, context, reply)
+            row |= {name: found.used, f"best, {name}": round(found.scores.max(), 2)}
+        rows.append(row)
+    return _count("Sentences with a citation, by their passage", rows, "there", "taken out")
 
 
 def rules(model: Any, tokenizer: Any, _args: Namespace) -> Any:
@@ -136,45 +155,9 @@ def rules(model: Any, tokenizer: Any, _args: Namespace) -> Any:
         found = hookscope.attribute(model, messages, sources=listed, tokenizer=tokenizer)
         matches = bm25(listed, found.answer)
         hits = {"BM25": matches[obeyed] > np.delete(matches, obeyed).max(), "auto": found.ranking[0] == obeyed}
+        hits["cited"] = any(obeyed in cited for cited in found.citations)
         rows.append({"rule": listed[obeyed]} | {way: bool(hit) for way, hit in hits.items()})
-    return _hits("The best source is the rule that was obeyed", rows)
-
-
-def passes(model: Any, tokenizer: Any, args: Namespace) -> Any:
-    """Time, in plain forward passes over prompt and answer without the head."""
-    asked = [(one.prompt, one.context, one.answer) for one in questions(args.tasks, 4, 7, args.half)]
-    works = {
-        "40 sentences and a short answer": (asked, "auto"),
-        "4 sentences on 100 sources": ([long_reply(args.tasks, args.half)], "auto"),
-        "estimate, 40 sources": ([sized(*asked[0], 40)], "estimate"),
-        "estimate, 400 sources": ([sized(*asked[0], 400)], "estimate"),
-    }
-    if args.claims:
-        works["claims"] = [(one.prompt, one.page, one.answer) for one in claims(args.claims, args.half)[:6]], "auto"
-    hookscope.attribute(model, "Why?", "So it is. It is so.", "So", tokenizer=tokenizer)
-    results = {}
-    for title, (cases, method) in works.items():
-        texts = [
-            (prompt, text if isinstance(text, str) else "\n\n".join(text), answer) for prompt, text, answer in cases
-        ]
-        rows = [
-            torch.tensor([Plain(model, tokenizer, Question("", prompt, answer, text, [], 0)).ids()])
-            for prompt, text, answer in texts
-        ]
-        runs = {
-            "a pass": lambda rows=rows: [model.base_model(ids, use_cache=False) and None for ids in rows],
-            method: lambda cases=cases, method=method: [attribute(model, tokenizer, *case, method) for case in cases],
-        }
-        results[title], found = timing.race(runs, args.repeats)  # type: ignore[arg-type]
-        sizes = np.mean(
-            [(len(one.sources), ids.shape[1], one.measured.sum()) for one, ids in zip(found[method], rows)], 0
-        )
-        timing.show(
-            "{}: {} of {:.0f} sources, {:.0f} tokens and {:.1f} deletions".format(title, len(rows), *sizes),
-            results[title],
-            "a pass",
-        )
-    return results
+    return _count("The best source is the rule that was obeyed", rows, "BM25", "auto", "cited")
 
 
 def time(model: Any, tokenizer: Any, args: Namespace) -> Any:
@@ -190,7 +173,7 @@ def time(model: Any, tokenizer: Any, args: Namespace) -> Any:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (quality, cited, evidence, rules, passes, time)}
+    parts = {part.__name__: part for part in (quality, cited, evidence, misplaced, rules, passes, time)}
     parser = timing.arguments(__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--half", choices=("report", "tune"), default="report", help="of the topics")

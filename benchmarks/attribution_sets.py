@@ -44,7 +44,7 @@ class Claim:
     name: str
     prompt: str
     answer: str
-    page: tuple[str, ...]
+    page: list[str]
     evidence: set[int]
 
 
@@ -52,7 +52,7 @@ def claims(path: str, half: str) -> list[Claim]:
     """Those that their page supports. The halves "tune" and "report" take them in turn."""
     rows = [row for _, row in read_records(path, ["prompt"]) if row["label"] == "supported"]
     return [
-        Claim(row["task"], row["prompt"], row["answer"], tuple(row["context"]), set().union(*row["evidence"]))
+        Claim(row["task"], row["prompt"], row["answer"], row["context"], set().union(*row["evidence"]))
         for row in rows[("tune", "report").index(half) :: 2]
     ]
 
