@@ -18,6 +18,8 @@ from hookscope.engine.tree import Tree
 from hookscope.hooks.interventions import place_all
 from hookscope.hooks.placed import PlacedEdit
 
+_LONG_ROW = 512  # tokens. Shorter rows need so little memory that small chunks would only cost time
+
 
 @dataclass
 class Sizes:
@@ -48,7 +50,7 @@ class Chunk:
 class Stage:
     def __init__(self, job: Job, tree: Tree, layers: range, sizes: Sizes) -> None:
         self.tree, self.layers = tree, layers
-        self.few_long_rows = 4 * tree.positions.max() > len(tree)
+        self.few_long_rows = tree.positions.max() >= max(_LONG_ROW, len(tree) / 4)
         self.chunk_tokens = min(sizes.chunk, sizes.narrow) if self.few_long_rows else sizes.chunk
         self.ranges = even_ranges(len(tree), self.chunk_tokens)
         self.pick = job.pick(tree.paths)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import branching, random_ids, tiny
+from support import branching, random_ids, tiny, tokens_through
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -107,3 +107,10 @@ def test_more_blocks_add_no_host_work_and_no_synchronisation(family, monkeypatch
     shallow = calls(3)
     assert shallow["as_tensor"] and shallow["cpu"] and shallow["arange"]
     assert calls(9) == shallow
+
+
+@pytest.mark.parametrize(("length", "largest"), [(300, 600), (600, 128)])
+def test_only_long_rows_get_small_chunks(model, length, largest):
+    with tokens_through(model.model.layers[0].mlp) as seen:
+        hookscope.extract(model, [random_ids(length, seed) for seed in range(2)])
+    assert max(seen) == largest
