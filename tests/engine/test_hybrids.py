@@ -128,3 +128,18 @@ def test_a_head_that_also_reads_earlier_blocks():
     assert hookscope.generate(model, prompts, 3)[1].ids == greedy_by_hand(model, prompts[1], 3)
     with pytest.raises(hookscope.HookscopeError, match="no lens"):
         hookscope.logit_lens(model, hookscope.extract(model, prompts))
+
+
+@pytest.mark.parametrize("family", ["falcon_h1", "qwen3_5_text"])
+def test_short_branches_pass_a_recurrent_module_as_one_batch(family):
+    """They go on from different forks, and are shorter than the stretch that the module scans at once."""
+    model = tiny(family, **MAMBA | {"mamba_chunk_size": 256} if family == "falcon_h1" else {})
+    stem = random_ids(40)
+    prompts = [stem[: 30 + n % 2 * 10] + [n] + random_ids(17 + n % 3, n) for n in range(4, 10)]
+    block = model.model.layers[0]
+    with tokens_through((getattr(block, "mamba", None) or block.linear_attn).out_proj) as seen:
+        hookscope.extract(model, prompts[:1])
+        seen.clear()
+        acts = hookscope.extract(model, prompts, plan="block-wise")
+    assert seen == [30, 10, 6 * 20]
+    assert worst(acts.tensor(), alone(model, prompts)) < EXACT
