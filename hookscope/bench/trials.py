@@ -3,7 +3,7 @@
 To check one more call, add a function under `@trial`.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,7 +27,7 @@ from hookscope.model.calls import input_device, logits_in, run_model
 from hookscope.model.loading import Source
 
 Ids = list[int]
-Vectors = Mapping[Hashable, Tensor]  # each is [vectors, width]
+Vectors = Mapping[Any, Tensor]  # each is [vectors, width]
 
 
 @dataclass

@@ -70,8 +70,8 @@ def accelerator_flash(
     heads_at_once = max(1, scores_at_once(query) // (query.shape[1] * keys[0].numel()))
     outputs = []
     for group in zip(*(tensor.split(heads_at_once) for tensor in (query, keys, values))):
-        dense = [_for_each_head(group[0], tensor).contiguous().flatten(0, 1)[None] for tensor in group]
-        outputs.append(_in_bounded_calls(*dense, mask, causal, call.scale)[0].unflatten(0, group[0].shape[:2]))
+        q, k, v = (_for_each_head(group[0], tensor).contiguous().flatten(0, 1)[None] for tensor in group)
+        outputs.append(_in_bounded_calls(q, k, v, mask, causal, call.scale)[0].unflatten(0, group[0].shape[:2]))
     return torch.cat(outputs)
 
 
