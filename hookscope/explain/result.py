@@ -89,7 +89,7 @@ class Attribution:
         for name in ("places", "token_ranges", "sentence_ranges"):
             changed[name] = list(map(tuple, saved.get(name, ())))
         found = cls(**saved | changed)
-        if len({*map(len, (found.sources, found.places, found.per_token, found.measured, found.ranking))}) > 1:
+        if not len(found.sources) == len(found.per_token) == len(found.measured) == len(found.ranking):
             raise ValueError("a source lacks its score")
         return found
 
@@ -180,7 +180,7 @@ class Attribution:
 
         rows, roles = list[tuple](), self.roles
         for sentence, (cited, scores) in enumerate(zip(self.citations, self.by_sentence)):
-            own = [(sentence, n, roles[n], self.sources[n], scores[n], self.measured[n]) for n in cited]
+            own: list[tuple] = [(sentence, n, roles[n], self.sources[n], scores[n], self.measured[n]) for n in cited]
             rows += own or [(sentence, None, None, None, np.nan, None)]
         frame = pd.DataFrame(rows, columns=["sentence", "source", "role", "text", "score", "measured"])
         return frame.astype({"source": "Int64", "measured": "boolean"})

@@ -24,7 +24,8 @@ class ScreenedSearch(Search):
     ) -> None:
         super().__init__(ablations, count, sentences, method)
         self._screen = screen
-        self._odds, self._estimates = np.empty(0), np.empty(0)
+        self._odds: np.ndarray = np.empty(0)
+        self._estimates: np.ndarray = np.empty(0)
         self._with_hidden: dict[bytes, np.ndarray] = {}
 
     def _score_each(self) -> None:
@@ -74,7 +75,7 @@ class ScreenedSearch(Search):
         for _ in range(min(FEW, len(self._sources)) - 1 if parts else 0):
             hidden = np.zeros((len(self._all), len(self._sources)), bool)
             for tokens, (chain, _) in zip(parts, chains):
-                hidden[np.ix_(tokens, chain)] = True
+                hidden[tokens[:, None], chain] = True
             losses = self._losses_beside(hidden)
             for tokens, (chain, joint) in zip(parts, chains):
                 totals = losses[:, tokens].sum(1)

@@ -81,8 +81,8 @@ def shading(found: "Attribution", sentence: Sentence | None = None) -> dict[int,
 def turns(found: "Attribution") -> Iterator[tuple[str, list[tuple[int | None, str]], list[str]]]:
     """Each message's role, its text in pieces with the number of each that is a source, and its tool calls."""
     own: dict[int, list[tuple[int, int, int]]] = {}
-    for source, (message, start, stop) in enumerate(found.places):
-        own.setdefault(message, []).append((start, stop, source))
+    for source, (number, start, stop) in enumerate(found.places):
+        own.setdefault(number, []).append((start, stop, source))
     for number, message in enumerate(found.messages):
         text, pieces, done = message["content"], list[tuple[int | None, str]](), 0
         for start, stop, source in sorted(own.get(number, ())):

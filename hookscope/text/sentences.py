@@ -49,9 +49,10 @@ def split(text: str, language: str | None = None) -> list[Range]:
     for lines, fenced in _paragraphs(text):
         texts = [text[start:stop] for start, stop in lines]
         kinds = [_Kind.RIGID] * len(lines) if fenced else _kinds(texts)
+        has_several = kinds.count(_Kind.RIGID) > 1
         for first, after in _runs(texts, kinds):
             start, stop = lines[first][0], lines[after - 1][1]
-            among_its_like = kinds.count(_Kind.RIGID) > 1 and stop - start <= 2 * _SHORT
+            among_its_like = has_several and stop - start <= 2 * _SHORT
             found = _cut(text[start:stop], kinds[first], among_its_like, language)
             pieces += [(start + low, start + high) for low, high in found]
     return pieces
@@ -113,10 +114,13 @@ def _is_full(line: str, after: str, width: int) -> bool:
 def _runs(lines: list[str], kinds: list[_Kind]) -> Iterator[Range]:
     """The lines that belong together, since only wrapping parts them."""
     width, has_sentences = max(map(len, lines)), re.search(_STOP, "\n".join(lines))
+    is_list = (
+        len(lines) > 2 and all(line[0].isupper() for line in lines) and not re.search(rf"{_STOP} ", "\n".join(lines))
+    )
 
     def goes_on(n: int) -> bool:
         before, line = lines[n - 1], lines[n]
-        if kinds[n] is not _Kind.PROSE or kinds[n - 1] is _Kind.RIGID:
+        if kinds[n] is not _Kind.PROSE or kinds[n - 1] is _Kind.RIGID or is_list:
             return False
         full, small, words = _is_full(before, line, width), line.lstrip()[0].islower(), len(before.split())
         if kinds[n - 1] is _Kind.ITEM and _BULLET.match(before):
@@ -134,12 +138,15 @@ def _runs(lines: list[str], kinds: list[_Kind]) -> Iterator[Range]:
 
 def _cut(run: str, kind: _Kind, among_its_like: bool, language: str) -> list[Range]:
     if not among_its_like and "\n" not in run and run.endswith(("}", "]")) and (found := _JSON_START.search(run)):
-        ends = [0, *_item_ends(run, found.start()), len(run)]
+        prose = [stop for _, stop in _sentences(run, 0, found.start(), language)[:-1]]
+        ends = [0, *prose, *_item_ends(run, found.start()), len(run)]
         items = [_trimmed(run, start, stop) for start, stop in itertools.pairwise(ends) if run[start:stop].strip()]
         return [piece for item in items for piece in _of_value(run, item, language)]
     if (kind is _Kind.RIGID and len(run) <= 2 * _SHORT) or (_BULLET.match(run) and len(run) <= _SHORT):
         return [(0, len(run))]
-    if among_its_like and "\n" not in run and not re.search(_STOP, run):  # a line of code keeps its indentation
+    if (
+        run.startswith(("  ", "\t")) and "\n" not in run and not re.search(_STOP, run)
+    ):  # a line of code keeps its indentation
         return [(0, len(run))]
     marker = _marker(run)
     first, *others = _sentences(run, marker.end() if marker else 0, len(run), language)

@@ -73,7 +73,7 @@ class Sources:
         """The conversation that is left, and where the other sources are in it."""
         cuts, texts = sorted(self._cuts(deleted)), dict[int, str]()
         for n, start, stop in reversed(cuts):
-            text = texts.get(n, self.conversation.messages[n]["content"])
+            text: str = texts[n] if n in texts else self.conversation.messages[n]["content"]
             texts[n] = text[:start] + text[stop:]
         places = {}
         for source, (n, start, stop) in enumerate(self.places):

@@ -20,6 +20,7 @@ LINES = {
     "bullets": ["Bring these:", "- a rope", "- Dry socks. Two pairs.", "  - wool", "* a lamp"],
     "numbers": ["1. Open the lid.", "2. Wait", "3) Close it"],
     "bare list": ["rope", "dry socks", "a lamp with a red shade"],
+    "steps": ["Ada asked for help", "Tom opened a ticket", "It was closed at noon."],
     "log": [
         "2031-04-02 10:00:01 INFO Started. Listening on port 80.",
         "2031-04-02 10:00:07 ERROR the disk is full and nothing more can be written",
@@ -71,6 +72,7 @@ def test_json_on_one_line_is_cut_into_items():
         '"e": null}}',
     ]
     assert pieces('Found: [{"a":1,"b":2},{"a":3,"b":4}]') == ['Found: [{"a":1,"b":2},', '{"a":3,"b":4}]']
+    assert pieces('I ran it. It gave {"a": 1, "b": 2}') == ["I ran it.", 'It gave {"a": 1,', '"b": 2}']
     assert pieces(json.dumps({"n": 1, "text": " ".join(PROSE)}))[2:4] == PROSE[1:3]
 
 
