@@ -20,28 +20,41 @@ parser.add_argument("--out", default="carriers.png", help="PNG, SVG or PDF")
 args = parser.parse_args()
 
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype="float32")
-run = {"tokenizer": AutoTokenizer.from_pretrained(args.model), "chat": True}
-tasks = pd.read_json(args.tasks, lines=True, dtype=False, encoding="utf-8-sig").astype({"answer": str})
-for task in tasks.itertuples():
-    found = hookscope.attribute(model, task.prompt, task.context, task.answer, **run)
-    rest = task.context.replace(found.sources[found.ranking[0]], "", 1).strip()
-    tasks.loc[task.Index, ["whole", "cut"]] = f"{task.context}\n\n{task.prompt}", f"{rest}\n\n{task.prompt}"
+tokenizer = AutoTokenizer.from_pretrained(args.model)
+
+
+def chat_ids(context: str, question: str) -> list[int]:
+    turn = {"role": "user", "content": f"{context}\n\n{question}"}
+    return tokenizer.apply_chat_template([turn], add_generation_prompt=True, return_dict=False)
+
+
+rows = []
+for task in pd.read_json(args.tasks, lines=True, dtype=False, encoding="utf-8-sig").itertuples():
+    answer = tokenizer.encode(str(task.answer), add_special_tokens=False)
+    found = hookscope.attribute(model, task.prompt, task.context, answer, tokenizer=tokenizer)
+    best = found.ranking[0]
+    rest = task.context.replace(found.sources[best], "", 1).strip()
+    copied = int(found.per_token[best].argmax())  # the token of the answer that needs the source most
+    whole, cut = chat_ids(task.context, task.prompt), chat_ids(rest, task.prompt)
+    rows.append((whole, cut, answer, answer[:copied], answer[copied]))
+tasks = pd.DataFrame(rows, columns=["whole", "cut", "answer", "lead", "token"])
 finding, testing = tasks[: len(tasks) // 2], tasks[len(tasks) // 2 :]
 
-# Which heads, given what they compute with the source there, bring the answer back where it is gone?
-traced = hookscope.trace(model, finding.whole, finding.cut, finding.answer, "last", "heads", method="auto", **run)
+# Which heads, given what they compute with the source there, bring that token back where the source is gone?
+sources, targets = finding.whole + finding.lead, finding.cut + finding.lead
+traced = hookscope.trace(model, sources, targets, finding.token, "last", "heads", method="auto")
 ranked = traced.top(None).sort_values("effect", ascending=False)
 carriers, others = ranked[: args.heads], ranked[args.heads :]
 print(carriers.round(2).to_string(index=False))
 traced.plot().savefig(args.out, dpi=150)
 
-means = hookscope.extract(model, finding.whole, sites="heads", **run)
+means = hookscope.extract(model, sources, sites="heads")
 
 
 def logprobs(prompts: pd.Series, heads: list[str]) -> np.ndarray:
     """The heads get their mean while the answer is written. The context is read as before."""
     with hookscope.ablate(model, heads, to=means, tokens="from-last"):
-        return hookscope.score(model, prompts, testing.answer, **run).logprob
+        return hookscope.score(model, prompts, testing.answer).logprob
 
 
 def block(unit: str) -> str:
@@ -50,12 +63,13 @@ def block(unit: str) -> str:
 
 neighbours = others.unit[others.unit.map(block).isin(carriers.unit.map(block))]
 draws = [neighbours.sample(args.heads, random_state=seed).tolist() for seed in range(args.draws)]
-whole, cut = logprobs(testing.whole, []), logprobs(testing.cut, [])
+with_source, without = logprobs(testing.whole, []), logprobs(testing.cut, [])
 losses = {
-    "without the source": whole - cut,
-    "without the carriers": whole - logprobs(testing.whole, carriers.unit.tolist()),
-    "without random heads of the same blocks": whole - np.mean([logprobs(testing.whole, one) for one in draws], 0),
-    "without the carriers, where the source is gone": cut - logprobs(testing.cut, carriers.unit.tolist()),
+    "without the source": with_source - without,
+    "without the carriers": with_source - logprobs(testing.whole, carriers.unit.tolist()),
+    "without random heads of the same blocks": with_source
+    - np.mean([logprobs(testing.whole, one) for one in draws], 0),
+    "without the carriers, where the source is gone": without - logprobs(testing.cut, carriers.unit.tolist()),
 }
 print(f"\nNats that the answer loses, over {len(testing)} other tasks (mean, standard error):")
 for name, loss in losses.items():

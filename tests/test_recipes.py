@@ -138,7 +138,7 @@ def test_carriers(recipe, saved, model, tokenizer, tmp_path):
     block, head = map(int, lines[1][0].split("."))
     mean, chosen, losses = found["means"].layer(block + 1, "heads").mean(0).flatten(), torch.arange(32) // 8 == head, []
     for task in found["testing"].itertuples():
-        ids, answer = chat_ids(tokenizer, task.whole), tokenizer.encode(task.answer)[1:]
+        ids, answer = task.whole, task.answer
         with changed_input(
             blocks_of(model)[block].self_attn.o_proj, len(ids) - 1, None, lambda state: mean.where(chosen, state)
         ):
