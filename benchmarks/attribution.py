@@ -99,7 +99,7 @@ def _in_passes(model: Any, tokenizer: Any, title: str, cases: list[Case], method
 
 
 def passes(model: Any, tokenizer: Any, args: Namespace) -> Any:
-    asked = [(one.prompt, one.context, one.answer) for one in questions(args.tasks, 6, 7, args.half)]
+    asked = [(one.prompt, one.context, one.answer) for one in questions(args.tasks, args.count, 7, args.half)]
     works: dict[str, tuple[list[Case], str]] = {
         "a short answer": (list(asked), "auto"),
         "a reply of 4 sentences": ([long_reply(args.tasks, args.half)], "auto"),

@@ -144,9 +144,7 @@ def _cut(run: str, kind: _Kind, among_its_like: bool, language: str) -> list[Ran
         return [piece for item in items for piece in _of_value(run, item, language)]
     if (kind is _Kind.RIGID and len(run) <= 2 * _SHORT) or (_BULLET.match(run) and len(run) <= _SHORT):
         return [(0, len(run))]
-    if (
-        run.startswith(("  ", "\t")) and "\n" not in run and not re.search(_STOP, run)
-    ):  # a line of code keeps its indentation
+    if run.startswith(("  ", "\t")) and "\n" not in run and not re.search(_STOP, run):  # code keeps its indentation
         return [(0, len(run))]
     marker = _marker(run)
     first, *others = _sentences(run, marker.end() if marker else 0, len(run), language)
