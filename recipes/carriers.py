@@ -64,11 +64,11 @@ def block(unit: str) -> str:
 neighbours = others.unit[others.unit.map(block).isin(carriers.unit.map(block))]
 draws = [neighbours.sample(args.heads, random_state=seed).tolist() for seed in range(args.draws)]
 with_source, without = logprobs(testing.whole, []), logprobs(testing.cut, [])
+by_chance = np.mean([logprobs(testing.whole, heads) for heads in draws], 0)
 losses = {
     "without the source": with_source - without,
     "without the carriers": with_source - logprobs(testing.whole, carriers.unit.tolist()),
-    "without random heads of the same blocks": with_source
-    - np.mean([logprobs(testing.whole, one) for one in draws], 0),
+    "without random heads of the same blocks": with_source - by_chance,
     "without the carriers, where the source is gone": without - logprobs(testing.cut, carriers.unit.tolist()),
 }
 print(f"\nNats that the answer loses, over {len(testing)} other tasks (mean, standard error):")
