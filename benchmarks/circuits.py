@@ -38,7 +38,8 @@ def pairs(tokenizer: Any, count: int) -> list[list[list[int]]]:
 
 
 def by_head(model: Any, columns: list[list[list[int]]], method: str) -> Any:
-    return hookscope.trace(model, *columns[:3], against=columns[3], site="heads", method=method)
+    sources, targets, answers, rivals = columns
+    return hookscope.trace(model, sources, targets, answers, against=rivals, site="heads", method=method)
 
 
 def found(model: Any, tokenizer: Any, _args: Namespace) -> Any:
@@ -112,5 +113,5 @@ if __name__ == "__main__":
     parser.add_argument("--ways", nargs="+", default=["checkpointing", "ours", "nnsight", "transformer_lens"])
     parser.add_argument("--python", default=sys.executable, help="the interpreter that has the peers")
     args = parser.parse_args()
-    loaded = (None, None) if args.parts == ["gradients"] else timing.load(args)
-    timing.save(args, {name: parts[name](*loaded, args) for name in args.parts})
+    model, tokenizer = (None, None) if args.parts == ["gradients"] else timing.load(args)
+    timing.save(args, {name: parts[name](model, tokenizer, args) for name in args.parts})
