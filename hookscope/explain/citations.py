@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 FEW = 3  # the most sources that a sentence cites, or that are ranked by what they do together
-# In nats: what a sentence must lose in all, or else at one of its tokens.
-MATTERS, MATTERS_TO_A_TOKEN = 3.0, 1.5
+# In nats: what a sentence must lose. Any deletion moves a long sentence more than an answer of a few tokens.
+MATTERS, _MATTERS_TO_A_FEW, _FEW_TOKENS = 3.0, 1.5, 8
 _BESIDE_THE_BEST = 0.25  # the share of its score that a further citation needs
 
 
@@ -21,8 +21,8 @@ class Group:
 
 def matters(losses: np.ndarray) -> np.ndarray:
     """[...], from the nats that a sentence's tokens lose, [..., tokens]."""
-    total = losses.sum(-1)
-    return (total >= MATTERS) | ((losses.max(-1, initial=0) >= MATTERS_TO_A_TOKEN) & (total >= MATTERS_TO_A_TOKEN))
+    total, is_short = losses.sum(-1), losses.shape[-1] <= _FEW_TOKENS
+    return (total >= MATTERS) | (is_short & (np.minimum(total, losses.max(-1, initial=0)) >= _MATTERS_TO_A_FEW))
 
 
 def singly(per_token: np.ndarray, tokens: np.ndarray) -> list[int]:

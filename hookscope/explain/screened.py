@@ -6,7 +6,7 @@ import numpy as np
 
 from hookscope.engine.screen import Screened
 from hookscope.explain.ablations import Ablations, deleting
-from hookscope.explain.citations import FEW, MATTERS, jointly, matters, singly
+from hookscope.explain.citations import FEW, MATTERS, jointly, singly
 from hookscope.explain.search import ESTIMATE, Search
 
 Screen = Callable[[np.ndarray], Screened]  # takes the gates, [variants, tokens, sources]
@@ -17,7 +17,10 @@ _WORTH_A_DOUBT = 1.0  # nats
 
 
 class ScreenedSearch(Search):
-    """A further screen, with the best sources hidden, shows those that they mask."""
+    """A further screen, with the best sources hidden, shows those that they mask.
+
+    Where the sentences rest on a few different sources already, the whole answer needs no such screen.
+    """
 
     def __init__(
         self, ablations: Ablations, count: int, sentences: Sequence[np.ndarray], method: str, screen: Screen
@@ -49,8 +52,10 @@ class ScreenedSearch(Search):
     def _look_at_groups(self) -> tuple[list[int], list[int]]:
         if self.method == ESTIMATE:
             return [], []
-        ((few, joint),) = self._chains([self._all], self._by_score()[:1])
-        together = self._group_among(few, joint, self._all, self._exceeds_parts)
+        few, together = list[int](), list[int]()
+        if len({cited[0] for tokens in self._sentences if (cited := singly(self._per_token, tokens))}) < FEW:
+            ((few, joint),) = self._chains([self._all], self._by_score()[:1])
+            together = self._group_among(few, joint, self._all)
 
         # Where a sentence lost little without the source that it seemed to rest on, another may have stood in.
         weak = [
@@ -61,9 +66,7 @@ class ScreenedSearch(Search):
         ]
         firsts = [int(self._estimates[:, tokens].sum(1).argmax()) for tokens in weak]
         for tokens, (chain, joint) in zip(weak, self._chains(weak, firsts)):
-            self._group_among(
-                chain, joint, tokens, self._exceeds_parts if singly(self._per_token, tokens) else self._stands_in
-            )
+            self._group_among(chain, joint, tokens)
         return few, together
 
     def _chains(self, parts: list[np.ndarray], firsts: list[int]) -> list[tuple[list[int], list[np.ndarray]]]:
@@ -91,22 +94,16 @@ class ScreenedSearch(Search):
             self._with_hidden[key] = self._lost(found.odds[0] - found.drops[0])
         return self._with_hidden[key]
 
-    def _group_among(
-        self, chain: list[int], joint: list[np.ndarray], tokens: np.ndarray, counts: Callable[..., bool]
-    ) -> list[int]:
-        """The fewest first sources whose estimate `counts`, if their deletion bears that out."""
+    def _group_among(self, chain: list[int], joint: list[np.ndarray], tokens: np.ndarray) -> list[int]:
+        """The fewest first sources that seem to matter only together, if their deletion bears that out."""
         for size, estimate in enumerate(joint, 2):
-            if counts(estimate, group := chain[:size], tokens):
+            if self._exceeds_parts(estimate, group := chain[:size], tokens):
                 loss = self._ablations.by_token([deleting(*group)])[0]
-                if counts(loss, group, tokens):
+                if self._exceeds_parts(loss, group, tokens):
                     self._measure(group)
-                    if counts(loss, group, tokens):
+                    if self._exceeds_parts(loss, group, tokens):
                         return self._keep(group, loss)
         return []
-
-    def _stands_in(self, joint: np.ndarray, group: list[int], tokens: np.ndarray) -> bool:
-        parts = self._per_token[group][:, tokens].sum(1)[self._measured[group]].clip(0).sum()
-        return bool(matters(joint[tokens]) and joint[tokens].sum() >= 2 * parts)
 
     def _lost(self, odds: np.ndarray) -> np.ndarray:
         """The nats of log-probability that the answer's tokens lose, where their log-odds become these."""
