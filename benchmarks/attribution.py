@@ -8,6 +8,7 @@ import json
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
+from time import perf_counter, process_time
 from typing import Any
 
 import numpy as np
@@ -79,7 +80,10 @@ def _count(title: str, rows: list[dict[str, Any]], *names: str) -> list[dict[str
 
 
 def _in_passes(model: Any, tokenizer: Any, title: str, cases: list[Case], method: str, repeats: int) -> Any:
-    """The times, beside plain forward passes over prompt and answer without the head; and the attributions."""
+    """The times, beside plain forward passes over prompt and answer without the head; and the attributions.
+
+    With one thread they are CPU times, which other processes disturb less.
+    """
     hookscope.attribute(model, "Why?", "So it is. It is so.", "So", tokenizer=tokenizer)
     totals, found, tokens = {"a pass": np.zeros(repeats), method: np.zeros(repeats)}, [], []
     for prompt, context, answer in cases:
@@ -89,7 +93,9 @@ def _in_passes(model: Any, tokenizer: Any, title: str, cases: list[Case], method
             "a pass": partial(model.base_model, torch.tensor([tokens[-1]]), use_cache=False),
             method: partial(attribute, model, tokenizer, prompt, context, answer, method),
         }
-        times, results = timing.race(runs, repeats)  # type: ignore[arg-type]
+        times, results = timing.race(
+            runs, repeats, clock=process_time if torch.get_num_threads() == 1 else perf_counter
+        )  # type: ignore[arg-type]
         totals = {way: totals[way] + times[way] for way in totals}
         found.append(results[method])
     sizes = np.mean([(len(one.sources), len(ids), one.measured.sum()) for one, ids in zip(found, tokens)], 0)
@@ -101,12 +107,16 @@ def _in_passes(model: Any, tokenizer: Any, title: str, cases: list[Case], method
 def passes(model: Any, tokenizer: Any, args: Namespace) -> Any:
     asked = [(one.prompt, one.context, one.answer) for one in questions(args.tasks, args.count, 7, args.half)]
     works: dict[str, tuple[list[Case], str]] = {
-        "a short answer": (list(asked), "auto"),
-        "a reply of 4 sentences": ([long_reply(args.tasks, args.half)], "auto"),
-        "few sources": ([sized(*asked[0], 40)], "estimate"),
-        "many sources": ([sized(*asked[0], 400)], "estimate"),
+        "short": (list(asked), "auto"),
+        "long": ([long_reply(args.tasks, args.half)], "auto"),
+        "40": ([sized(*asked[0], 40)], "estimate"),
+        "400": ([sized(*asked[0], 400)], "estimate"),
     }
-    return {title: _in_passes(model, tokenizer, title, *work, args.repeats)[0] for title, work in works.items()}
+    return {
+        title: _in_passes(model, tokenizer, title, *work, args.repeats)[0]
+        for title, work in works.items()
+        if title in args.works
+    }
 
 
 def evidence(model: Any, tokenizer: Any, args: Namespace) -> Any:
@@ -180,6 +190,8 @@ if __name__ == "__main__":
     parser.add_argument("--baselines", type=Path, help="JSON Lines that keep the slow baselines' results")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="to compare with")
     parser.add_argument("--claims", help="columns: task, prompt, context (a list), answer, label, evidence")
+    works = "short", "long", "40", "400"
+    parser.add_argument("--works", nargs="+", choices=works, default=works, help="for passes: answers, or sources")
     parser.add_argument("--count", type=int, default=40, help="of questions, and the most claims")
     args = parser.parse_args()
     model, tokenizer = timing.load(args)

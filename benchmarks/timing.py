@@ -40,16 +40,18 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
     return model, AutoTokenizer.from_pretrained(args.model)
 
 
-def race(runs: Runs, repeats: int, once: Runs | None = None) -> tuple[Times, dict[str, Any]]:
+def race(
+    runs: Runs, repeats: int, once: Runs | None = None, clock: Callable[[], float] = time.perf_counter
+) -> tuple[Times, dict[str, Any]]:
     """Each way's times and result. They take turns, in alternating order. Those in `once` run in the first alone."""
     times: Times = {name: [] for name in (*runs, *(once or {}))}
     results = {}
     for repeat in range(repeats):
         turn = {**runs, **(once or {})} if repeat == 0 else runs
         for name in reversed(list(turn)) if repeat % 2 else turn:
-            start = time.perf_counter()
+            start = clock()
             results[name] = turn[name]()
-            times[name].append(round(time.perf_counter() - start, 4))
+            times[name].append(round(clock() - start, 4))
     return times, results
 
 
