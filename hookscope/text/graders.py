@@ -8,14 +8,7 @@ from typing import Literal
 
 from hookscope.text.final_number import final_numbers
 from hookscope.text.mentions import names, names_another
-from hookscope.text.statements import (
-    Question,
-    Statement,
-    content,
-    declared,
-    first_answer,
-    statements,
-)
+from hookscope.text.statements import Question, Statement, content, declared, first_answer, statements
 from hookscope.text.wording import as_number, contains, plain
 
 Outcome = Literal["right", "wrong", "unclear"]
