@@ -109,6 +109,7 @@ def test_a_gain_from_one_kind_is_said_to_be_so(plant):
         "kind of task, reading (0 to 14 of 14); the others go from 9 to 8 of 26."
     )
     assert "changes by +32 points" in found.detail and "reading 0 to 14 of 14; sums 9 to 8 of 26" in found.detail
+    assert "The change comes" not in all_findings(plant(outcome={"context": marks(range(0, 40, 2))}))["helps"].plain
 
 
 def test_no_right_reply_is_no_certainty_and_a_clear_gain_is_still_told(plant):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hookscope.study.curves import Reading
-from hookscope.study.findings.finding import Finding, answering
+from hookscope.study.findings.finding import Finding, answering, in_words
 from hookscope.study.replies import Change
 from hookscope.study.result import Result
 
@@ -45,7 +45,7 @@ def _helps(result: Result) -> list[str]:
             f"{_VERDICTS[points.side]}: the model gets {context.after} right with the context, and {context.before} "
             "without."
         )
-        plain += _from_one_kind(result, points)
+        plain += _from_few_kinds(result, points)
         if gain and gain.side and gain.side != points.side:
             plain += f" Yet with the context the expected answer is {_likelier(gain)}, which is a clear change."
         others = ", ".join(f"{name} {result.replies.change(name).after}" for name in result.conditions[2:])
@@ -89,21 +89,26 @@ def _before_and_after(change: Change) -> str:
     return f"{change.before.right} to {change.after}"
 
 
-def _from_one_kind(result: Result, points: Reading) -> str:
-    """Said where a clear change is no longer clear once the kind that changes most is taken out."""
-    if not (side := points.side) or not result.by_kind:
+def _from_few_kinds(result: Result, points: Reading) -> str:
+    """Said where, without the kinds that change most, what is left of a clear change is small and no longer clear."""
+    if not (side := points.side):
         return ""
-    name, most = max(result.by_kind.items(), key=lambda kind: side * (kind[1].after.right - kind[1].before.right))
-    rest = result.replies.change("context", among=np.array(result.kind_names) != name)
-    if rest.accuracy_change is None or rest.accuracy_change.side == side:
-        return ""
-    own, others = (side * (one.after.right - one.before.right) for one in (most, rest))
-    if own <= others:
-        return ""
-    return (
-        f" The change comes {'wholly' if others <= 0 else 'mostly'} from one kind of task, {name} "
-        f"({_before_and_after(most)}); the others go from {_before_and_after(rest)}."
-    )
+
+    def net(change: Change) -> int:
+        return side * (change.after.right - change.before.right)
+
+    ranked = sorted(result.by_kind, key=lambda name: -net(result.by_kind[name]))
+    for count in range(1, min(len(ranked), 4)):
+        rest = result.replies.change("context", among=~np.isin(result.kind_names, ranked[:count]))
+        left = rest.accuracy_change
+        if left and left.side != side and side * left.value < side * points.value / 3:
+            kinds = in_words([f"{name} ({_before_and_after(result.by_kind[name])})" for name in ranked[:count]])
+            return (
+                f" The change comes {'wholly' if net(rest) <= 0 else 'mostly'} from "
+                f"{('one kind', 'two kinds', 'three kinds')[count - 1]} of task, {kinds}; the others go from "
+                f"{_before_and_after(rest)}."
+            )
+    return ""
 
 
 def _among_clear(result: Result) -> str:
