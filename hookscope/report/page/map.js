@@ -27,7 +27,7 @@ const shown = (n) => !map.hidden.has(groupOf[n].name);
 const bareOf = (n) => n - (n % group);
 const tooltips = hover.map((lines) => lines.map(plain).join("<br>"));
 const currentView = () => views[byId("view").selectedIndex];
-const camera = (angle = byId("turn").value * Math.PI / 180) => ({ eye: { x: 1.9 * Math.cos(angle), y: 1.9 * Math.sin(angle), z: 0.9 } });
+const camera = (angle = byId("turn").value * Math.PI / 180) => ({ eye: { x: 1.7 * Math.cos(angle), y: 1.7 * Math.sin(angle), z: 0.7 } });
 
 function mapTraces(places, small) {
   const solid = places[0].length === 3, type = solid ? "scatter3d" : "scatter", size = solid ? 3 : small || places.length > 600 ? 5 : 8;
@@ -85,9 +85,9 @@ function listen(plot) {
     return false;
   });
   plot.on("plotly_legenddoubleclick", () => false);
-  plot.on("plotly_click", ({ points }) => points[0].data.type === "scatter3d" || choose(points[0]));
-  // In 3D, Plotly takes the start of a turn for a click and misses a tap. So a click chooses the point that is hovered just after.
+  // In 3D, Plotly takes the start of a turn for a click, and on a phone a hover too. So a real click chooses the point last reported.
   let hovered, pressed;
+  plot.on("plotly_click", ({ points }) => (points[0].data.type === "scatter3d" ? (hovered = points[0]) : choose(points[0])));
   plot.on("plotly_hover", ({ points }) => { hovered = points[0]; });
   plot.on("plotly_unhover", () => { hovered = undefined; });
   plot.addEventListener("pointerdown", (event) => { pressed = event; });

@@ -100,7 +100,9 @@ def _from_few_kinds(result: Result, points: Reading) -> str:
     ranked = sorted(result.by_kind, key=lambda name: -net(result.by_kind[name]))
     for count in range(1, min(len(ranked), 4)):
         rest = result.replies.change("context", among=~np.isin(result.kind_names, ranked[:count]))
-        left = rest.accuracy_change
+        left, following = rest.accuracy_change, result.by_kind[ranked[count]].accuracy_change
+        if following and following.side == side:
+            continue
         if left and left.side != side and side * left.value < side * points.value / 3:
             kinds = in_words([f"{name} ({_before_and_after(result.by_kind[name])})" for name in ranked[:count]])
             return (
