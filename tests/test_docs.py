@@ -26,7 +26,7 @@ PAGES = [
     if page.name not in MEASUREMENTS and re.search("^(```python|hookscope )", page.read_text("utf-8"), re.MULTILINE)
 ]
 SHORTER = {"study": ["--limit", "3", "--max-new-tokens", "2"], "attribute": ["--max-new-tokens", "4"]}
-NOT_YET = ("README.md", "study.md")
+NOT_YET = ("README.md",)
 
 
 def commands_in(block):
