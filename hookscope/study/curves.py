@@ -73,7 +73,7 @@ class Reading:
 
     @classmethod
     def of(cls, scale: Scale, estimate: stats.Estimate, n: int = 0) -> Self:
-        return cls(scale, *(float(part[n]) for part in (estimate.mean, estimate.low, estimate.high)))
+        return cls(scale, float(estimate.mean[n]), float(estimate.low[n]), float(estimate.high[n]))
 
     def __str__(self) -> str:
         return self.scale.write(self.value)

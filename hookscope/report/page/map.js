@@ -26,13 +26,15 @@ for (const one of groups) for (const n of one.rows) groupOf[n] = one;
 const shown = (n) => !map.hidden.has(groupOf[n].name);
 const bareOf = (n) => n - (n % group);
 const tooltips = hover.map((lines) => lines.map(plain).join("<br>"));
+// After a tap a tooltip would stay, and cover the chosen task, which is described under the map anyway.
+const hoverinfo = data.study && !matchMedia("(hover: hover)").matches ? "none" : "text";
 const currentView = () => views[byId("view").selectedIndex];
-const camera = (angle = byId("turn").value * Math.PI / 180) => ({ eye: { x: 1.7 * Math.cos(angle), y: 1.7 * Math.sin(angle), z: 0.7 } });
+const camera = (angle = byId("turn").value * Math.PI / 180) => ({ eye: { x: 1.9 * Math.cos(angle), y: 1.9 * Math.sin(angle), z: 0.9 } });
 
 function mapTraces(places, small) {
   const solid = places[0].length === 3, type = solid ? "scatter3d" : "scatter", size = solid ? 3 : small || places.length > 600 ? 5 : 8;
   const at = (rows) => Object.fromEntries(["x", "y", "z"].slice(0, places[0].length).map((axis, d) => [axis, rows.map((n) => (n === null ? null : places[n][d]))]));
-  const points = (rows) => ({ type, ...at(rows), customdata: rows, hovertext: rows.map((n) => tooltips[n]), hoverinfo: "text" });
+  const points = (rows) => ({ type, ...at(rows), customdata: rows, hovertext: rows.map((n) => tooltips[n]), hoverinfo });
   const links = (rows, line) => ({
     type, ...at(rows.flatMap((n) => (n % group && shown(n) && shown(bareOf(n)) ? [bareOf(n), n, null] : []))),
     mode: "lines", line, hoverinfo: "skip", showlegend: false,

@@ -18,7 +18,7 @@ function describe(n) {
   ];
 }
 map.onChoice = chooseTask;
-byId("task").append(...study.tasks.map((name, n) => new Option(`${name}: ${promptOf(n)}`.slice(0, 90), n)));
+byId("task").append(...study.tasks.map((name, n) => new Option(`${promptOf(n).slice(0, 70)} (${name.slice(0, 30)})`, n)));
 byId("task").onchange = ({ target }) => chooseTask(target.value === "" ? null : Number(target.value));
 taskList.forEach((task, n) => {
   task.querySelector("button").onclick = () => { chooseTask(n); byId("map").scrollIntoView(); };
