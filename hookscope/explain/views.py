@@ -103,7 +103,7 @@ def remarks(found: "Attribution") -> list[str]:
         said.append("No source matters much by itself: the answer rests on none of them.")
     if found.together:
         said.append(
-            f"Sources {listed(found.together)} matter only together: without all of them the answer loses "
+            f"Sources {listed(found.together)} matter far more together: without all of them the answer loses "
             f"{found.together_score:.1f} nats."
         )
     elif found.used and (blocks := found.read_in(best)):
@@ -137,7 +137,7 @@ def as_text(found: "Attribution") -> str:
         if not sentence.cited:
             lines += ["  rests on no source", line("nearest", sentence, sentence.best)]
         lines.append("")
-    key = f"Nats that a sentence loses without a source, of {len(found.sources)}."
+    key = f"A number is the nats that the sentence loses without that source. Sources in all: {len(found.sources)}."
     if not all(found.measured[sentence.cited or sentence.best].all() for sentence in shown):
         key += " ~ marks an estimate."
     if any(sentence.cited for sentence in shown):
