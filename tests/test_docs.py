@@ -26,7 +26,6 @@ PAGES = [
     if page.name not in MEASUREMENTS and re.search("^(```python|hookscope )", page.read_text("utf-8"), re.MULTILINE)
 ]
 SHORTER = {"study": ["--limit", "3", "--max-new-tokens", "2"], "attribute": ["--max-new-tokens", "4"]}
-NOT_YET = ("README.md",)
 
 
 def commands_in(block):
@@ -39,10 +38,8 @@ def commands_in(block):
 
 @pytest.mark.filterwarnings("ignore::hookscope.HookscopeWarning")  # a random model gives odd replies
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_run(page, tokenizer, cli, tmp_path, monkeypatch, request):
+def test_a_pages_examples_run(page, tokenizer, cli, tmp_path, monkeypatch):
     """In order, in one namespace and one folder. Each name on the hub becomes a folder with a tiny model."""
-    if page.name in NOT_YET and page.name not in request.config.option.keyword:
-        pytest.skip("its examples are not whole")
 
     def tiny_folder(name):
         if not (folder := tmp_path / "hub" / name).exists():
