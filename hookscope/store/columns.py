@@ -10,6 +10,11 @@ from hookscope.core.rows import Record
 def column_name(records: Sequence[Record], name: str) -> str:
     """As the rows spell it."""
     names = list(dict.fromkeys(name for record in records for name in record))
+    if not isinstance(name, str):
+        raise HookscopeError(
+            f"Give a column's name here, not a {type(name).__name__}. The run has {listing(names)}; extract's "
+            "records= adds more."
+        )
     alike = [name] if name in names else [other for other in names if other.casefold() == name.casefold()]
     if len(alike) != 1:
         raise HookscopeError(f"The run has no column {name!r}. Choose from {listing(names)}.")

@@ -23,6 +23,8 @@ class Prompt:
 def zip_prompts(prompts: Iterable[Any] | str, **beside: Iterable[Any] | None) -> Iterator[Prompt]:
     """`beside` may have `spans`, `records`, `answers` and `against`, each with an entry for every prompt."""
     given = {"prompts": prompts, **{name: values for name, values in beside.items() if values is not None}}
+    if hasattr(given.get("records"), "columns"):  # a DataFrame would give its columns' names
+        given["records"] = given["records"].to_dict("records")  # type: ignore[union-attr]
     for name, values in given.items():
         if not isinstance(values, Iterable):
             raise HookscopeError(f"{name} is a list with an entry for each row, not {values!r:.60}.")
@@ -33,7 +35,10 @@ def zip_prompts(prompts: Iterable[Any] | str, **beside: Iterable[Any] | None) ->
     for number, entries in enumerate(itertools.zip_longest(*columns, fillvalue=missing)):
         row = dict(zip(given, entries))
         if ended := [name for name, entry in row.items() if entry is missing]:
-            raise HookscopeError(f"Row {number}: {ended[0]} ends after {number} rows. Give one entry for each prompt.")
+            longer = next(name for name in row if name not in ended)
+            raise HookscopeError(
+                f"Row {number}: {ended[0]} ends after {number} rows, and {longer} goes on. Give lists of one length."
+            )
         value = row["prompts"]
         record: Record = {"prompt": value} if isinstance(value, str) else {}
         if isinstance(value, list) and value and isinstance(value[0], dict):

@@ -1,6 +1,7 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import pandas as pd
 import pytest
 import torch
 from support import EXACT, alone, blocks_of, branching, footprint, random_ids, tiny, tokens_through, worst
@@ -190,3 +191,11 @@ def test_a_models_own_code_runs_only_when_trusted(saved, tmp_path):
     with pytest.raises(HookscopeError, match="--trust-remote-code"):
         hookscope.extract(folder, ["a"])
     assert not (tmp_path / "ran").exists()
+
+
+def test_records_may_be_a_data_frame_and_a_column_is_given_by_name(model):
+    table = pd.DataFrame({"noun": ["owl", "fox"] * 6, "number": range(12)})
+    acts = hookscope.extract(model, [[n] for n in range(5, 17)], records=table)
+    assert acts.frame()[["noun", "number"]].equals(table)
+    with pytest.raises(HookscopeError, match="Give a column's name here, not a Series"):
+        hookscope.probe(acts, "noun", group=table.number)
