@@ -21,7 +21,7 @@ from hookscope.core.positions import Indices, Pick, Tokens
 from hookscope.engine.blockwise import Blockwise
 from hookscope.hooks.edits import StateEdit
 from hookscope.model import compat
-from hookscope.store import writer
+from hookscope.store import folder
 from hookscope.store.team import launched_team
 
 
@@ -119,7 +119,7 @@ def test_processes_on_a_mac_meet_over_the_cpu(monkeypatch):
     monkeypatch.setattr("accelerate.PartialState", state)
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("mps"))
-    with launched_team("mps") as team:
+    with launched_team("mps", "in.txt") as team:
         assert (team.rank, team.size, team.device) == (1, 2, "mps")
 
 
@@ -138,7 +138,7 @@ def test_a_folder_that_cannot_be_synced(model, tmp_path, monkeypatch):
 
 
 def test_a_lock_that_outlives_its_process_is_named(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "FileLock", filelock.SoftFileLock)
+    monkeypatch.setattr(folder, "FileLock", filelock.SoftFileLock)
     (tmp_path / ".lock-0").write_text("1\nanother-machine\n")
     with pytest.raises(HookscopeError, match=r"remove .*\.lock-0"):
         hookscope.extract(model, [[5]], out=tmp_path)
