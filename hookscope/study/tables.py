@@ -38,10 +38,13 @@ def answers_table(result: Result) -> pd.DataFrame:
 def conditions_table(result: Result, against: str = "bare") -> pd.DataFrame:
     if against not in result.conditions:
         raise HookscopeError(f"The study has no condition {against!r}. Choose from {listing(result.conditions)}.")
-    return pd.DataFrame(
+    table = pd.DataFrame(
         {"condition": name, "against": against} | _columns(result.replies.change(name, against), _has_margins(result))
         for name in result.conditions
     )
+    itself = (table.condition == against) & table.accuracy_change.notna()  # whose change is 0 for certain
+    table.loc[itself, ["accuracy_change_low", "accuracy_change_high"]] = 0.0
+    return table
 
 
 def kinds_table(result: Result) -> pd.DataFrame | None:

@@ -205,3 +205,8 @@ def test_a_vector_for_each_row_is_refused_and_one_for_all_is_not(run, model, tmp
     with hookscope.steer(model, layer=1, vector=vectors[0]):
         steered = run(TASKS[:2])
     assert not np.allclose(steered.answers.logprob, run(TASKS[:2], out=tmp_path / "plain").answers.logprob)
+
+
+def test_a_condition_does_not_differ_from_itself(study):
+    table = study.compare(against="control").set_index("condition")[["accuracy_change_low", "accuracy_change_high"]]
+    assert table.loc["control"].tolist() == [0, 0] and table.loc["bare"].diff().iloc[1] > 0
