@@ -8,13 +8,14 @@ from torch import Tensor
 
 from hookscope.core.positions import Path, Pick
 from hookscope.core.rows import Row
+from hookscope.engine.mixers.kernels import widened
 
 # Takes the logits after some of the tokens that it concerns, and their places among those. Gives terms to be summed.
 Metric = Callable[[Tensor, np.ndarray], Tensor]
 
 
 def log_probabilities(logits: Tensor) -> Tensor:
-    return logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
+    return widened(logits).log_softmax(-1)
 
 
 class Answers:
