@@ -35,6 +35,12 @@ class Row(RowInfo):
         return replace(self, number=number, rival=self.rival and self.rival.variant(number))
 
     @property
+    def rival_rides_along(self) -> bool:
+        """Whether the rival leads through the same tokens, so that the same logits serve both."""
+        rival = self.rival
+        return rival is not None and rival.prompt_length == self.prompt_length and np.array_equal(rival.ids, self.ids)
+
+    @property
     def sides(self) -> list[tuple["Row", int]]:
         """The rows whose answers count in this one's metric, each with its sign."""
         return [(self, 1), (self.rival, -1)] if self.rival else [(self, 1)]

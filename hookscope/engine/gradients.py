@@ -103,8 +103,7 @@ class Gradients:
         pick, totals = job.pick([np.arange(len(row.ids))]), dict[Key, Tensor]()
         outside = self._engine.edits_after_blocks or job.readout.sites.after_blocks
         trim = Argument(model.stack.model.forward, ["logits_to_keep"]).exists and not outside
-        at_once = row.rival is None or np.array_equal(row.ids, row.rival.ids)
-        for sides in [row.sides] if at_once else [[side] for side in row.sides]:
+        for sides in [row.sides] if row.rival_rides_along else [[side] for side in row.sides]:
             own, zeros = sides[0][0], Zeros(keys, pick)
             path, count = np.arange(len(own.ids)), len(own.answer)
             step = Step.over_batch(np.ones((1, len(path)), bool), 0, [Placement(own, path)], job.interventions)

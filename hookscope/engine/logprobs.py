@@ -39,13 +39,13 @@ def score_rows(
     engine: Engine, rows: Sequence[Row], interventions: Sequence[Intervention] = (), advance: Advance = no_progress
 ) -> Scores:
     """A rival that leads through the same tokens, as one of a single token does, is read off the same logits."""
-    sides = [*rows, *(row.rival for row in rows if row.rival and not _rides_along(row))]
+    sides = [*rows, *(row.rival for row in rows if row.rival and not row.rival_rides_along)]
     per_token, greedy = [np.empty(0)] * len(sides), np.zeros(len(sides), bool)
     for group in _groups(sides):
         chosen = [sides[n] for n in group]
         states = engine.last_states(chosen, interventions, advance)
         release_freed()  # so that the logits do not come on top of what the blocks have left
-        second = [row.rival if row.rival and _rides_along(row) else row for row in chosen]
+        second = [row.rival if row.rival and row.rival_rides_along else row for row in chosen]
         targets = np.stack([np.concatenate([row.answer for row in side]) for side in (chosen, second)], 1)
         logprobs, best = _at_targets(engine, states, targets)
         cuts = np.cumsum([len(row.answer) for row in chosen])[:-1]
@@ -57,14 +57,11 @@ def score_rows(
     totals, answers = np.array([values.sum() for values in own]), [row.answer.tolist() for row in rows]
     scores = Scores(totals, own, greedy[: len(rows)], answers, engine.plan)
     if rows and all(row.rival for row in rows):
-        rivals = [(values if _rides_along(row) else next(apart))[:, 1].sum() for row, values in zip(rows, per_token)]
+        rivals = [
+            (values if row.rival_rides_along else next(apart))[:, 1].sum() for row, values in zip(rows, per_token)
+        ]
         scores.difference = totals - rivals
     return scores
-
-
-def _rides_along(row: Row) -> bool:
-    rival = row.rival
-    return rival is not None and rival.prompt_length == row.prompt_length and np.array_equal(rival.ids, row.ids)
 
 
 def distributions(engine: Engine, states: Tensor) -> Iterator[Tensor]:
