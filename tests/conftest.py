@@ -6,6 +6,7 @@ from support import TASKS, byte_tokenizer, tiny
 
 import hookscope
 from hookscope.cli import main
+from hookscope.engine.generation import Generated
 from hookscope.model.compat import kernels_compiled_on_use
 
 # Tiny models lose time on more threads, and only equal numbers of them give equal bits.
@@ -39,6 +40,17 @@ def saved(tmp_path_factory, tokenizer):
 
 
 @pytest.fixture
+def saying(monkeypatch, tokenizer):
+    """Make every reply this text, or these ids."""
+
+    def make(text, cut_off=False):
+        reply = Generated(tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else text, cut_off)
+        monkeypatch.setattr("hookscope.api.generate.generate_rows", lambda _engine, rows, *_: [reply] * len(rows))
+
+    return make
+
+
+@pytest.fixture
 def cli(capsys):
     """Run the command line in this process. Gives standard output, or standard error where it is to fail."""
 
@@ -55,8 +67,7 @@ def cli(capsys):
 @pytest.fixture(scope="session")
 def study(tmp_path_factory, saved):
     """A whole study on the tiny model, with an added condition and edits. Tests must not change it."""
-    out, conditions = tmp_path_factory.mktemp("study"), {"steps": "{context} {prompt} Think {slowly}."}
-    with pytest.warns(hookscope.HookscopeWarning, match="{slowly} is no column"):
-        return hookscope.run_study(
-            saved, TASKS, out=out, conditions=conditions, max_new_tokens=6, causal=True, device="cpu"
-        )
+    out, conditions = tmp_path_factory.mktemp("study"), {"steps": "{context} {prompt} Think {{slowly}}."}
+    return hookscope.run_study(
+        saved, TASKS, out=out, conditions=conditions, max_new_tokens=6, causal=True, device="cpu"
+    )

@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from functools import cache
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -14,6 +16,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from hookscope.core.options import Options
+from hookscope.text.encoding import Encoder
+from hookscope.text.prompts import zip_prompts
 
 EXACT = 1e-4
 VOCABULARY, HIDDEN, DEPTH = 260, 32, 3
@@ -79,6 +85,30 @@ def byte_tokenizer(chat=True):
     tokenizer.chat_template = CHAT_TEMPLATE if chat else None
     tokenizer.model_input_names = ["input_ids", "attention_mask"]
     return tokenizer
+
+
+def with_template(template):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+@cache
+def real_tokenizer(name):
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"cannot download {name}")
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def rows_of(tokenizer, prompts, answers=None, **options):
+    """The tokens that any call would run, without a model."""
+    source = SimpleNamespace(tokenizer=tokenizer, spec=SimpleNamespace(context_length=None, vocabulary=None))
+    return Encoder(source, Options(**options)).rows(zip_prompts(prompts, answers=answers))
 
 
 def random_ids(length, seed=0):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from hookscope.api.watching import OnToken, Watchers, token_texts
+from hookscope.api.watching import OnToken, Watchers
 from hookscope.core.errors import HookscopeError
 from hookscope.core.html import render
 from hookscope.core.keywords import public
@@ -26,9 +26,9 @@ from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.interventions import Intervention
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, Source
-from hookscope.text import thoughts
 from hookscope.text.encoding import Encoder
 from hookscope.text.prompts import zip_prompts
+from hookscope.text.replies import ReplyReader
 
 if TYPE_CHECKING:
     from hookscope.analysis.probes import Probe
@@ -49,6 +49,7 @@ class Reply:
     still_thinking: bool = False  # it ended inside its thought, and so has no answer
     plan: str = field(default="", compare=False)  # that the prompt took: "block-wise" or "padded"
     decoder: str = field(default="", compare=False)  # from the fastest: "tree", "cache", "cache-alone" or "rerun"
+    as_text: tuple[str, ...] = field(default=(), compare=False)  # what the prompt's template had no place for
     readings: dict[str, np.ndarray] = _of_probes(dict)  # by a probe's name, [ids, classes]; for a number, [ids, 1]
     classes: dict[str, list[Any] | None] = _of_probes(dict)  # by a probe's name, what its readings' columns are
     tokens: list[str] = _of_probes(list)  # with probes, the text of each of `ids`
@@ -109,7 +110,7 @@ def generate(
             engine, found_tokenizer, rows, max_new_tokens, interventions, stops, choose, advance, watched, watchers.made
         )
     for row, reply in zip(rows, replies) if probes else ():
-        reply.readings, reply.tokens = watchers.readings_of(row), token_texts(found_tokenizer, reply.ids)
+        reply.readings, reply.tokens = watchers.readings_of(row), ReplyReader(found_tokenizer, row).tokens(reply.ids)
         reply.classes = {name: probe.classes for name, probe in watchers.probes.items()}
     return replies
 
@@ -126,19 +127,21 @@ def reply_to(
     watched: Watched | None = None,
     ends_on: Callable[[Row, int], bool] = lambda _row, _token: False,
 ) -> list[Reply]:
+    readers = {id(row): ReplyReader(tokenizer, row) for row in rows}
+
     def has_stopped(row: Row, ids: list[int]) -> bool:
         return ends_on(row, ids[-1]) or (
-            bool(stops) and any(map(_read(tokenizer, row, ids).answer.__contains__, stops))
+            bool(stops) and any(map(readers[id(row)].read(ids).answer.__contains__, stops))
         )
 
     ends, replies = end_tokens(engine.model.stack.model, tokenizer), []
     for row, found in zip(
         rows, generate_rows(engine, rows, new_tokens, ends, interventions, choose, has_stopped, advance, watched)
     ):
-        split = _read(tokenizer, row, found.ids)
+        split = readers[id(row)].read(found.ids)
         end = min((split.answer.index(stop) for stop in stops if stop in split.answer), default=None)
         said = split.answer[:end], found.ids, found.cut_off, split.thought, split.unfinished
-        replies.append(Reply(*said, found.plan, found.decoder))
+        replies.append(Reply(*said, found.plan, found.decoder, row.as_text))
     return replies
 
 
@@ -146,20 +149,6 @@ def end_tokens(model: Any, tokenizer: Any) -> list[int]:
     config = getattr(model, "generation_config", None) or getattr(model, "config", None)
     named = [getattr(owner, "eos_token_id", None) for owner in (config, tokenizer)]
     return sorted({int(token) for tokens in named if tokens is not None for token in np.ravel(tokens)})
-
-
-def _read(tokenizer: Any, row: Row, ids: list[int]) -> thoughts.Split:
-    """Thoughts may be marked by special tokens, so those go only after the split."""
-    if tokenizer is None:
-        return thoughts.Split("", "")
-    opened = thoughts.closing_tag(tokenizer.decode(row.ids[-16:].tolist())) is not None
-    split = thoughts.split_thought(tokenizer.decode(ids), opened)
-    if split is None:
-        return thoughts.Split("", tokenizer.decode(ids, skip_special_tokens=True))
-    for token in set(ids):
-        if not tokenizer.decode([token], skip_special_tokens=True) and (special := tokenizer.decode([token])):
-            split.thought, split.answer = split.thought.replace(special, ""), split.answer.replace(special, "")
-    return split
 
 
 def _sampler(temperature: float, top_k: int | None, top_p: float | None, seed: int | None) -> Choose:

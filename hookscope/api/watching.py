@@ -91,18 +91,3 @@ def _target(probe: "Probe", source: Source) -> dict[Key, str | None]:
 
 def _read(probe: "Probe", states: Tensor) -> np.ndarray:
     return probe.predict(states)[:, None] if probe.classes is None else probe.probabilities(states)
-
-
-def token_texts(tokenizer: Any, ids: list[int]) -> list[str]:
-    """What each token adds to the text. A character of several tokens goes to the last of them."""
-    if tokenizer is None:
-        return [f"{token} " for token in ids]
-    texts, start, done = [], 0, 0  # a token is decoded after the one before, which may decide on its space
-    for stop in range(1, len(ids) + 1):
-        before, after = (tokenizer.decode(ids[start:end], clean_up_tokenization_spaces=False) for end in (done, stop))
-        if after.endswith("\ufffd") and stop - done < 4 and stop < len(ids):
-            texts.append("")
-        else:
-            texts.append(after[len(before) :])
-            start, done = done, stop
-    return texts

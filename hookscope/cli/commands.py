@@ -38,7 +38,7 @@ def capture(args: Namespace) -> None:
     check_token_choice(options, args.span_column is not None)
     with launched_team(options.device, args.input) as team:
         options.device = team.device
-        prompts = itertools.starmap(Prompt, itertools.chain([first], found))
+        prompts = (Prompt(*row, settings=row[2]) for row in itertools.chain([first], found))
         acts = run_extraction(Source(args.model, args.tokenizer, options), prompts, options, team)
     if team.leads:
         cost = [("Time", f"{time.perf_counter() - start:,.1f} s"), ("Peak memory", _peak_memory())]
@@ -195,6 +195,7 @@ def _summary(folder: Path, manifest: Any) -> list[tuple[str, Any]]:
         f"{site}: [{vectors}, {len(held['layers'])}, {held['width']}], layers {format_layers(held['layers'])}"
         for site, held in manifest["sites"].items()
     ]
+    as_text = ", ".join(manifest.get("input", {}).get("as_text") or ())
     return [
         ("Run", folder if manifest["complete"] else f"{folder} (unfinished: run its command again to go on)"),
         ("Model", model["name"] + (f" at {model['revision']!s:.10}" if model.get("revision") else "")),
@@ -203,6 +204,7 @@ def _summary(folder: Path, manifest: Any) -> list[tuple[str, Any]]:
         ("Vectors", f"{precision(manifest)}, tokens: {manifest['tokens']}"),
         ("Size", f"{format_bytes(sum(sizes))} in {len(sizes):,} {'shard' if len(sizes) == 1 else 'shards'}"),
         ("Plan", f"{plan.get('name')}: {plan.get('reason')}"),
+        *([("As text", f"{as_text} (the chat template has no place for that)")] if as_text else []),
     ]
 
 

@@ -32,6 +32,7 @@ class Opening(Loading, total=False):
 class Attributing(Opening, total=False):
     progress: bool
     template_args: dict[str, Any] | None
+    control_tokens: bool
     max_length: int | None
     truncate: str | None
 
@@ -55,6 +56,7 @@ class Extracting(Running, Writing, total=False):
 class Studying(Loading, Writing, total=False):
     layers: Any
     template_args: dict[str, Any] | None
+    control_tokens: bool
 
 
 def _option(default: Any, help: str, **flag: Any) -> Any:
@@ -67,6 +69,7 @@ class Options:
     out: str | Path | None = None
     progress: bool = False
     gradients: bool = False  # of the answers' metric are read, in place of the states
+    small_effects: bool = False  # are to be measured, so an accelerator gets float32 by default too
     layers: Any = _option(None, "such as 0,8-12,-1; layer k follows k blocks (default: all)")
     sites: Any = _option(
         ("resid",), "resid (default), attn, mlp, heads, neurons, final, attention or module globs, with commas"
@@ -80,13 +83,18 @@ class Options:
     template_args: dict[str, Any] | None = _option(
         None, "a variable for the chat template, such as enable_thinking=false", action="pairs", flag="--template-arg"
     )
+    control_tokens: bool = _option(
+        False, "read a special token that a message spells out as that token, not as text", action="store_true"
+    )
     max_length: int | None = _option(None, "most tokens in a row (default: the model's context)", type=int)
     truncate: str | None = _option(
         None, "cut longer rows on this side, in place of an error", choices=("left", "right")
     )
     blocks: Any = _option(None, "glob for the blocks, where they cannot be found")
     dtype: Any = _option(
-        None, "default: float32 on a CPU unless quantised, else the checkpoint's", choices=("auto", *DTYPES)
+        None,
+        "default: float32 on a CPU and in a study, else or if quantised the checkpoint's",
+        choices=("auto", *DTYPES),
     )
     device: Any = _option(None, "cpu, cuda:0, mps, ... (default: spread over the accelerators)")
     revision: str | None = _option(None, "the model's branch, tag or commit on the hub")

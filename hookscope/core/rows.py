@@ -21,7 +21,9 @@ class Row(RowInfo):
     answer: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # to score; `ids` has all but its last
     rival: "Row | None" = None  # the same prompt with the answer that this one is held against
     record: Record = field(default_factory=dict)  # the user's columns
-    added_columns: dict[str, int] = field(default_factory=dict)  # ours
+    added_columns: Record = field(default_factory=dict)  # ours
+    as_text: tuple[str, ...] = ()  # what the chat template had no place for, and so got as plain text
+    starts_message: bool = False  # whether what follows the prompt is a new message, and does not go on with its text
 
     @classmethod
     def of(cls, number: int, prompt: Sequence[int] | np.ndarray, answer: Sequence[int] | np.ndarray = ()) -> "Row":

@@ -1,7 +1,7 @@
 """The log-probabilities of given answers. The head runs at the answers' tokens only, a slice at a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ class Scores:
     ids: list[list[int]]  # the answer's tokens
     plan: str = ""  # that ran: "block-wise", "padded", or "block-wise and padded"
     difference: np.ndarray | None = None  # [rows], with rivals: `logprob` less the rival's
+    as_text: list[tuple[str, ...]] = field(default_factory=list)  # for each row, what its template had no place for
 
     def __len__(self) -> int:
         return len(self.logprob)
@@ -55,7 +56,7 @@ def score_rows(
             per_token[n], greedy[n] = own_logprobs, own_best.all()
     own, apart = [values[:, 0].copy() for values in per_token[: len(rows)]], iter(per_token[len(rows) :])
     totals, answers = np.array([values.sum() for values in own]), [row.answer.tolist() for row in rows]
-    scores = Scores(totals, own, greedy[: len(rows)], answers, engine.plan)
+    scores = Scores(totals, own, greedy[: len(rows)], answers, engine.plan, as_text=[row.as_text for row in rows])
     if rows and all(row.rival for row in rows):
         rivals = [
             (values if row.rival_rides_along else next(apart))[:, 1].sum() for row, values in zip(rows, per_token)

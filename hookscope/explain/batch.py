@@ -62,6 +62,7 @@ def attribute_tasks(
         running={
             "max_length": options.max_length,
             "truncate": options.truncate,
+            **({"control_tokens": True} if options.control_tokens else {}),
             "plan": options.plan,
             "blocks": source.outline.names[0],
             "precision": loading_dtype(options),
@@ -120,7 +121,7 @@ def _question(explainer: Explainer, task: Task, settings: Settings) -> Question:
 
 
 def _explain(explainer: Explainer, task: Task, setup: Setup) -> Saved:
-    logged = task.conversation.before_reply(task.place)[1] if isinstance(task, Log) else None
+    logged = explainer.before_reply(task.conversation, task.place)[1] if isinstance(task, Log) else None
     text, cut_off, found, why_not = (logged or "").strip(), None, None, None
     try:
         question = _question(explainer, task, setup.settings)

@@ -1,6 +1,5 @@
 """One model at work on attributions: it checks a prompt, replies, and chooses the search that the model allows."""
 
-import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -28,11 +27,11 @@ from hookscope.model.head import require_head
 from hookscope.model.loading import Source
 from hookscope.text.chats import has_template
 from hookscope.text.conversations import Conversation, is_conversation
+from hookscope.text.decoding import decoded, token_pieces, token_ranges
 from hookscope.text.encoding import Encoder
 from hookscope.text.prompts import Prompt
 from hookscope.text.sentences import checked_language
 from hookscope.text.sources import Context, Sources, with_system
-from hookscope.text.texts import token_ranges
 
 _SHORTEN = (
     "Shorten the context, or use a model that takes more. With --truncate left (truncate='left'), a conversation loses "
@@ -92,7 +91,7 @@ class Explainer:
         elif isinstance(prompt, Conversation) or is_conversation(prompt):
             conversation = prompt if isinstance(prompt, Conversation) else Conversation.of(prompt, place)
             form = JOINED if self._chat is False else CHAT
-            conversation, logged = conversation.before_reply(place)
+            conversation, logged = self.before_reply(conversation, place)
             if answer is None and logged is not None and not (answer := logged).strip():
                 raise NothingToExplain("The last message has no text to explain, only a tool call or a thought.")
         else:
@@ -104,6 +103,9 @@ class Explainer:
             shown = self.encoder.fitting(conversation, Prompt(None, place, answer=answer), spare)
         sources = Sources.of(conversation, kind, self._language, shown, place)
         return self._checked(Question(self.encoder, form, sources, shown, answer, place))
+
+    def before_reply(self, conversation: Conversation, place: str) -> tuple[Conversation, str | None]:
+        return conversation.before_reply(place, self.encoder.template.opening)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -130,7 +132,7 @@ class Explainer:
             )
         if not reply.text.strip():
             raise NothingToExplain("The model's reply is empty, so there is nothing to explain. Give an answer.")
-        is_whole_reply = self._source.tokenizer.decode(reply.ids, skip_special_tokens=True) == reply.text
+        is_whole_reply = decoded(self._source.tokenizer, reply.ids).strip() == reply.text.strip()
         return question.answered(reply.ids if is_whole_reply else reply.text, cut_off)
 
     def explain(self, question: Question) -> Attribution:
@@ -140,6 +142,8 @@ class Explainer:
         sentence_tokens, notes = tokens_within(sentences, tokens), list[str]()
         if dropped := len(conversation.messages) - len(question.shown):
             notes.append(f"To fit the window, the oldest messages were left out ({dropped}). They have no sources.")
+        if as_text := question.row().as_text:
+            notes.append(f"The model got as plain text what its chat template has no place for: {', '.join(as_text)}.")
 
         disproof = self._engine.disproof
         with ExitStack() as kept:
@@ -161,7 +165,7 @@ class Explainer:
             answer=question.answer if isinstance(question.answer, str) else text,
             sources=sources.texts,
             gaps=sources.gaps,
-            tokens=[text[start:stop] for start, stop in itertools.pairwise([*(low for low, _ in tokens), len(text)])],
+            tokens=token_pieces(text, tokens),
             logprob=ablations.logprob,
             per_token=found.per_token,
             measured=found.measured,

@@ -100,8 +100,8 @@ class Question:
         order = sorted(places, key=places.__getitem__)
         shown = [(self.shown.index(n), start, stop) for n, start, stop in map(places.__getitem__, order)]
         if text.chat:
-            template, conversation, rendered = text.chat
-            found = template.locate(conversation, shown, rendered)
+            template, conversation = text.chat
+            found = template.locate(conversation, shown, text.text)
         else:
             starts = np.cumsum([0, *(len(conversation.messages[n]["content"] + BLANK_LINE) for n in self.shown)])
             found = [[(starts[n] + start, starts[n] + stop)] for n, start, stop in shown]

@@ -12,7 +12,7 @@ from hookscope.core.positions import Range, Span, checked_span
 from hookscope.explain import citations, views
 from hookscope.explain.citations import Group
 from hookscope.text.chats import Place
-from hookscope.text.conversations import Messages
+from hookscope.text.message_formats import Messages
 from hookscope.text.sentences import split
 from hookscope.text.sources import BLANK_LINE
 

@@ -22,9 +22,9 @@ from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.sites import Sites
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, Source
+from hookscope.text.decoding import token_labels
 from hookscope.text.encoding import Encoder, require_one_prompt
 from hookscope.text.prompts import Prompt
-from hookscope.text.texts import token_labels
 
 _SITES, _METHODS = (RESID, *BRANCHES, *OF_UNITS), ("patch", "gradient", "auto")
 _PATCHED_FIRST, _MEASURED_TOP = 12, 10  # cells, by `auto`
@@ -97,7 +97,10 @@ def trace(
         texts = token_labels(opened.tokenizer, longest.target.ids.tolist())[slice(*longest.patched)]
     logprob = mean_over_pairs(by_pair + after_targets[:, None, None])
     ends = float(after_sources.mean()), float(after_targets.mean())
-    return Trace(logprob, held, list(range(*longest.patched)), texts, *ends, site, by_pair, measured, engine.plan)
+    as_text = tuple(dict.fromkeys(what for row in rows for what in row.as_text))
+    return Trace(
+        logprob, held, list(range(*longest.patched)), texts, *ends, site, by_pair, measured, engine.plan, as_text
+    )
 
 
 def _fill(patching: Patching, method: str, chunk_tokens: int | None) -> None:

@@ -36,6 +36,7 @@ class Trace:
     by_pair: np.ndarray  # [pairs, layers, columns]: the change of each pair's metric
     measured: np.ndarray  # [layers, columns], bool: patched, or estimated from the gradient?
     plan: str  # that ran, as in `Scores`
+    as_text: tuple[str, ...] = ()  # what the chat template had no place for in some prompt
 
     @property
     def effect(self) -> np.ndarray:

@@ -120,11 +120,17 @@ def _described_input(options: Options, encoder: Encoder, rows: Spool, own_option
         name: getattr(options, name) for name in ("chat", "generation_prompt", "max_length", "truncate", "shard_rows")
     }
     settings["continue_message"] = options.continue_message or None
+    settings["control_tokens"] = options.control_tokens or None
     settings["template_args"] = options.template_args or None
     settings["date"] = encoder.date_used
     return {
         "options": settings | own_options,
-        "input": {"rows": rows.count, "tokens": rows.tokens, "sha256": rows.sha256},
+        "input": {
+            "rows": rows.count,
+            "tokens": rows.tokens,
+            "sha256": rows.sha256,
+            "as_text": list(rows.as_text) or None,
+        },
     }
 
 

@@ -19,6 +19,7 @@ from hookscope.core.layers import Key
 from hookscope.core.rows import Record
 from hookscope.store.files import names_in, reading
 from hookscope.store.manifest import Manifest, ShardEntry
+from hookscope.text.message_formats import plain
 
 DTYPES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64"}
 SHARD_ROWS, SHARD_BYTES = 512, 256 << 20  # where a shard ends, unless the user says otherwise
@@ -45,7 +46,7 @@ def vector_bytes(manifest: Manifest) -> int:
 
 def encode_rows(rows: Iterable[Record]) -> bytes:
     """JSON Lines. Arrays become lists; dates and other values that JSON lacks become text."""
-    encoder = json.JSONEncoder(default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+    encoder = json.JSONEncoder(default=lambda value: str(value) if plain(value) is value else plain(value))
     return "".join(encoder.encode(row) + "\n" for row in rows).encode()
 
 

@@ -24,11 +24,13 @@ class Spool:
         """`long` will count the rows with more than `long_from` tokens."""
         self._file = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115
         self.count = self.tokens = self.vectors = self.long = self._batches = 0
+        self.as_text: dict[str, None] = {}  # all that some row has as plain text
         digest = hashlib.sha256()
         with bar(progress, "Reading", None, "rows") as advance:
             for rows in encoder.batches(map(_as_stored, prompts)):
                 for row in rows:
                     row.record = row.record | row.added_columns
+                    self.as_text |= dict.fromkeys(row.as_text)
                     self.tokens += len(row.ids)
                     self.vectors += 1 if encoder.tokens.pooled else row.wanted[1] - row.wanted[0]
                     self.long += long_from is not None and len(row.ids) > long_from

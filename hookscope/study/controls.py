@@ -61,19 +61,11 @@ class ContextPool:
                 above += 1
 
 
-class FirstReleasePool(ContextPool):
-    """Breaks ties by the file's order, as a study begun by the first release needs in order to go on."""
-
-    def nearest(self, context: str) -> Iterable[str]:
-        others = [text for text in self.lengths if text not in (context, DEFAULT_CONTEXT)]
-        return sorted(others, key=lambda text: abs(self.lengths[text] - self.lengths[context]))
-
-
 def choose_controls(
-    tasks: list[Task], pool: list[Task], length: Callable[[str], int], seed: int, kind: type[ContextPool] = ContextPool
+    tasks: list[Task], pool: list[Task], length: Callable[[str], int], seed: int
 ) -> dict[str, Controls]:
     """Two texts for each context of `tasks`: from the contexts of `pool` if it has enough, else shipped ones."""
-    contexts, rng, used = kind(tasks, pool, length, seed), random.Random(seed), Counter[str]()
+    contexts, rng, used = ContextPool(tasks, pool, length, seed), random.Random(seed), Counter[str]()
     neutral = {
         text: length(text) for text in json.loads((Path(__file__).parent / "data" / "neutral.json").read_bytes())
     }

@@ -71,8 +71,7 @@ class Measurement:
                 "all rows."
             )
         earlier = writer.check({}) if self._team.leads else None
-        self._first_release = self._team.agreed(earlier is not None and "design_sha256" not in earlier["options"])
-        self._design = replace(design, token_length=self._token_length) if self._first_release else design
+        self._design = design
         self._ends = end_tokens(source.outline.model, source.tokenizer)
         if earlier is not None:
             writer.refuse(changed_replies(self._folder, design, settings, True, end_tokens=self._ends))
@@ -89,10 +88,8 @@ class Measurement:
 
     def run(self) -> None:
         settings, options = self._settings, self._settings.options
-        prompts = (
-            Prompt(self._prompts[trial.key].ids, trial.task.place, trial.record()) for trial in self._design.trials
-        )
-        ours = {} if self._first_release else {"design_sha256": self._design.digest(), "date": self._encoder.date_used}
+        prompts = (replace(self._prompt(trial), record=trial.record()) for trial in self._design.trials)
+        ours = {"design_sha256": self._design.digest(), "date": self._encoder.date_used}
         acts = run_extraction(self._source, prompts, options, self._team, self._writer, self._encoder.date, **ours)
 
         answers = stored.read_answers(self._folder, mend=True)
@@ -112,13 +109,12 @@ class Measurement:
                 "command goes on from there, and `hookscope report` uses what is finished."
             ) from error
 
-    def _token_length(self, text: str) -> int:
-        return len(self._source.tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=False)) or 1
+    def _prompt(self, trial: Trial, answer: str | None = None) -> Prompt:
+        return ask(trial.messages, self._chat, f"{trial.task.place}, under the condition {trial.condition!r}", answer)
 
     def _encode(self, trials: Sequence[Trial], with_answer: bool) -> list[Row]:
         def prompt(trial: Trial) -> Prompt:
-            place = f"{trial.task.place}, under the condition {trial.condition!r}"
-            return ask(trial.messages, self._chat, place, (trial.task.gold or _ANY_ANSWER) if with_answer else None)
+            return self._prompt(trial, (trial.task.gold or _ANY_ANSWER) if with_answer else None)
 
         return self._encoder.rows(map(prompt, trials)) if trials else []
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hookscope.text.conversations import Messages
+from hookscope.text.message_formats import Messages
 from hookscope.text.prompts import Prompt
 
 

@@ -1,116 +1,111 @@
-"""Put a conversation into a tokenizer's chat template, and find the user's own text in the result."""
+"""Put all of a conversation into a tokenizer's chat template, and find the user's own text in the result."""
 
 import json
 import re
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 import jinja2
-from transformers import PreTrainedTokenizerBase
 
-from hookscope.core.errors import HookscopeError, HookscopeWarning, first_line, listing
+from hookscope.core.errors import HookscopeError, first_line, listing
 from hookscope.core.options import Options
 from hookscope.core.positions import Range
 from hookscope.model import compat
 from hookscope.text import thoughts
-from hookscope.text.conversations import Conversation, Message
+from hookscope.text.conversations import Conversation
+from hookscope.text.message_formats import Message
+from hookscope.text.rewrites import OPTIONAL, SPELLINGS, Rewrite, rewritten, written_as_text
+from hookscope.text.tokenizing import TextTokenizer, encodes_chats_itself
 
 Place = tuple[int, int, int]  # a message's number, and a start and stop among the characters of its text
 _OPEN, _CLOSE = "\U000f0001", "\U000f0002"  # private-use characters, to mark text on its way through a template
 _MARK = re.compile(f"{_OPEN}(\\d+){_CLOSE}")
 _OURS = {"tokenize", "add_generation_prompt", "continue_final_message", "return_dict", "return_tensors", "conversation"}
-_NO_ARGUMENTS = {"type": "object", "properties": {}}
-_REFUSALS = jinja2.TemplateError, TypeError, ValueError
+_REFUSALS = jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError
+_WITH_NULLS = (
+    "{%- set given = namespace(messages=[]) %}{%- for one in messages %}{%- set given.messages = given.messages + "
+    "[dict(one, content=none) if one.tool_calls and not one.content else one] %}{%- endfor %}"
+    "{%- set messages = given.messages %}"
+)
+_FORMS_KEPT = 1024
 
 
 def has_template(tokenizer: Any) -> bool:
-    return bool(getattr(tokenizer, "chat_template", None)) or _encodes_chats_itself(tokenizer)
+    return bool(getattr(tokenizer, "chat_template", None)) or encodes_chats_itself(tokenizer)
 
 
-def _encodes_chats_itself(tokenizer: Any) -> bool:
-    """Mistral's tokenizers have code in place of a template, and their special tokens cannot be written as text."""
-    usual = PreTrainedTokenizerBase.apply_chat_template
-    has_own_code = getattr(type(tokenizer), "apply_chat_template", usual) is not usual
-    return has_own_code and not getattr(tokenizer, "chat_template", None)
+class _Refused(Exception):
+    """Its message follows the words "the chat template"."""
 
 
-class Template:
-    """A tokenizer's chat template with one run's settings. A template that asks for the time gets `date`."""
+@dataclass
+class _Form:
+    """What is known of all conversations that differ only in their texts."""
 
-    def __init__(self, tokenizer: Any, options: Options, date: datetime) -> None:
-        self._tokenizer, self._options, self._date = tokenizer, options, date
+    sample: Conversation  # with a word of its own for each text
+    rewrites: frozenset[Rewrite]
+    lead: str | None = None  # what stands between the prompt and an answer, once that is known
+
+
+class ChatTemplate:
+    """A tokenizer's chat template with one run's settings. A template that asks for the time gets `date`.
+
+    The conversations that it takes have been through `TextTokenizer.escaped`.
+    """
+
+    def __init__(self, tokenizer: TextTokenizer, options: Options, date: datetime) -> None:
+        self._text, self._tokenizer, self._options, self._date = tokenizer, tokenizer.inner, options, date
         self.asked_for_date = False
-        self._checked: set[int] = set()  # hashes of the forms of conversation that were searched for omissions
-        self._warned: set[str] = set()
+        self._forms: dict[tuple, _Form] = {}
         if taken := _OURS.intersection(options.template_args or {}):
             raise HookscopeError(
                 f"template_args cannot set {listing(taken)}. Use generation_prompt= or continue_message=."
             )
+        self._arguments = {  # a list, such as `documents`, holds the user's text
+            name: value if isinstance(value, str) else tokenizer.escaped(value, "template_args")
+            for name, value in (options.template_args or {}).items()
+        }
 
-    def render(self, conversation: Conversation, place: str) -> str | list[int]:
-        """The text that `apply_chat_template` tokenises; or the ids, where the tokenizer gives no text."""
+    def render(self, conversation: Conversation, place: str) -> tuple[str | list[int], tuple[str, ...]]:
+        """The text to tokenise, or the ids where the tokenizer gives no text; and what was written as plain text."""
         if not has_template(self._tokenizer):
             raise HookscopeError(f"{place}: this tokenizer has no chat template. Use plain text, without --chat.")
-        assistant_spoke, options = conversation.messages[-1]["role"] == "assistant", self._options
-        leave_open = options.continue_message and assistant_spoke
-        header = not assistant_spoke if options.generation_prompt is None or leave_open else options.generation_prompt
         try:
-            return self._apply(conversation, add_generation_prompt=header, continue_final_message=leave_open)
-        except Exception as error:
-            if not isinstance(error, _REFUSALS) and not _encodes_chats_itself(self._tokenizer):  # which has its own
-                raise
-            raise HookscopeError(f"{place}: the chat template refuses these messages ({first_line(error)}).") from error
+            rewrites = self._form(conversation).rewrites
+            return self._rendered(conversation, rewrites), written_as_text(rewrites)
+        except _Refused as reason:
+            raise HookscopeError(f"{place}: the chat template {reason}.") from reason.__cause__
 
-    def warn_of_omissions(self, conversation: Conversation, place: str) -> None:
-        """Once for each kind of thing. Each is given a word of its own, which has to come out of the template."""
-        form = [(m["role"], bool(m["content"]), len(m.get("tool_calls", ()))) for m in conversation.messages]
-        if (key := hash((*form, bool(conversation.tools)))) in self._checked:
-            return
-        self._checked.add(key)
-        kinds: dict[str, str] = {}
+    def leaves_open(self, conversation: Conversation) -> bool:
+        return self._options.continue_message and conversation.messages[-1]["role"] == "assistant"
 
-        def word(kind: str) -> str:
-            kinds[new := f"hookscope{len(kinds)}x"] = kind
-            return new
+    @cached_property
+    def opening(self) -> str:
+        """How the template ends a prompt that is to be answered, if it opens a thought there. Else nothing."""
+        if thoughts.mentions_thought(str(getattr(self._tokenizer, "chat_template", ""))):
+            with suppress(_Refused):
+                text = str(self._apply(Conversation([{"role": "user", "content": "a"}]), add_generation_prompt=True))
+                return text if thoughts.closing_tag(text) else ""
+        return ""
 
-        def marked(message: Message) -> Message:
-            changes: Message = {"content": message["content"] and word(f"the text of a {message['role']} message")}
-            for call in message.get("tool_calls", ()):
-                function = call["function"] | {"arguments": {"x": word("tool calls")}}
-                changes.setdefault("tool_calls", []).append(call | {"function": function})
-            return message | changes
-
-        tools = conversation.tools and [
-            {
-                "type": "function",
-                "function": {"name": word("the tools"), "description": "", "parameters": _NO_ARGUMENTS},
-            }
-        ]
-        with suppress(HookscopeError):
-            text = self._as_text(self.render(Conversation(list(map(marked, conversation.messages)), tools), place))
-            for kind in dict.fromkeys(kind for mark, kind in kinds.items() if mark not in text):
-                self._warn(
-                    kind,
-                    f"{place}: this chat template leaves {kind} out, so the model never sees that. Use a model whose "
-                    "template has a place for it, or write it into a user's or the assistant's text.",
-                )
-
-    def warn_of_special_tokens(self, texts: Sequence[str], place: str) -> None:
-        if found := next(filter(None, map(self._special_tokens.search, texts)), None):
-            self._warn(
-                "special tokens",
-                f"{place}: the text holds {found[0]!r}, which the model reads as its special token and not as text. If "
-                "you did not mean that, remove it. A prompt that has its template already needs chat=False.",
-            )
+    def lead_to_answer(self, conversation: Conversation) -> str:
+        """What the template writes between this prompt and an answer without a thought, such as a space."""
+        if conversation.messages[-1]["role"] == "assistant" and not self._has_header(conversation):
+            return ""
+        form = self._form(conversation)
+        if form.lead is None:
+            form.lead = self._lead(form)
+        return form.lead
 
     def locate(self, conversation: Conversation, places: Sequence[Place], text: str) -> list[list[Range]]:
         """For each place, the characters of `text` that come from it, without outer white space.
 
-        `places` are in order and apart. One has no range if the template leaves it out, and two if it has a thought.
+        `places` are in order and apart. One has no range if it is in a thought that the template removes, and two if
+        it has a thought.
         """
         contents = [message["content"] for message in conversation.messages]
         pieces = [
@@ -128,20 +123,6 @@ class Template:
                 found[owner].append((marks[2 * n], marks[2 * n + 1]))
         return found
 
-    def lead_to_answer(self, conversation: Conversation, text: str) -> str:
-        """For a model that thinks first: the empty thought after which its answer starts. Else nothing."""
-        messages = conversation.messages
-        if messages[-1]["role"] == "assistant" or not thoughts.mentions_thought(str(self._tokenizer.chat_template)):
-            return ""
-        answered = str(
-            self._apply(Conversation([*messages, {"role": "assistant", "content": _OPEN}], conversation.tools))
-        )
-        lead = answered.removeprefix(text).partition(_OPEN)[0]
-        if answered.startswith(text) and thoughts.mentions_thought(lead):
-            return lead
-        closing = thoughts.closing_tag(text)
-        return f"\n{closing}\n\n" if closing else ""
-
     def _marks(self, conversation: Conversation, places: Sequence[Place], text: str) -> dict[int, int] | None:
         """Where place n starts (2n) and stops (2n + 1) in `text`. None if marks change what the template does."""
         parts: dict[int, list[str]] = {}
@@ -153,24 +134,125 @@ class Template:
             )
             done[message] = stop
         texts = {m: "".join(own) + conversation.messages[m]["content"][done[m] :] for m, own in parts.items()}
-        marked, marks, added = str(self.render(conversation.with_texts(texts), "A row")), {}, 0
+        marked, marks, added = str(self.render(conversation.with_texts(texts), "A row")[0]), {}, 0
         for found in _MARK.finditer(marked):
             marks[int(found[1])] = found.start() - added
             added += len(found[0])
         return marks if _MARK.sub("", marked) == text else None
 
+    def _form(self, conversation: Conversation) -> _Form:
+        thinks = self._has_thought(conversation.messages[-1])
+        key = (*map(_outline, conversation.messages), thinks, conversation.tools and repr(conversation.tools))
+        if key not in self._forms:
+            if len(self._forms) == _FORMS_KEPT:
+                self._forms.clear()
+            sample, words = _sample(conversation, thinks)
+            self._forms[key] = _Form(sample, self._fewest_rewrites(sample, words))
+        return self._forms[key]
+
+    def _fewest_rewrites(self, sample: Conversation, words: dict[str, str]) -> frozenset[Rewrite]:
+        """With which every one of the words comes out of the template. From all of them, one after another goes."""
+        tried: dict[str, _Refused | None] = {}
+
+        def objection(rewrites: frozenset[Rewrite]) -> _Refused | None:
+            try:
+                rendered = self._rendered(sample, rewrites)
+            except _Refused as refusal:
+                return refusal
+            text = rendered if isinstance(rendered, str) else self._tokenizer.decode(rendered)
+            shown = set(re.findall(r"hookscope\d+x", text.lower()))
+            lost = next((what for word, what in words.items() if word not in shown), None)
+            return _Refused(f"leaves {lost} out, wherever that is written. Use another template") if lost else None
+
+        def working(rewrites: frozenset[Rewrite]) -> frozenset[Rewrite] | None:
+            for spelt in (rewrites | spelling for spelling in SPELLINGS):
+                key = repr((rewritten(sample, spelt), spelt & {Rewrite.NULL_BESIDE_CALL, Rewrite.THOUGHT}))
+                if key not in tried:
+                    tried[key] = objection(spelt)
+                if tried[key] is None:
+                    return spelt
+            return None
+
+        if (best := working(frozenset())) is not None:
+            return best
+        chosen = frozenset[Rewrite]().union(*OPTIONAL)
+        if (best := working(chosen)) is None:
+            raise next(filter(None, tried.values()))
+        for spared in OPTIONAL:
+            if (fewer := working(chosen - spared)) is not None:
+                chosen, best = chosen - spared, fewer
+        return best
+
+    def _lead(self, form: _Form) -> str:
+        """Only what follows the last text is compared, since a template may write earlier turns anew for an answer."""
+        *earlier, last = form.sample.messages
+        asked = Conversation([*earlier, last | {"content": _OPEN}], form.sample.tools)
+        answered = Conversation([*asked.messages, {"role": "assistant", "content": _CLOSE}], asked.tools)
+        ending = str(self._rendered(asked, form.rewrites)).rpartition(_OPEN)[2]
+        with suppress(_Refused):
+            whole = str(self._rendered(answered, form.rewrites - {Rewrite.THOUGHT}, header=False))
+            between, found, _ = whole.rpartition(_OPEN)[2].partition(_CLOSE)
+            lead = between.removeprefix(ending)
+            fits = found and between.startswith(ending) and self._has_header(asked)
+            if fits and not thoughts.closing_tag(between):
+                return lead
+        closing = thoughts.closing_tag(ending)
+        return f"\n{closing}\n\n" if closing else ""
+
+    def _has_header(self, conversation: Conversation) -> bool:
+        if self._options.generation_prompt is None or self.leaves_open(conversation):
+            return conversation.messages[-1]["role"] != "assistant"
+        return self._options.generation_prompt
+
+    def _has_thought(self, message: Message) -> bool:
+        if message["role"] != "assistant" or not thoughts.CLOSING.search(message["content"]):
+            return False
+        split = thoughts.split_thought(message["content"], self.opening)
+        return split is not None and not split.unfinished
+
+    def _rendered(
+        self, conversation: Conversation, rewrites: Collection[Rewrite], header: bool | None = None
+    ) -> str | list[int]:
+        """Templates remove all that stands before a closing tag. So they see only the tags that do end a thought."""
+        settings: dict[str, Any] = {
+            "add_generation_prompt": self._has_header(conversation) if header is None else header,
+            "continue_final_message": header is None and self.leaves_open(conversation),
+        }
+        if encodes_chats_itself(self._tokenizer):
+            return self._apply(rewritten(conversation, rewrites) if rewrites else conversation, **settings)
+        if Rewrite.NULL_BESIDE_CALL in rewrites:
+            settings["chat_template"] = _WITH_NULLS + self._tokenizer.get_chat_template(None, conversation.tools)
+        conversation, texts = rewritten(conversation, rewrites) if rewrites else conversation, {}
+        for n, message in enumerate(conversation.messages):
+            if closing := thoughts.CLOSING.search(text := message["content"]):
+                stays = Rewrite.THOUGHT in rewrites and n == len(conversation.messages) - 1
+                end = closing.end() if self._has_thought(message) and not stays else 0
+                texts[n] = text[:end] + thoughts.CLOSING.sub(lambda tag: self._text.hidden(tag[0]), text[end:])
+        text = str(self._apply(conversation.with_texts(texts) if texts else conversation, **settings))
+        text = self._text.after_ascii_json(text) if self._writes_ascii_json else text
+        for tag in thoughts.TAGS.values() if texts else ():
+            text = text.replace(self._text.hidden(tag), tag)
+        return text
+
     def _apply(self, conversation: Conversation, **settings: Any) -> str | list[int]:
-        settings |= (self._options.template_args or {}) | ({"tools": conversation.tools} if conversation.tools else {})
-        messages = conversation.messages
-        if _encodes_chats_itself(self._tokenizer):
-            silent = {"role": "assistant", "content": ""}  # which Mistral's refuse; they drop a space at the end
-            messages = [message | {"content": " "} if message == silent else message for message in messages]
-            return self._tokenizer.apply_chat_template(messages, tokenize=True, return_dict=False, **settings)
-        messages = list(map(_in_parts, messages)) if self._needs_parts else messages
-        with compat.template_clock(self._now):
-            with suppress(TypeError):  # some templates add a call's arguments to a text
-                return self._tokenizer.apply_chat_template(messages, tokenize=False, **settings)
-            return self._tokenizer.apply_chat_template(list(_with_json_arguments(messages)), tokenize=False, **settings)
+        settings |= self._arguments | ({"tools": conversation.tools} if conversation.tools else {})
+        messages, apply = conversation.messages, self._tokenizer.apply_chat_template
+        try:
+            if encodes_chats_itself(self._tokenizer):
+                return apply(messages, tokenize=True, return_dict=False, **settings)
+            messages = list(map(_in_parts, messages)) if self._needs_parts else messages
+            with compat.template_clock(self._now):
+                with suppress(TypeError):  # some templates add a call's arguments to a text
+                    return apply(messages, tokenize=False, **settings)
+                return apply(list(_with_json_arguments(messages)), tokenize=False, **settings)
+        except Exception as error:
+            if not isinstance(error, _REFUSALS) and not encodes_chats_itself(self._tokenizer):  # which has its own
+                raise
+            raise _Refused(f"refuses these messages ({self._text.unescaped(first_line(error))})") from error
+
+    @cached_property
+    def _writes_ascii_json(self) -> bool:
+        return bool(re.search(r"ensure_ascii\s*=\s*true", str(self._tokenizer.chat_template), re.IGNORECASE))
 
     @cached_property
     def _needs_parts(self) -> bool:
@@ -184,29 +266,42 @@ class Template:
         message = {"role": "user", "content": f"a{_OPEN}"}
         return not shows(message) and shows(_in_parts(message))
 
-    @cached_property
-    def _special_tokens(self) -> re.Pattern[str]:
-        tokenizer, names = self._tokenizer, set()
-        if not _encodes_chats_itself(tokenizer) and not getattr(tokenizer, "split_special_tokens", False):
-            added = getattr(tokenizer, "added_tokens_decoder", {}).values()
-            names = {
-                *getattr(tokenizer, "all_special_tokens", ()),
-                *(token.content for token in added if token.special),
-            }
-        names = {name for name in names if name.strip() and not thoughts.mentions_thought(name)}
-        return re.compile("|".join(map(re.escape, sorted(names))) or "(?!)")
-
-    def _as_text(self, rendered: str | list[int]) -> str:
-        return rendered if isinstance(rendered, str) else self._tokenizer.decode(rendered)
-
-    def _warn(self, kind: str, message: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            warnings.warn(message, HookscopeWarning, stacklevel=2)
-
     def _now(self) -> datetime:
         self.asked_for_date = True
         return self._date
+
+
+def _outline(message: Message) -> tuple:
+    """All of a message that may decide whether a template takes it."""
+    calls = [(len(str(c.get("id", ""))), type(c["function"]["arguments"])) for c in message.get("tool_calls", ())]
+    texts = bool(message["content"]), bool(message.get("reasoning_content"))
+    return message["role"], *texts, len(str(message.get("tool_call_id", ""))), *calls
+
+
+def _sample(conversation: Conversation, ends_with_thought: bool) -> tuple[Conversation, dict[str, str]]:
+    """The conversation with a word for each thing that the model has to see; and what each word stands for."""
+    words: dict[str, str] = {}
+
+    def word(what: str) -> str:
+        words[new := f"hookscope{len(words)}x"] = what
+        return new
+
+    def marked_call(call: dict[str, Any]) -> dict[str, Any]:
+        arguments: Any = word("a tool call")
+        arguments = {"x": arguments} if isinstance(call["function"]["arguments"], dict) else arguments
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    messages = []
+    for message in conversation.messages:
+        own = {"content": message["content"] and word(f"the text of a {message['role']} message")}
+        calls = {"tool_calls": list(map(marked_call, message["tool_calls"]))} if "tool_calls" in message else {}
+        messages.append(message | own | calls)
+    if ends_with_thought:
+        messages[-1]["content"] = f"<think>{word('the last thought')}</think>{messages[-1]['content']}"
+    elif messages[-1].get("reasoning_content"):
+        messages[-1]["reasoning_content"] = word("the last thought")
+    tools = [tool | {"function": tool["function"] | {"name": word("the tools")}} for tool in conversation.tools or ()]
+    return Conversation(messages, tools or None), words
 
 
 def _mark(number: int) -> str:

@@ -1,27 +1,29 @@
-"""Read a conversation in OpenAI's, Anthropic's or ShareGPT's shape, and give it in the one that chat templates take."""
+"""A conversation in the shape that chat templates take, from a list of messages or from a logged request."""
 
-import json
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from hookscope.core.errors import HookscopeError, listing
+from hookscope.core.errors import HookscopeError
 from hookscope.text import thoughts
+from hookscope.text.message_formats import (
+    Malformed,
+    Messages,
+    add_message,
+    as_list,
+    parsed,
+    plain,
+    text_of_parts,
+    tools_of,
+)
 
-Message = dict[str, Any]  # has `role`, and `content` as text; a tool call's `arguments` are a dict
-Messages = list[Message]
-COLUMNS = ("messages", "conversations", "conversation")  # in which a row has its conversation
-
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool", "function_call")}
-_ROLES |= {"human": "user", "developer": "system"}
-_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "ai", "model"), "assistant")
-_ROLES |= dict.fromkeys(("function", "observation", "function_response"), "tool")
-_TEXT_PARTS = (None, "text", "input_text", "output_text", "refusal")
-
-
-class _Malformed(Exception):
-    """Its message follows the words "message 3"."""
+# The columns in which a row has its conversation, its system message and its tools.
+COLUMNS = ("messages", "conversations", "conversation", "gen_ai.input.messages")
+REQUEST_COLUMN = "input"  # in a request to OpenAI's Responses API
+_SYSTEM = ("system", "gen_ai.system_instructions", "system_instructions")
+_TOOLS = ("tools", "functions", "gen_ai.tool.definitions")
+_REPLIES = ("output", "gen_ai.output.messages", "output_messages")
+BESIDE = (*_SYSTEM, *_TOOLS, *_REPLIES, "input", "instructions")  # the others that may hold a part of it
 
 
 @dataclass
@@ -33,22 +35,32 @@ class Conversation:
     def of(cls, value: Any, place: str, row: Mapping[str, Any] | None = None) -> Self:
         """From a list of messages, or an object that has one. The object, or else `row`, may add system and tools."""
         if isinstance(value, Mapping):
-            row, value = value, _parsed(value[next(column for column in COLUMNS if column in value)])
-        row, value, messages = row or {}, _plain(value), Messages()
+            row, value = value, _messages_in(value)
+        row, value, messages = row or {}, plain(value), Messages()
         if not isinstance(value, list | tuple) or not value:
             raise HookscopeError(f"{place}: the conversation is {value!r:.60}. Give a list of messages.")
-        where = ""
+        if plain(row.get("previous_response_id")):
+            raise HookscopeError(
+                f"{place}: 'previous_response_id' stands for earlier messages that are not in this row. Put them "
+                "before its input, and remove that field."
+            )
+        replies = [one for name in _REPLIES if _are_logged(own := parsed(row.get(name))) for one in as_list(own)]
+        where, tools, system = "", list[Any](), Messages()
         try:
-            for number, given in enumerate(value):
+            for number, given in enumerate([*value, *replies]):
                 where = f"message {number}"
-                messages += _messages(_plain(given))
-            where = "'system'"
-            if messages[0]["role"] != "system" and (system := _text(row.get("system"))).strip():
-                messages.insert(0, {"role": "system", "content": system})
-            where = "'tools'"
-            return cls(messages, _tools(row.get("tools")))
-        except _Malformed as fault:
+                add_message(messages, given)
+            for name in (*_SYSTEM, "instructions") if "input" in row else _SYSTEM:
+                where, given = repr(name), row.get(name)
+                text = text_of_parts(parsed(given) if _are_logged(parsed(given)) else given)
+                if text.strip() and (messages[0]["role"], messages[0]["content"]) != ("system", text):
+                    system.append({"role": "system", "content": text})
+            for name in _TOOLS:
+                where = repr(name)
+                tools += tools_of(row.get(name))
+        except Malformed as fault:
             raise HookscopeError(f"{place}: {where} {fault}") from None
+        return cls(system + messages, tools or None)
 
     def with_texts(self, texts: Mapping[int, str]) -> Self:
         """With other texts in some messages, which are given by their numbers."""
@@ -57,16 +69,21 @@ class Conversation:
         )
 
     def with_tools(self, tools: Any, place: str) -> Self:
-        return self if tools is None else replace(self, tools=self.of(self.messages, place, {"tools": tools}).tools)
+        return (
+            self if tools is None else replace(self, tools=self.of(self.messages[-1:], place, {"tools": tools}).tools)
+        )
 
-    def before_reply(self, place: str) -> tuple[Self, str | None]:
-        """Without a last message by the assistant; and that message's text without its thought, if there is one."""
+    def before_reply(self, place: str, opening: str = "") -> tuple[Self, str | None]:
+        """Without a last message by the assistant; and that message's text without its thought, if there is one.
+
+        `opening` is the end of a prompt in a template that opens the thought itself.
+        """
         *earlier, last = self.messages
         if last["role"] != "assistant":
             return self, None
         if not earlier:
             raise HookscopeError(f"{place}: the assistant's message is the only one. Give the messages before it too.")
-        split = thoughts.split_thought(last["content"])
+        split = thoughts.split_thought(last["content"], opening if thoughts.CLOSING.search(last["content"]) else "")
         return replace(self, messages=earlier), split.answer if split else last["content"]
 
     @property
@@ -96,113 +113,26 @@ class Conversation:
 def is_conversation(value: Any) -> bool:
     """Whether it is meant as one. It may yet be malformed."""
     if isinstance(value, Mapping):
-        return any(column in value for column in COLUMNS)
-    return isinstance(value, list | tuple) and any(isinstance(_plain(one), Mapping) for one in value)
+        return any(column in value for column in COLUMNS) or is_request(value) or value.keys() == {"input"}
+    return isinstance(value, list | tuple) and any(isinstance(plain(one), Mapping) for one in value)
 
 
-def _messages(given: Any) -> Iterator[Message]:
-    """Anthropic puts tools' results into a user's message, so one may become several."""
-    if not isinstance(given, Mapping):
-        raise _Malformed(f"is {given!r:.60}. Give an object with 'role' and 'content'.")
-    message = {name: _plain(value) for name, value in given.items() if value is not None}
-    if message.get("type") == "function_call":  # this and the next are items of OpenAI's Responses
-        message = {"role": "assistant", "tool_calls": [message | {"id": message.get("call_id")}]}
-    elif message.get("type") == "function_call_output":
-        message = {"role": "tool", "tool_call_id": message.get("call_id"), "content": message.get("output", "")}
-    role = message.pop("role", None) or message.pop("from", None)
-    if not isinstance(role, str) or not role.strip():
-        raise _Malformed(f"has no 'role' (or 'from'). It has {listing(given)}. Say who speaks.")
-    role = _ROLES.get(role.strip().lower(), role)
-    content = message.pop("content" if "content" in message else "value", None)
-    calls = _as_list(_parsed(message.pop("tool_calls", None) or message.pop("function_call", None)))
-    if role == "function_call":
-        role, content, calls = "assistant", None, _as_list(_parsed(content))
-    if content is None and not calls and not (role in ("assistant", "tool") and "content" in given):
-        raise _Malformed(f"has no 'content' (or 'value'). It has {listing(message)} beside its role. Fill it in.")
-
-    texts, has_results = [], False
-    for part in _as_list(content):
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind == "tool_result":
-            has_results = True
-            yield {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": _text(part.get("content"))}
-        elif kind == "tool_use":
-            calls.append(part)
-        elif kind in ("thinking", "redacted_thinking"):
-            message["reasoning_content"] = message.get("reasoning_content", "") + str(part.get("thinking") or "")
-        else:
-            texts.append(part)
-    if role == "tool" and not all(map(_is_part, texts)):  # a result as the tool returned it
-        texts = [json.dumps(content, ensure_ascii=False, default=str)]
-    if texts or not has_results:
-        called = {"tool_calls": [_call(call) for call in calls]} if calls else {}
-        yield {"role": role, "content": _text(texts)} | called | message
+def is_request(row: Mapping[str, Any]) -> bool:
+    """Whether a row is a request to OpenAI's Responses API. Many data sets have a column `input` too."""
+    if any(isinstance(row.get(name), str | list) for name in ("prompt", "text", "messages", "instruction")):
+        return False
+    asks = isinstance(row.get("input"), str) and not row.keys().isdisjoint({"instructions", "tools", "model"})
+    return asks or _are_logged(parsed(row.get("input")))
 
 
-def _is_part(value: Any) -> bool:
-    media = ("image", "audio", "video", "file", "document")
-    if isinstance(value, Mapping):
-        kind = str(value.get("type"))
-        return (kind in _TEXT_PARTS and "text" in value) or any(word in kind for word in media)
-    return isinstance(value, str)
+def _messages_in(row: Mapping[str, Any]) -> Any:
+    column = next((name for name in COLUMNS if name in row and (name != "conversation" or "input" not in row)), "input")
+    if column == "input" and isinstance(row[column], str) and not _are_logged(parsed(row[column])):
+        return [{"role": "user", "content": row[column]}]
+    return parsed(row[column])
 
 
-def _text(content: Any) -> str:
-    """Parts are joined with nothing between them, as templates that take parts do."""
-    texts = []
-    for part in _as_list(content):
-        if isinstance(part, Mapping):
-            if part.get("type") not in _TEXT_PARTS:
-                raise _Malformed(
-                    f"has a part of the type {part['type']!r:.40}, and hookscope takes only text and tool calls. "
-                    "Remove the part, or put a description in its place."
-                )
-            part = next((part[name] for name in ("text", "refusal") if part.get(name) is not None), part)
-        if not isinstance(part, str):
-            raise _Malformed(f"has the content {part!r:.60}. Give text (in JSON, within quotes), or parts with 'text'.")
-        texts.append(part)
-    return "".join(texts)
-
-
-def _call(call: Any) -> dict[str, Any]:
-    function = call.get("function") or call if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise _Malformed(f"has the tool call {call!r:.60}. Give an object with the function's 'name' and 'arguments'.")
-    arguments = _parsed(function.get("arguments") or function.get("input") or {})
-    named = {"id": call["id"]} if call.get("id") else {}
-    return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def _tools(given: Any) -> list[Any] | None:
-    tools = []
-    for tool in _as_list(_parsed(given) or None if isinstance(given, str) else given):
-        if isinstance(tool, Mapping) and "name" in tool:  # without OpenAI's wrapping
-            function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
-            function.pop("type", None)
-            tool = {"type": "function", "function": function}
-        if not isinstance(tool, Mapping) and not callable(tool):
-            raise _Malformed(f"has {tool!r:.60}. Give a list of the tools' JSON schemas, or rename the column.")
-        tools.append(tool)
-    return tools or None
-
-
-def _parsed(value: Any) -> Any:
-    """Logs hold arguments and tools as JSON in a text. Any other text stays as it is."""
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
-
-
-def _as_list(value: Any) -> list[Any]:
-    value = _plain(value)
-    return [] if value is None else list(map(_plain, value)) if isinstance(value, list | tuple) else [value]
-
-
-def _plain(value: Any) -> Any:
-    """pandas has arrays for lists and NaN for nothing, and the APIs' clients have objects for messages."""
-    if hasattr(value, "model_dump"):
-        return value.model_dump()
-    if isinstance(value, float) and value != value:
-        return None
-    return value.tolist() if hasattr(value, "tolist") else value
+def _are_logged(value: Any) -> bool:
+    """Whether it is a list of messages, of their parts, or of the Responses API's items."""
+    items = as_list(value) if isinstance(plain(value), list | tuple) else []
+    return bool(items) and all(isinstance(one, Mapping) and ("role" in one or "type" in one) for one in items)

@@ -1,8 +1,6 @@
 """Turn prompts into rows of token ids, and check every one before any work starts."""
 
 import bisect
-import unicodedata
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -11,17 +9,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hookscope.core.errors import HookscopeError, HookscopeWarning
+from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Options
 from hookscope.core.positions import Range, RowInfo, Span, Tokens, checked_span
 from hookscope.core.rows import PREFIX, Row
 from hookscope.core.sites import ATTENTION, site_names
 from hookscope.model.loading import Source
-from hookscope.text import thoughts
-from hookscope.text.chats import Template
+from hookscope.text.answers import joined_tokens, refuse_missing_space, tokens_after_ids
+from hookscope.text.chats import ChatTemplate
 from hookscope.text.conversations import Conversation, is_conversation
 from hookscope.text.prompts import Prompt
-from hookscope.text.texts import Text, checked_text, common_end, common_start
+from hookscope.text.texts import Ids, Text, common_end
+from hookscope.text.tokenizing import TextTokenizer, checked_text
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 1 << 16
 _CUT_IT = "Shorten it, or cut its start with --truncate left (truncate='left'), which keeps the last token."
@@ -48,15 +47,18 @@ class Encoder:
     ) -> None:
         self._source, self._options, self._interventions = source, options, interventions
         self._remedy_for_length = remedy_for_length
-        self._join: str | None = None  # the warning about the first answer that joins a word; empty once it is given
         self.date = date or datetime.now().replace(microsecond=0)
         self.tokens = Tokens.parse(options.tokens)
         self._needs_span = self.tokens.needs_span or ATTENTION in site_names(options.sites)
         self.limit = min(filter(None, (options.max_length, source.spec.context_length)), default=None)
 
     @cached_property
-    def template(self) -> Template:
-        return Template(self._source.tokenizer, self._options, self.date)
+    def tokenizer(self) -> TextTokenizer:
+        return TextTokenizer(self._source.tokenizer, self._options.control_tokens)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self._options, self.date)
 
     @property
     def date_used(self) -> str | None:
@@ -68,11 +70,11 @@ class Encoder:
 
     def batches(self, prompts: Iterable[Prompt]) -> Iterator[list[Row]]:
         """Some rows at a time, since tokenizers are faster on many texts."""
-        batch: list[tuple[Prompt, Text | np.ndarray]] = []
+        batch: list[tuple[Prompt, Text | Ids]] = []
         count = size = 0
         for prompt in prompts:
             batch.append((prompt, rendered := self.render(prompt)))
-            size += len(rendered.text if isinstance(rendered, Text) else rendered)
+            size += len(rendered.text if isinstance(rendered, Text) else rendered.ids)
             if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
                 yield self._rows(batch, count)
                 count, batch, size = count + len(batch), [], 0
@@ -82,9 +84,6 @@ class Encoder:
             raise HookscopeError("There are no prompts. Give at least one.")
         for intervention in self._interventions:
             intervention.check_count(count + len(batch))
-        if join := self._join:
-            self._join = ""
-            warnings.warn(join, HookscopeWarning, stacklevel=2)
 
     def conversation(self, prompt: Prompt) -> Conversation | None:
         """The prompt as one, unless it is plain text or ids."""
@@ -92,36 +91,32 @@ class Encoder:
         if isinstance(value, Conversation):
             return value
         if isinstance(value, str) and self._options.chat:
-            tools = prompt.record.get("tools")  # beside a text, such a column may mean anything
+            tools = prompt.settings.get("tools")  # beside a text, such a column may mean anything
             row = {"tools": tools} if is_conversation(tools) else None
             return Conversation.of([{"role": "user", "content": value}], prompt.place, row)
-        return Conversation.of(value, prompt.place, prompt.record) if is_conversation(value) else None
+        return Conversation.of(value, prompt.place, prompt.settings) if is_conversation(value) else None
 
-    def render(self, prompt: Prompt) -> Text | np.ndarray:
+    def render(self, prompt: Prompt) -> Text | Ids:
         """The text to tokenise, or ids."""
         value, place = prompt.value.tolist() if hasattr(prompt.value, "tolist") else prompt.value, prompt.place
         if value is None or (isinstance(value, str | list | tuple) and not len(value)):
             raise HookscopeError(f"{place}: the prompt is empty. Fill it in, or remove the row.")
         if _is_ids(value):
-            return self._checked_ids(value, place)
+            return Ids(self._checked_ids(value, place))
         if (conversation := self.conversation(prompt)) is None:
             if not isinstance(value, str):
                 raise HookscopeError(
                     f"{place}: {value!r:.60} is not a prompt. A prompt is text (in JSON, within quotes), a list "
                     "of messages with 'role' and 'content', or a list of token ids."
                 )
-            if prompt.assembled:
-                self.template.warn_of_special_tokens([value], place)
-            return Text(checked_text(value, place), place, self._source.tokenizer)
-        rendered = self.template.render(conversation, place)
-        self.template.warn_of_omissions(conversation, place)
-        self.template.warn_of_special_tokens([message["content"] for message in conversation.messages], place)
+            text = self.tokenizer.escaped(value, place) if prompt.assembled else checked_text(value, place)
+            return Text(text, place, self.tokenizer, escaped=prompt.assembled)
+        conversation = Conversation(*self.tokenizer.escaped([conversation.messages, conversation.tools], place))
+        rendered, as_text = self.template.render(conversation, place)
+        chat = self.template, conversation
         if not isinstance(rendered, str):
-            return self._checked_ids(rendered, place)
-        text = checked_text(rendered, place)
-        if isinstance(prompt.answer, str) and not thoughts.mentions_thought(prompt.answer):
-            text += self.template.lead_to_answer(conversation, text)
-        return Text(text, place, self._source.tokenizer, (self.template, conversation, rendered))
+            return Ids(self._checked_ids(rendered, place), chat, as_text)
+        return Text(rendered, place, self.tokenizer, chat, escaped=True, as_text=as_text)
 
     def fitting(self, conversation: Conversation, prompt: Prompt, spare: int = 0) -> list[int]:
         """The most messages that fit the limit with `prompt`'s answer and `spare` tokens; else as few as can be."""
@@ -144,32 +139,22 @@ class Encoder:
             raise HookscopeError(f"{place}: without its sources the prompt has no token. Leave some text outside them.")
         return known[0]
 
-    def _tokens(self, prompt: Prompt) -> tuple[Text | None, np.ndarray, np.ndarray]:
-        """One prompt's text, its ids and its answer's, however long they are."""
-        rendered = self.render(prompt)
-        text = rendered if isinstance(rendered, Text) else None
-        ids = np.asarray(text.encode(text.text) if text else rendered, np.int32)
+    def _tokens(self, prompt: Prompt) -> tuple[Text | Ids, np.ndarray, np.ndarray]:
+        """One prompt as it is rendered, its ids and its answer's, however long they are."""
+        text = self.render(prompt)
+        ids = np.asarray(text.encode(text.text) if isinstance(text, Text) else text.ids, np.int32)
         return text, *self._with_answer(prompt, text, ids)
 
-    def _rows(self, batch: list[tuple[Prompt, Text | np.ndarray]], first: int) -> list[Row]:
-        encoded: dict[int, Any] = {n: ids for n, (_, ids) in enumerate(batch) if not isinstance(ids, Text)}
-        for special in (True, False):
-            texts = {
-                n: one
-                for n, (_, one) in enumerate(batch)
-                if isinstance(one, Text) and one.gets_special_tokens == special
-            }
-            if texts:
-                strings = [text.text for text in texts.values()]
-                found = self._source.tokenizer(
-                    strings, add_special_tokens=special, return_attention_mask=False, verbose=False
-                )
-                encoded |= zip(texts, found["input_ids"])
+    def _rows(self, batch: list[tuple[Prompt, Text | Ids]], first: int) -> list[Row]:
+        encoded: dict[int, Any] = {n: one.ids for n, (_, one) in enumerate(batch) if isinstance(one, Ids)}
+        texts = {n: one for n, (_, one) in enumerate(batch) if isinstance(one, Text)}
+        for kind in {text.kind for text in texts.values()}:
+            own = {n: text.text for n, text in texts.items() if text.kind == kind}
+            encoded |= zip(own, (found.ids for found in self.tokenizer.encode(list(own.values()), *kind)))
         rows = []
-        for n, (prompt, rendered) in enumerate(batch):
+        for n, (prompt, text) in enumerate(batch):
             if not len(encoded[n]) or max(encoded[n]) >= (self._source.spec.vocabulary or 2**31):
                 raise HookscopeError(f"{prompt.place}: the tokenizer gives no token, or one that the model lacks.")
-            text = rendered if isinstance(rendered, Text) else None
             ids = np.asarray(encoded[n], np.int32)
             rows.append(self._row(first + n, prompt, text, ids))
             if prompt.rival is not None:
@@ -179,8 +164,10 @@ class Encoder:
                     require_one_prompt(rows[-1], prompt.place)
         return rows
 
-    def _row(self, number: int, prompt: Prompt, text: Text | None, ids: np.ndarray) -> Row:
+    def _row(self, number: int, prompt: Prompt, text: Text | Ids, ids: np.ndarray) -> Row:
         ids, answer = self._with_answer(prompt, text, ids)
+        if isinstance(text, Text) and isinstance(prompt.answer, str):
+            refuse_missing_space(text, prompt.answer, prompt.place)
         given, gone = len(ids), np.empty(0, int)  # `gone` are the tokens of whole turns
         if self._excess(ids, answer) > 0 and self._options.truncate == "left" and (turns := self.conversation(prompt)):
             before = ids
@@ -189,17 +176,22 @@ class Encoder:
         kept = self._kept_tokens(prompt.place, text, ids, answer)
         numbers = np.delete(np.arange(given + len(answer)), gone)  # that the tokens had before any turn went
         row = Row.of(number, ids[kept], answer)
-        row.record = prompt.record
+        row.record, row.as_text = prompt.record, text.as_text
+        row.starts_message = text.chat is not None and not self.template.leaves_open(text.chat[1])
         row.added_columns = {f"{PREFIX}row": number}
         if len(kept) < given:
             row.cut = np.setdiff1d(np.arange(given), numbers[kept])
             row.added_columns[f"{PREFIX}truncated"] = len(row.cut)
         row.added_columns[f"{PREFIX}tokens"] = len(kept)
+        if row.as_text:
+            row.added_columns[f"{PREFIX}as_text"] = ", ".join(row.as_text)
+        if text.chat and self.tokens.name == "all":
+            row.added_columns[f"{PREFIX}chat"] = True
 
         def located(span: Any) -> Range:
-            if isinstance(span, str) and text is None:
+            if isinstance(span, str) and isinstance(text, Ids):
                 raise HookscopeError(f"{prompt.place}: a span of text needs a prompt that is text. Give (start, stop).")
-            if isinstance(span, str) and text:
+            if isinstance(span, str) and isinstance(text, Text):
                 start, stop = text.find(span)
                 start, stop = int(numbers[start]), int(numbers[min(stop, len(numbers)) - 1]) + 1
             else:
@@ -218,7 +210,7 @@ class Encoder:
             intervention.check_row(row, len(kept) + len(answer), prompt.place)
         return row
 
-    def _with_answer(self, prompt: Prompt, text: Text | None, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _with_answer(self, prompt: Prompt, text: Text | Ids, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The prompt's tokens and the answer's, as they are in the two texts joined."""
         if prompt.answer is None:
             return ids, np.empty(0, np.int32)
@@ -229,23 +221,11 @@ class Encoder:
             raise HookscopeError(f"{prompt.place}: the answer is empty. Give at least one token.")
         if not isinstance(answer, str):
             return ids, self._checked_ids(answer, prompt.place)
-        tokenizer, answer = self._source.tokenizer, checked_text(answer, prompt.place)
-        if text is None:  # the prompt's ids stand, and their end only shows the tokenizer what the answer follows
-            ending = tokenizer.decode(ids[-8:].tolist())
-            before, joined = (tokenizer.encode(one, add_special_tokens=False) for one in (ending, ending + answer))
-            own = joined[len(before) :] if joined[: len(before)] == before else []
+        if isinstance(text, Ids):
+            own = tokens_after_ids(self._source.tokenizer, text, checked_text(answer, prompt.place))
         else:
-            joined = _without_closing_tokens(text, text.text + answer)
-            ends_as_written = text.chat is None or (
-                self._options.continue_message and text.chat[1].messages[-1]["role"] == "assistant"
-            )
-            if ends_as_written and self._join is None:
-                self._join = _joined_words(text.text, answer, prompt.place)
-            before = _without_closing_tokens(text, text.text.rstrip()) if ends_as_written else ids.tolist()
-            shared = common_start(before, joined)
-            own = joined[shared:] if shared else []
-            ids = np.array(joined[:shared], np.int32) if own else ids
-        own = own or tokenizer.encode(answer, add_special_tokens=False)
+            before, own = joined_tokens(text, ids.tolist(), answer, prompt.place)
+            ids = np.array(before, np.int32)
         if not own:
             raise HookscopeError(f"{prompt.place}: the answer is empty to this tokenizer. Give at least one token.")
         return ids, self._checked_ids(own, prompt.place)
@@ -253,7 +233,7 @@ class Encoder:
     def _excess(self, ids: np.ndarray, answer: np.ndarray) -> int:
         return len(ids) + len(answer) - (self.limit or 1 << 62)
 
-    def _kept_tokens(self, place: str, text: Text | None, ids: np.ndarray, answer: np.ndarray) -> np.ndarray:
+    def _kept_tokens(self, place: str, text: Text | Ids, ids: np.ndarray, answer: np.ndarray) -> np.ndarray:
         """The indices of the prompt's tokens that stay. Special tokens and a chat template's frame always do."""
         if (excess := self._excess(ids, answer)) <= 0:
             return np.arange(len(ids))
@@ -262,7 +242,7 @@ class Encoder:
         if self._options.truncate is None:
             raise HookscopeError(f"{size} {self._remedy_for_length}")
         spared = "system" if self._options.truncate == "left" else None
-        own = np.flatnonzero(text.own_tokens(ids, spared) if text else self._ordinary_ids(ids))
+        own = np.flatnonzero(text.own_tokens(ids, spared) if isinstance(text, Text) else self._ordinary_ids(ids))
         if excess >= len(own):
             raise HookscopeError(f"{size} Cutting would leave nothing of the prompt's own text. Allow more tokens.")
         return np.delete(np.arange(len(ids)), own[:excess] if self._options.truncate == "left" else own[-excess:])
@@ -290,27 +270,5 @@ def require_one_prompt(row: Row, place: str) -> None:
         )
 
 
-def _joined_words(text: str, answer: str, place: str) -> str | None:
-    """Chinese, Japanese and Thai put no space between words, and a number may go on."""
-    join = text[-1:] + answer[:1]
-    unspaced = any(unicodedata.east_asian_width(one) == "W" or "\u0e00" <= one <= "\u109f" for one in join)
-    if not join.isalnum() or unspaced or join.isdigit():
-        return None
-    return (
-        f"{place}: the answer joins the prompt's last word, as {text.split()[-1][-20:] + answer[:20]!r}. If it is a "
-        f"word of its own, start it with a space: {' ' + answer[:20]!r}."
-    )
-
-
 def _is_ids(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(type(id) is int or isinstance(id, np.integer) for id in value)
-
-
-def _without_closing_tokens(text: Text, string: str) -> list[int]:
-    """The ids of a text that goes on, so without the end token that some tokenizers add."""
-    ids = text.encode(string)
-    if text.gets_special_tokens:
-        around_a_word = text.encode("a")
-        while ids and around_a_word[-1] in text.tokenizer.all_special_ids and len(around_a_word) > 1:
-            ids, around_a_word = ids[:-1], around_a_word[:-1]
-    return ids

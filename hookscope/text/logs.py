@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hookscope.core.errors import HookscopeError
-from hookscope.text.conversations import COLUMNS, Conversation, is_conversation
+from hookscope.text.conversations import COLUMNS, REQUEST_COLUMN, Conversation, is_conversation, is_request
 from hookscope.text.questions import NAMES, Columns
 from hookscope.text.readers import fold, messages_in, missing_column, read_records
 from hookscope.text.tasks import KNOWN_COLUMNS, Task, tasks_of
@@ -32,7 +32,8 @@ def read_tasks_or_logs(path: str | Path, format: str | None, columns: Columns) -
     for (place, record), name in zip(records, ids):
         if column not in record:
             raise missing_column(place, [column], list(record), _FLAG)
-        conversations.append(Conversation.of(messages_in(record[column], place), place, record))
+        given = record if column == REQUEST_COLUMN else messages_in(record[column], place)
+        conversations.append(Conversation.of(given, place, record))
         if not (asked := conversations[-1].last_question).strip():
             raise HookscopeError(f"{place}: no message has any text. Fill one in, or remove the row.")
         rows.append((place, record | {column: asked, "task": record.get("task") or (name if ids_are_names else None)}))
@@ -45,5 +46,7 @@ def _conversations_column(first: dict[str, Any], needed: list[str], columns: Col
     names = {fold(column) for column in first}
     if not columns.prompt and names & {*NAMES["prompt"]} and (columns.context or names & {*NAMES["context"]}):
         return None
+    if not columns.prompt and is_request(first):
+        return REQUEST_COLUMN
     named = [column for column in COLUMNS if column in first and column in needed]
     return next(iter(named or [column for column in needed if is_conversation(first.get(column))]), None)

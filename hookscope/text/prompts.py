@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hookscope.core.errors import HookscopeError
-from hookscope.core.rows import Record
+from hookscope.core.rows import Record, check_columns
+from hookscope.text.conversations import is_conversation
+from hookscope.text.message_formats import as_list, plain
 
 
 @dataclass
@@ -16,8 +18,9 @@ class Prompt:
     record: Record = field(default_factory=dict)
     span: Any = None  # text, or a pair of token positions
     answer: Any = None  # text or token ids, to be scored
-    assembled: bool = False  # a plain text that hookscope made of the user's, in which no special token is expected
+    assembled: bool = False  # a plain text that hookscope made of messages, whose control tokens stay text
     rival: Any = None  # another answer, which `answer` is held against
+    settings: Record = field(default_factory=dict)  # the columns that may give a conversation its system and tools
 
 
 def zip_prompts(prompts: Iterable[Any] | str, **beside: Iterable[Any] | None) -> Iterator[Prompt]:
@@ -41,9 +44,9 @@ def zip_prompts(prompts: Iterable[Any] | str, **beside: Iterable[Any] | None) ->
             )
         value = row["prompts"]
         record: Record = {"prompt": value} if isinstance(value, str) else {}
-        if isinstance(value, list) and value and isinstance(value[0], dict):
-            record = {"messages": value}
-        elif isinstance(value, Mapping):
-            record = dict(value)
+        if is_conversation(plain(value)):
+            record = dict(value) if isinstance(value, Mapping) else {"messages": as_list(value)}
+        place = f"Row {number}"
+        record |= check_columns(row.get("records", {}), place)
         answer, rival = ("" if name in row and row[name] is None else row.get(name) for name in ("answers", "against"))
-        yield Prompt(value, f"Row {number}", row.get("records", record), row.get("spans"), answer, rival=rival)
+        yield Prompt(value, place, record, row.get("spans"), answer, rival=rival)

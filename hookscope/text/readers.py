@@ -17,7 +17,7 @@ from typing import IO, Any
 import pyjson5
 
 from hookscope.core.errors import HookscopeError, first_line, listing
-from hookscope.text.conversations import COLUMNS, is_conversation
+from hookscope.text.conversations import BESIDE, COLUMNS, REQUEST_COLUMN, is_conversation, is_request
 from hookscope.text.tables import Line, NoHeader, read_table
 
 FORMATS = ("txt", "jsonl", "json", "csv", "tsv", "parquet")
@@ -66,19 +66,26 @@ def read_prompts(
     path: str | Path, column: str | None, span_column: str | None, format: str | None
 ) -> Iterator[tuple[Any, str, dict[str, Any], Any]]:
     """Each row's prompt, place, columns and span."""
-    needed = [column] if column else ["prompt", "text", *COLUMNS]
+    needed, looks_for_requests = [column] if column else ["prompt", "text", *COLUMNS], column is None
     for place, record in read_records(path, needed, [span_column] if span_column else [], format):
         if column is None:
-            found = [name for name in needed[:3] if name in record] or [name for name in needed if name in record]
-            if len(found) > 1:
-                raise HookscopeError(f"{place} has the columns {listing(found)}. Choose one with --text-column.")
-            column = next(iter(found), None)
+            column = REQUEST_COLUMN if is_request(record) else _prompt_column(record, place)
         if column is None or column not in record:
-            raise missing_column(place, [column] if column else needed, list(record), "--text-column")
+            raise missing_column(place, [column] if column else needed[:5], list(record), "--text-column")
         if span_column and span_column not in record:
             raise HookscopeError(f"{place} has no column {span_column!r} for spans. It has {listing(record)}.")
         value = messages_in(record[column], place) if column in COLUMNS else record[column]
+        if column == REQUEST_COLUMN and (looks_for_requests or (is_request(record) and "instructions" in record)):
+            value = record
         yield value, place, record, record[span_column] if span_column else None
+
+
+def _prompt_column(record: dict[str, Any], place: str) -> str | None:
+    found: list[str] = [name for name in ("prompt", "text", "messages") if name in record]
+    found = found or [name for name in COLUMNS if name in record]
+    if len(found) > 1:
+        raise HookscopeError(f"{place} has the columns {listing(found)}. Choose one with --text-column.")
+    return next(iter(found), None)
 
 
 def messages_in(cell: Any, place: str) -> Any:
@@ -163,7 +170,7 @@ def _values(path: Path, name: str, format: str, needed: Sequence[str]) -> Iterat
                 f"Cannot tell how to read {name}. Save it as one of {listing(FORMATS)}, or give --format."
             )
         if format == "parquet":
-            yield from _parquet(file.buffer, name, {*map(fold, needed), "tools", "system"})
+            yield from _parquet(file.buffer, name, {*map(fold, needed), *BESIDE})
             return
         lines = _lines(file, name, MAX_JSON if format == "json" else MAX_ROW)
         lines = itertools.dropwhile(lambda line: not line[1].strip(), lines)
@@ -215,7 +222,9 @@ def _json(lines: Iterator[Line], name: str, start: int, needed: Sequence[str]) -
     value = parse_json("".join(pieces), name)
     if isinstance(value, dict):  # {"tasks": [...]}, or a single row
         wrapped = len(value) == 1 and isinstance(inner := next(iter(value.values())), list)
-        is_row = "messages" in value or (wrapped and is_conversation(value) and _are_messages(inner))
+        is_row = (
+            "messages" in value or is_request(value) or (wrapped and is_conversation(value) and _are_messages(inner))
+        )
         value = inner if wrapped and not is_row else [value]
     if not isinstance(value, list):
         raise HookscopeError(f"{name} holds {value!r:.40}, not a list of rows.")

@@ -10,7 +10,7 @@ from hookscope.core.positions import Range
 from hookscope.text import sentences, thoughts
 from hookscope.text.chats import Place
 from hookscope.text.conversations import Conversation
-from hookscope.text.texts import checked_text
+from hookscope.text.tokenizing import checked_text
 
 BLANK_LINE = "\n\n"
 SENTENCES, MESSAGES = "sentences", "messages"

@@ -80,7 +80,7 @@ def tasks_of(records: list[tuple[str, Record]], columns: Columns, built_in: bool
             raise HookscopeError(f"{place}: the name {task.name!r} is taken by {tasks[task.name].place}. Rename one.")
         if built_in:
             task.kind = task.topic  # the suite's topics are its kinds
-            del task.columns["rivals"]  # so that its rows stay those of earlier releases, whose studies can then go on
+            del task.columns["rivals"]  # no column of the user's, to be copied into the tables
         tasks[task.name] = task
     _assign_clusters(list(tasks.values()))
     return list(tasks.values())

@@ -129,8 +129,8 @@ def test_a_rival_shares_its_prompt_and_its_rows_edit(model):
     assert sum(seen) == 30 + 20 + 2
 
 
-def test_an_answer_that_joins_the_last_word_gets_a_warning(model, tokenizer):
-    with pytest.warns(hookscope.HookscopeWarning, match="rival: .* as 'toJohn'.* ' John'"):
+def test_an_answer_that_joins_the_last_word_is_refused(model, tokenizer):
+    with pytest.raises(hookscope.HookscopeError, match="rival: .* as 'toJohn'.* ' John'"):
         hookscope.score(model, ["gave it to"], [" Mary"], against=["John"], tokenizer=tokenizer)
     hookscope.score(model, ["to ", "to:", "首都是", "in 19"], ["Mary", "Mary", "北京", "84"], tokenizer=tokenizer)
     hookscope.score(model, ["to"], ["Mary"], chat=True, tokenizer=tokenizer)

@@ -11,8 +11,8 @@ from support import EXACT, blocks_of, branching, changed, gemma4, greedy_by_hand
 
 import hookscope
 from hookscope import HookscopeError, HookscopeWarning
-from hookscope.api.watching import token_texts
 from hookscope.engine import generation
+from hookscope.text.decoding import token_pieces, token_ranges
 
 PROMPTS = branching()
 
@@ -154,7 +154,7 @@ def test_a_notebook_shows_the_reply_shaded(model, tokenizer):
     probes = {"<i>": probe_for(model, classes=["<no>", "yes"]), "size": probe_for(model, classes=None)}
     (reply,) = hookscope.generate(model, ["Hello"], 3, tokenizer=tokenizer, probes=probes)
     assert "".join(reply.tokens) == tokenizer.decode(reply.ids)
-    reply.tokens = token_texts(tokenizer, tokenizer.encode("<é", add_special_tokens=False))
+    reply.tokens = token_pieces(*token_ranges(tokenizer, tokenizer.encode("<é", add_special_tokens=False)))
     reply.readings = {"<i>": np.array([[0.5, 0.5], [0.5, 0.5], [0.0, 1.0]]), "size": np.array([[4.0], [0.0], [2.0]])}
     page = reply._repr_html_()
     shaded = re.findall(r'([\d.]+)\); border-radius: 3px" title="[^"]*">(.*?)<', page)

@@ -1,17 +1,27 @@
 """One conversation in every shape, and what a chat template makes of it."""
 
 import json
-import warnings
 
 import numpy as np
 import pyarrow.parquet
 import pytest
-from support import EXACT, alone, byte_tokenizer, logprobs_of, states_of, worst, write_lines
+from support import (
+    EXACT,
+    alone,
+    byte_tokenizer,
+    logprobs_of,
+    rows_of,
+    said,
+    states_of,
+    with_template,
+    worst,
+    write_lines,
+)
 
 import hookscope
-from hookscope import HookscopeError, HookscopeWarning
+from hookscope import HookscopeError
 from hookscope.text.chats import has_template
-from hookscope.text.texts import token_labels
+from hookscope.text.decoding import token_labels
 
 FULL = (
     "{% if tools %}{{ tools|tojson }}{% endif %}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
@@ -20,10 +30,6 @@ FULL = (
 )
 SCHEMA = {"name": "tide", "description": "High water.", "parameters": {"type": "object"}}
 TOOLS = [{"type": "function", "function": SCHEMA}]
-
-
-def said(role, content, **more):
-    return {"role": role, "content": content, **more}
 
 
 def call(arguments):
@@ -61,6 +67,39 @@ SHAPES = {
         ],
         "tools": [{"type": "function", **SCHEMA}],
     },
+    "OpenAI's older functions": {
+        "messages": [
+            *PLAIN[:2],
+            said("assistant", None, function_call={"name": "tide", "arguments": '{"port":"Oban"}'}),
+            said("function", "6:10", name="tide"),
+            PLAIN[4],
+        ],
+        "functions": [SCHEMA],
+    },
+    "a request to OpenAI's Responses": {
+        "instructions": "Be brief.",
+        "input": [
+            PLAIN[1],
+            {"type": "reasoning", "id": "r", "summary": [], "encrypted_content": "xyz"},
+            {"type": "function_call", "call_id": "a", "name": "tide", "arguments": '{"port": "Oban"}'},
+            {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_text", "text": "6:10"}]},
+            {"type": "message", **PLAIN[4]},
+        ],
+        "tools": [{"type": "function", **SCHEMA, "strict": None}],
+        "text": {"verbosity": "low"},
+    },
+    "OpenTelemetry": {
+        "gen_ai.system_instructions": '[{"type": "text", "content": "Be brief."}]',
+        "gen_ai.input.messages": json.dumps(
+            [
+                {"role": "user", "parts": [{"type": "text", "content": "High water?"}]},
+                {"role": "assistant", "parts": [{"type": "tool_call", "name": "tide", "arguments": {"port": "Oban"}}]},
+                {"role": "tool", "parts": [{"type": "tool_call_response", "id": "a", "response": "6:10"}]},
+                {"role": "user", "parts": [{"type": "text", "content": "So when?"}]},
+            ]
+        ),
+        "gen_ai.tool.definitions": [{"type": "function", **SCHEMA}],
+    },
     "Anthropic": {
         "system": parts("Be brief."),
         "messages": [
@@ -68,7 +107,14 @@ SHAPES = {
             said("assistant", [{"type": "tool_use", "id": "a", "name": "tide", "input": {"port": "Oban"}}]),
             said("user", [{"type": "tool_result", "tool_use_id": "a", "content": parts("6:10")}, *parts("So when?")]),
         ],
-        "tools": [{"name": "tide", "description": "High water.", "input_schema": {"type": "object"}}],
+        "tools": [
+            {
+                "name": "tide",
+                "description": "High water.",
+                "input_schema": {"type": "object"},
+                "cache_control": {"type": "ephemeral"},
+            }
+        ],
     },
     "ShareGPT": {
         "system": "Be brief.",
@@ -81,12 +127,6 @@ SHAPES = {
         "tools": json.dumps([SCHEMA]),
     },
 }
-
-
-def with_template(template):
-    tokenizer = byte_tokenizer()
-    tokenizer.chat_template = template
-    return tokenizer
 
 
 def ids_of(tokenizer, messages, tools=None):
@@ -112,6 +152,86 @@ def test_every_shape_gives_the_same(model, capture, tmp_path, shape):
     score = hookscope.score(model, [SHAPES[shape]], [[9, 8]], tokenizer=tokenizer).per_token[0]
     assert score == pytest.approx(logprobs_of(model, ids, [9, 8]), abs=EXACT)
     assert worst(capture(write_lines(tmp_path / "log.jsonl", [SHAPES[shape]])), alone(model, [ids])) < EXACT
+
+
+def item(kind, **fields):
+    return {"type": kind, **fields}
+
+
+DOCUMENT = item("document", title="Tides", source=item("text", media_type="text/plain", data="6:10"))
+FOUND = item("search_result", title="Tides", source="tides.example", content=parts("6:10", "18:32"))
+CALLS = [item("function_call", call_id=id, name="tide", arguments="{}") for id in "ab"]
+THOUGHT = item("reasoning", summary=[item("summary_text", text="Hm."), item("summary_text", text="So.")])
+CALLED = '{"name": "tide", "arguments": {}}'
+
+
+@pytest.mark.parametrize(
+    ("messages", "text"),
+    [
+        ([said("assistant", None, refusal="No.")], "[assistant]No."),
+        ([said("assistant", None, audio={"id": "a", "transcript": "Hi."})], "[assistant]Hi."),
+        ([said("tool", parts("6", "10"))], "[tool]6\n10"),
+        ([said("tool", ["6", "10"])], "[tool]6\n10"),
+        (
+            [said("tool", [{"type": "text", "text": "6", "port": "Ayr"}])],
+            '[tool][{"type": "text", "text": "6", "port": "Ayr"}]',
+        ),
+        ([said("user", [item("tool_result", content="No port.", is_error=True)])], "[tool]Error: No port."),
+        ([said("user", [DOCUMENT, *parts("When?")])], "[user]Tides\n6:10\n\nWhen?"),
+        ([said("user", [item("tool_result", content=[FOUND])])], "[tool]Tides\ntides.example\n6:10\n18:32"),
+        ([THOUGHT, said("assistant", "Wait."), *CALLS], f"[assistant](Hm.\n\nSo.)Wait.{CALLED}{CALLED}"),
+        ([item("mcp_call", id="a", name="tide", arguments="{}", output="6")], f"[assistant]{CALLED}[tool]6"),
+        (
+            [item("custom_tool_call", call_id="a", name="sh", input="ls"), item("custom_tool_call_output", output="x")],
+            '[assistant]{"name": "sh", "arguments": {"input": "ls"}}[tool]x',
+        ),
+        (
+            [said("assistant", None, tool_calls=[item("custom", custom={"name": "sh", "input": "ls"})])],
+            '[assistant]{"name": "sh", "arguments": {"input": "ls"}}',
+        ),
+        (
+            [
+                said(
+                    "assistant",
+                    [
+                        item("server_tool_use", id="a", name="tide", input={}),
+                        item("web_search_tool_result", content=[{"title": "T", "encrypted_content": "xyz"}]),
+                        *parts("At 6."),
+                    ],
+                )
+            ],
+            f'[assistant]{CALLED}[tool][{{"title": "T"}}][assistant]At 6.',
+        ),
+    ],
+)
+def test_a_log_loses_nothing(messages, text):
+    thought = "{{ '(' + m.reasoning_content + ')' if m.reasoning_content }}{{ m.content }}"
+    tokenizer = with_template(FULL.replace("{{ m.content }}", thought))
+    (row,) = rows_of(tokenizer, [[said("user", "Hi"), *messages]], generation_prompt=False)
+    assert tokenizer.decode(row.ids) == f"[user]Hi{text}"
+
+
+def test_a_request_with_its_response_is_explained(cli, saved, tmp_path):
+    reply = item("message", role="assistant", content=[item("output_text", text="At six.", annotations=[])])
+    log = {"instructions": "Be brief.", "input": "When?", "output": [THOUGHT, reply]}
+    cli("attribute", write_lines(tmp_path / "log.jsonl", [log]), "--model", saved, "--out", tmp_path / "run")
+    found = json.loads((tmp_path / "run" / "attribution-000000.json").read_bytes())["found"]
+    assert (found["sources"], found["answer"]) == (["Be brief.", "When?"], "At six.")
+
+
+@pytest.mark.parametrize(
+    ("row", "fault"),
+    [
+        ({"input": [PLAIN[1]], "previous_response_id": "r"}, "earlier messages that are not in this row"),
+        ({"input": [item("item_reference", id="a")]}, "'item_reference', whose text is not in the log"),
+        ({"instruction": "Add.", "input": "2 + 2", "model": "m"}, "is not a prompt"),
+        ([said("user", [item("document", source=item("base64", data="a"))])], "the type 'document'"),
+        ([{"role": "user", "parts": [item("blob", content="a")]}], "the type 'blob'"),
+    ],
+)
+def test_what_is_not_in_a_log_as_text_is_refused(tokenizer, row, fault):
+    with pytest.raises(HookscopeError, match=fault):
+        rows_of(tokenizer, [row])
 
 
 def test_parquet_does_not_mix_the_rows_arguments_or_tools(model, capture, tmp_path):
@@ -156,27 +276,6 @@ def test_a_template_gets_the_form_that_it_takes(model, tokenizer, content, argum
     acts = hookscope.extract(model, [PLAIN], tokenizer=with_template(template))
     ids = tokenizer.encode('Be brief.High water?{"port": "Oban"}6:10So when?')[1:]
     assert worst(acts.tensor(), alone(model, [ids])) < EXACT
-
-
-def test_what_a_template_leaves_out_is_said_once(model):
-    template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
-    with pytest.warns(HookscopeWarning) as caught:
-        hookscope.score(model, [PLAIN[1:2], *SHAPES.values()], ["a"] * 5, tokenizer=with_template(template))
-    assert sorted(str(one.message).partition(" out")[0] for one in caught) == [
-        f"Row 1: this chat template leaves {kind}"
-        for kind in ("the text of a system message", "the tools", "tool calls")
-    ]
-
-
-def test_a_special_token_in_the_text_warns_once(model, tokenizer):
-    with pytest.warns(HookscopeWarning, match="Row 0: the text holds '</s>'") as caught:
-        hookscope.score(model, ["a</s>", "b</s>"], ["a", "b"], tokenizer=tokenizer, chat=True)
-    assert len(caught) == 1
-    with pytest.warns(HookscopeWarning, match="holds '<s>'") as caught:
-        hookscope.attribute(model, "Why?", "One <s>. Two.", "So", "delete", tokenizer=byte_tokenizer(chat=False))
-    assert len(caught) == 1
-    with warnings.catch_warnings(action="error"):
-        hookscope.score(model, ["[u]a</s>[a]"], [" a"], tokenizer=tokenizer)
 
 
 def test_a_span_is_found_after_a_stripped_thought(model):

@@ -90,7 +90,7 @@ def test_the_command_takes_column_flags_and_says_what_it_used(cli, saved, tmp_pa
         ("contains", "<think>Bern? No.</think>\n\nVienna", "Bern", False),
         ("number", "<think>The answer is 12. No.</think> 15", "15", True),
         ("choice", "<think>The answer is B. No.</think> D", "D", True),
-        ("exact", "Maybe Bern.\n</think>\n\nVienna", "Vienna", True),
+        ("exact", "<think>Maybe Bern.\n</think>\n\nVienna", "Vienna", True),
         ("number", "2*4=8\n#### 8\n\nQuestion: And 3 more?\nAnswer: 8+3=11\n#### 11", "8", True),
         ("contains", "Bern\nQ: And of Austria?\nA: Vienna", "Vienna", False),
         ("contains", "It is in Bogota.", "Bogotá", True),

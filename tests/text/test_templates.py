@@ -5,12 +5,10 @@ import json
 
 import numpy as np
 import pytest
-from support import EXACT, TASKS, alone, byte_tokenizer, chat_ids, logprobs_of, states_of, tiny, worst
+from support import EXACT, TASKS, alone, byte_tokenizer, chat_ids, logprobs_of, states_of, tiny, with_template, worst
 
 import hookscope
 from hookscope import HookscopeError
-from hookscope.api import generate
-from hookscope.engine.generation import Generated
 from hookscope.text import encoding
 
 TURNS = "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}\n{% endfor %}"
@@ -19,23 +17,6 @@ THINKS = TURNS + (
     "{% if enable_thinking is defined and not enable_thinking %}</think>{% endif %}{% endif %}"
 )
 HELLO = [{"role": "user", "content": "Hello"}]
-
-
-def with_template(template):
-    tokenizer = byte_tokenizer()
-    tokenizer.chat_template = template
-    return tokenizer
-
-
-@pytest.fixture
-def saying(monkeypatch, tokenizer):
-    """Make every reply this text."""
-
-    def make(text, cut_off=False):
-        reply = Generated(tokenizer.encode(text, add_special_tokens=False), cut_off)
-        monkeypatch.setattr(generate, "generate_rows", lambda _engine, rows, *_: [reply] * len(rows))
-
-    return make
 
 
 def test_template_arguments_reach_the_template(cli, model, saved, tmp_path):
@@ -72,12 +53,29 @@ def test_a_last_message_can_stay_open(model, tokenizer):
         ),
         (TURNS, "<|channel|>analysis<|message|>Lyon?", "Lyon?", ""),
         (TURNS, "Paris", "", "Paris"),
+        (TURNS, "End it with </think> as shown.", "", "End it with </think> as shown."),
+        (TURNS, "Use <think> and </think>.", "", "Use <think> and </think>."),
     ],
 )
 def test_a_thought_is_kept_apart(model, saying, template, said, thought, text):
     saying(said)
     (reply,) = hookscope.generate(model, [HELLO], tokenizer=with_template(template))
     assert (reply.thought, reply.text, reply.still_thinking) == (thought, text, not text)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "said", "thought", "text"),
+    [
+        ("Hi\n<think>Let me", " see.</think>Paris", "see.", "Paris"),
+        ("Hi\n<think>Let me", " see", "see", ""),
+        ("What is <think> for?", " Thought.", "", " Thought."),
+        ([{"role": "user", "content": "What ends <think> here?"}], "It is </think>.", "", "It is </think>."),
+    ],
+)
+def test_a_thought_that_the_prompt_has_begun(model, tokenizer, saying, prompt, said, thought, text):
+    saying(said)
+    (reply,) = hookscope.generate(model, [prompt], tokenizer=tokenizer)
+    assert (reply.thought, reply.text) == (thought, text)
 
 
 def test_a_study_counts_unfinished_thoughts_and_scores_where_the_answer_starts(model, saying, tmp_path):
