@@ -154,7 +154,8 @@ class Source:
 
 def loading_dtype(options: Options, quantised: bool = False) -> str:
     """That a checkpoint's weights get; "auto" for its own."""
-    return options.dtype or ("float32" if _checked_device(options.device) == "cpu" and not quantised else "auto")
+    widened = options.small_effects or _checked_device(options.device) == "cpu"
+    return options.dtype or ("float32" if widened and not quantised else "auto")
 
 
 def _guard_missing_weights(stack: Stack, missing: list[str], name: str) -> None:

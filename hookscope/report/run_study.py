@@ -76,7 +76,7 @@ def run_study(
     resumes an unfinished study.
     """
     observer = observer or Observer()
-    chosen = Options(sites=sites, tokens=tokens, progress=progress, **options)
+    chosen = Options(sites=sites, tokens=tokens, progress=progress, small_effects=True, **options)
     if tokens not in ("last", "mean") or ATTENTION in site_names(chosen.sites):
         raise HookscopeError(
             f"A study compares one state a prompt: tokens is 'last' or 'mean', not {tokens!r}, and no site is "
@@ -94,6 +94,8 @@ def run_study(
     templates: Any = {} if conditions is None else conditions
     design = Design(sample(pool, limit, seed), pool, templates, system, distractors, seed, _origin(tasks))
     design.check()
+    if context_column is None and pool[0].found_in.context is None:
+        design.refuse_unused_passages()
     if causal and len({task.cluster for task in design.tasks}) < 2:
         raise HookscopeError("--causal takes its mean shifts from other passages' tasks. Give at least two.")
 

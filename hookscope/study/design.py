@@ -2,19 +2,21 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+import shlex
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from hookscope.core.errors import HookscopeError
 from hookscope.core.rows import Record
-from hookscope.study.controls import ContextPool, Controls, FirstReleasePool, choose_controls, choose_distractors
-from hookscope.study.templates import Template, as_chat, check_templates, fill
-from hookscope.text.conversations import Messages
+from hookscope.study.controls import Controls, choose_controls, choose_distractors
+from hookscope.study.templates import Template, as_chat, check_templates, fields_of, fill
+from hookscope.text.message_formats import Messages
 from hookscope.text.tasks import DEFAULT_CONTEXT, Task
 
 BUILT_IN = ("bare", "context", "control", "control2")
 PLACES = ("first", "middle", "last")  # of the context among its distractors
+_PASSAGE_CHARACTERS = 80  # on average, from which on a column may hold passages
 
 
 @dataclass
@@ -56,11 +58,21 @@ class Design:
     distractors: int = 0
     seed: int = 0
     origin: str | None = None  # of the tasks, for the report
-    # Given only to go on with a study of the first release, which measured controls in tokens and sorted rows by text.
-    token_length: Callable[[str], int] | None = None
 
     def check(self) -> None:
         check_templates(self.templates, BUILT_IN + PLACES if self.distractors else BUILT_IN, self.tasks)
+
+    def refuse_unused_passages(self) -> None:
+        """For a file in which no context was found. Its passages may only go by a name that is not known."""
+        used = {"control", "rivals", *(field for one in self.templates.values() for field in fields_of(one))}
+        for column in dict.fromkeys(column for task in self.pool for column in task.columns if column not in used):
+            sizes = [size for task in self.pool if (size := _prose_length(task.columns.get(column)))]
+            if sizes and sum(sizes) >= _PASSAGE_CHARACTERS * len(sizes):
+                raise HookscopeError(
+                    f"{self.pool[0].place}: no column is named as a context, but {column!r} holds long texts. If those "
+                    f"are the passages, give --context-column {shlex.quote(column)} (context_column=). If there are "
+                    "none, give --context-column ''."
+                )
 
     @cached_property
     def trials(self) -> list[Trial]:
@@ -69,11 +81,8 @@ class Design:
         for task in self.tasks:
             by_context.setdefault(task.context, []).append(task)
         others = choose_distractors(self.tasks, self.pool, self.distractors, self.seed) if self.distractors else {}
-        ordered = self.tasks if self.token_length else [task for tasks in by_context.values() for task in tasks]
-        trials = [trial for task in ordered for trial in self._trials_of(task, others.get(task.context))]
-        if self.token_length:
-            trials.sort(key=lambda trial: (trial.condition != "bare", trial.text))
-        return trials
+        ordered = [task for tasks in by_context.values() for task in tasks]
+        return [trial for task in ordered for trial in self._trials_of(task, others.get(task.context))]
 
     @property
     def conditions(self) -> list[str]:
@@ -97,31 +106,34 @@ class Design:
         }
 
     def digest(self) -> str:
-        texts = [(*trial.key, trial.messages, trial.task.answers, trial.task.grader) for trial in self.trials]
-        return hashlib.sha256(json.dumps(texts).encode()).hexdigest()
+        """Of all that the measurements depend on."""
+        texts = [(*trial.key, trial.messages) for trial in self.trials]
+        marks = [(task.answers, task.rivals, task.grader, task.kind) for task in self.tasks]
+        return hashlib.sha256(json.dumps([texts, marks]).encode()).hexdigest()
 
     @cached_property
     def _controls(self) -> dict[str, Controls]:
-        if self.token_length:
-            return choose_controls(self.tasks, self.pool, self.token_length, self.seed, FirstReleasePool)
-        return choose_controls(
-            self.tasks, self.pool, lambda text: len(text.encode(errors="replace")), self.seed, ContextPool
-        )
+        return choose_controls(self.tasks, self.pool, lambda text: len(text.encode(errors="replace")), self.seed)
 
     def _trials_of(self, task: Task, distractors: list[str] | None) -> list[Trial]:
         control, control2 = self._controls[task.context].texts
-        if task.control and not self.token_length:
-            control = task.control
-        before = {"bare": [], "context": [task.context], "control": [control], "control2": [control2]}
+        before = {"bare": [], "context": [task.context], "control": [task.control or control], "control2": [control2]}
         if distractors:
             for place, at in zip(PLACES, (0, len(distractors) // 2, len(distractors))):
                 before[place] = [*distractors[:at], task.context, *distractors[at:]]
         chats = {name: as_chat("\n\n".join([*texts, task.prompt])) for name, texts in before.items()}
-        fields = ("prompt", "context") if self.token_length else None
-        chats |= {name: fill(template, task, fields) for name, template in self.templates.items()}
+        chats |= {name: fill(template, task) for name, template in self.templates.items()}
         return [Trial(task, name, self._with_system(chat)) for name, chat in chats.items()]
 
     def _with_system(self, chat: Messages) -> Messages:
         if self.system is None or chat[0]["role"] == "system":
             return chat
         return [{"role": "system", "content": self.system}, *chat]
+
+
+def _prose_length(value: Any) -> int:
+    """The characters of all texts in a cell. An address or a hash is none."""
+    if isinstance(value, str):
+        return len(value) if " " in value.strip() or not value.isascii() else 0
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return sum(map(_prose_length, inner))

@@ -46,7 +46,9 @@ class ModelFolders(RunFolder):
 
     def _changes(self, stored: dict[str, Any], wanted: Setup) -> Changes:
         if stored["models"] and stored["design_sha256"] != wanted["design_sha256"]:
-            raise HookscopeError(f"{self.folder} holds a study of other tasks or conditions. {START_ANEW}")
+            raise HookscopeError(
+                f"{self.folder} holds a study of other tasks or conditions, or with other rivals. {START_ANEW}"
+            )
         return {}
 
     def _has_remains(self) -> bool:
@@ -103,8 +105,9 @@ class ModelFolders(RunFolder):
 def _unlike(folder: Path, design: Design, settings: Settings, runs_again: bool, dtype: str = "auto") -> Changes:
     """How the study in `folder` was measured otherwise than this command would measure it."""
     manifest, options = read_manifest(folder), settings.options
-    then = {"tokens": manifest["tokens"], "template_args": manifest.get("options", {}).get("template_args")}
-    found = changes(then, {"tokens": options.tokens, "template_args": options.template_args or None})
+    then = {"tokens": manifest["tokens"]} | manifest.get("options", {})
+    now = {"template_args": options.template_args or None, "control_tokens": options.control_tokens or None}
+    found = changes(then, {"tokens": options.tokens, **now})
     if dtype != "auto" and not runs_again:  # or else its own manifest will tell
         found |= changes(manifest, {"dtype": dtype})
     sites = site_names(options.sites)

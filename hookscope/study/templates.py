@@ -2,16 +2,16 @@
 
 import json
 import re
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hookscope.core.errors import HookscopeError, HookscopeWarning, listing
-from hookscope.text.conversations import Messages
+from hookscope.core.errors import HookscopeError, listing
+from hookscope.text.message_formats import Messages
 from hookscope.text.tasks import Task
 
 Template = str | Messages
 _FIELD = re.compile(r"\{([^{}\n]+)\}")
+_NAME = re.compile(r"\s*[^\W\d][\w .!:\[\]-]*")  # what looks meant as a column, unlike JSON or the 2 of x^{2}
 
 
 def check_templates(templates: Any, reserved: tuple[str, ...], tasks: list[Task]) -> None:
@@ -27,18 +27,16 @@ def check_templates(templates: Any, reserved: tuple[str, ...], tasks: list[Task]
                 f"The condition {name!r} is {template!r:.60}. Give a text, or a list of messages with 'role' and "
                 "'content'."
             )
-        fields = [field for turn in as_chat(template) for field in _FIELD.findall(turn["content"])]
+        fields = fields_of(template)
         if not columns.intersection(fields) - {"context"}:
             raise HookscopeError(
                 f"The condition {name!r} has no {{prompt}}. Write it where the task's prompt goes, as in "
                 "'{prompt} Think step by step.'; {context} stands for its context, and {column} for any column."
             )
-        if unknown := [field for field in fields if field.isidentifier() and field not in columns]:
-            warnings.warn(
-                f"In the condition {name!r}, {{{unknown[0]}}} is no column, so the model gets it as typed. "
-                f"The columns are {listing(sorted(columns))}.",
-                HookscopeWarning,
-                stacklevel=2,
+        if unknown := [field for field in fields if _NAME.fullmatch(field) and field not in columns]:
+            raise HookscopeError(
+                f"In the condition {name!r}, {{{unknown[0]}}} is no column. Choose from {listing(sorted(columns))}, or "
+                f"write {{{{{unknown[0]}}}}} for the braces themselves."
             )
         for task in tasks:
             if lacking := columns.intersection(fields) - _values(task).keys():
@@ -49,13 +47,34 @@ def as_chat(template: Template) -> Messages:
     return [{"role": "user", "content": template}] if isinstance(template, str) else list(template)
 
 
-def fill(template: Template, task: Task, only: tuple[str, ...] | None = None) -> Messages:
+def fields_of(template: Template) -> list[str]:
+    return [piece for turn in as_chat(template) for piece, is_field in _pieces(turn["content"]) if is_field]
+
+
+def fill(template: Template, task: Task) -> Messages:
     """Braces around anything but a column stay as they are."""
-    values = {name: value for name, value in _values(task).items() if only is None or name in only}
-    return [
-        turn | {"content": _FIELD.sub(lambda field: values.get(field[1], field[0]), turn["content"])}
-        for turn in as_chat(template)
-    ]
+    values = _values(task)
+
+    def filled(text: str) -> str:
+        return "".join(values.get(piece, f"{{{piece}}}") if is_field else piece for piece, is_field in _pieces(text))
+
+    return [turn | {"content": filled(turn["content"])} for turn in as_chat(template)]
+
+
+def _pieces(text: str) -> Iterator[tuple[str, bool]]:
+    """Each with whether it is a field's name. A doubled brace is one, but where "}}" closes single ones, as in JSON."""
+    at, open_are_single = 0, list[bool]()
+    while at < len(text):
+        closes_single = text[at] == "}" and bool(open_are_single) and open_are_single.pop()
+        doubled = text.startswith(("{{", "}}"), at) and not closes_single
+        if not doubled and (field := _FIELD.match(text, at)):
+            yield field[1], True
+            at = field.end()
+            continue
+        if text[at] == "{":
+            open_are_single.append(not doubled)
+        yield text[at], False
+        at += 1 + doubled
 
 
 def _values(task: Task) -> dict[str, str]:

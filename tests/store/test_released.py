@@ -55,13 +55,9 @@ def test_a_study_of_several_models_opens():
     assert name == "tiny-b"
 
 
-def test_an_unfinished_study_of_several_models_resumes(cli):
-    Path("models/tiny-b/answers.json").unlink()
-    assert "tokens was" in cli(*STUDY, "--model", "tiny-b", "--tokens", "mean", fails=True)
-    cli(*STUDY, "--model", "tiny-a", "--model", "tiny-b", "--device", "cpu")
-    shard, answers = "models/tiny-b/shard-000000.safetensors", "models/tiny-b/answers.csv"
-    assert Path(shard).read_bytes() == (STORED / shard).read_bytes()
-    assert [row["answer"] for row in read_csv(Path(answers))] == [row["answer"] for row in read_csv(STORED / answers)]
+def test_a_study_whose_rivals_are_not_on_record_is_not_added_to(cli):
+    assert "--overwrite" in cli(*STUDY, "--model", "tiny-a", "--model", "tiny-b", fails=True)
+    assert len(hookscope.load_study("models").studies) == 2
 
 
 def test_a_probe_opens():

@@ -48,6 +48,41 @@ def test_distractors_put_the_context_first_in_the_middle_and_last(run):
     assert "Among 2 other contexts" in study.findings["Does it matter where the context stands?"]
 
 
+@pytest.mark.parametrize("field", ["contxt", " prompt ", "prompt!r", "choices.0"])
+def test_a_field_that_is_no_column_is_refused(run, field):
+    with pytest.raises(HookscopeError, match="is no column. Choose from 'answer', 'context'"):
+        run(conditions={"x": f"{{{field}}} {{prompt}}"})
+
+
+def test_braces_that_are_meant_reach_the_model(run):
+    typed = '{{prompt}} {{{task}}} {"a": {"b": {answer}}} x^{2} \\boxed{} }} {prompt}'
+    expected = '{prompt} {owl} {"a": {"b": 20}} x^{2} \\boxed{} } How old is the owl?'
+    assert texts(run(TASKS[:2], conditions={"x": typed}))["x"] == expected
+
+
+def test_passages_under_an_unknown_name_are_not_replaced(run):
+    bare = [{"task": task["task"], "prompt": task["prompt"], "url": "x" * 200} for task in TASKS[:2]]
+    tasks = [task | {"evidence": [{"text": "It is old. " * 9}]} for task in bare]
+    with pytest.raises(HookscopeError, match="--context-column evidence .*--context-column ''"):
+        run(tasks)
+    assert texts(run(tasks, context_column="evidence"))["context"].startswith("It is old.")
+    for given, more in (
+        (bare, {}),
+        (tasks, {"context_column": ""}),
+        (tasks, {"conditions": {"x": "{evidence}{prompt}"}}),
+    ):
+        assert texts(run(given, overwrite=True, **more))["context"].startswith("You are a careful assistant.")
+
+
+@pytest.mark.parametrize(("asked", "dtype"), [(None, "float32"), ("auto", "bfloat16")])
+def test_a_study_on_an_accelerator_runs_in_float32(tokenizer, tmp_path, monkeypatch, asked, dtype):
+    tiny().bfloat16().save_pretrained(tmp_path / "model")
+    monkeypatch.setattr("hookscope.model.loading._checked_device", lambda _: "auto")
+    settings = {"tokenizer": tokenizer, "out": tmp_path / "run", "max_new_tokens": 0, "report": False, "dtype": asked}
+    assert hookscope.run_study(tmp_path / "model", TASKS[:2], **settings).activations.manifest["dtype"] == dtype
+    assert hookscope.extract(tmp_path / "model", [[5]]).manifest["dtype"] == "bfloat16"
+
+
 def test_system_messages_whole_chats_and_columns(run, model, tokenizer, tmp_path):
     def chat(example, question):
         turns = ("user", example), ("assistant", "Yes."), ("user", question)
