@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hookscope.core import edit_scope
 from hookscope.core.errors import HookscopeError, HookscopeWarning
 from hookscope.core.keywords import public
 from hookscope.core.layers import Key, Layers
@@ -22,7 +23,7 @@ from hookscope.core.sites import SiteNames
 from hookscope.hooks import pitfalls
 from hookscope.hooks.harness import Harness
 from hookscope.hooks.passes import Generation, Pass
-from hookscope.hooks.readiness import prepare_reads
+from hookscope.hooks.prepare import prepare_reads
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers, Read
 from hookscope.model import identity
@@ -80,9 +81,9 @@ def capture(
         prepare_reads(harness, stack, chosen.targets)
         held.callback(collector.close)  # after an exception too: finished rows reach the disk
         held.callback(recorder.drop_unfinished)
-        with harness.follower.listeners.holding(recorder):
+        with edit_scope.entered(stack.key, [recorder], ExitStack(), is_edit=False):
             yield Capture(collector, recorder)
-        with harness.turns.turn():  # a worker's pass may be under way
+        with harness.lock.held():  # a worker's pass may be under way
             if writer:
                 recorder.drop_unfinished()
                 recorder.so_far()  # a run without rows is an error
@@ -103,14 +104,6 @@ class Capture:
     def annotate(self, records: Iterable[Record]) -> None:
         """Give columns to the rows of the latest calls: a dict for each row."""
         self._collector.annotate(list(records))
-
-
-def recorders_of(stack: Stack) -> list["Recorder"]:
-    """The captures that the calling code is in or, if there are none, those that may have started its thread."""
-    with Harness.on(stack) as harness:
-        listeners = harness.follower.listeners
-        chosen = listeners.own or [entry.thing for entry in listeners.entries if entry.may_have_started_this_thread]
-    return [listener for listener in chosen if isinstance(listener, Recorder)]
 
 
 class Recorder:
@@ -140,7 +133,7 @@ class Recorder:
 
     def pass_began(self, found: Pass) -> Read | None:
         generated = self._tokens.name == "generated"
-        if found.step and not generated:
+        if self._driven or (found.step and not generated):  # when driven, a pass is one that `on_token` runs
             return None
         self._refuse_ambiguous(found, generated)
         placements = found.placements[:: 1 if generated else found.repeats]
@@ -179,6 +172,8 @@ class Recorder:
                 self._add(vectors)
 
     def generation_ended(self, generation: Generation, output: Any) -> None:
+        if self._driven:
+            return
         with self._lock:
             growing, self._growing = self._growing, GrowingRows()
             if growing.steps:

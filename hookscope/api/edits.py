@@ -8,16 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hookscope.core import edit_scope
 from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, resolve_layer, resolve_layers
 from hookscope.core.positions import EDITABLE, Span, Tokens, is_pair
 from hookscope.core.sites import ATTENTION, BRANCHES, FINAL, HEADS, OF_UNITS, RESID, Site, find_unit, unit_name
-from hookscope.hooks.edits import Ablation, FunctionEdit, StateEdit
+from hookscope.hooks.edits import StateEdit, UnitAblation
+from hookscope.hooks.function_edits import FunctionEdit
 from hookscope.hooks.harness import Harness
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.knockouts import KnockOut
-from hookscope.hooks.readiness import prepare
+from hookscope.hooks.prepare import prepare
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.units import head_size
 from hookscope.model.blocks import Blocks, Stack, find_stack
@@ -139,7 +141,7 @@ def ablate(
             if to.manifest["model"]["depth"] != stack.depth or shape[1:].numel() != values.shape[1]:
                 raise HookscopeError(f"to= holds the {site} of another model, {to.manifest['model']['name']}.")
             values = to.layer(layer, site)[:, indices].mean(0).view_as(values)
-        edits.append(Ablation(units=indices, values=values, **target))
+        edits.append(UnitAblation(units=indices, values=values, **target))
     return intervening(stack, edits)
 
 
@@ -174,14 +176,14 @@ def knock_out(
 
 @contextmanager
 def intervening(stack: Stack, interventions: Sequence[Intervention]) -> Iterator[None]:
-    with Harness.on(stack) as harness, ExitStack() as entered:
-        with harness.turns.turn():
+    with ExitStack() as hooks:
+        harness = hooks.enter_context(Harness.on(stack))
+        with harness.lock.held():
             prepare(harness, stack, interventions)
             for one in interventions:
                 harness.follower.refuse_stray_calls(stack.blocks[min(one.first_block, stack.depth - 1)])
-        for one in interventions:
-            entered.enter_context(harness.follower.interventions.holding(one))
-        yield
+        with edit_scope.entered(stack.key, interventions, hooks, is_edit=True):
+            yield
 
 
 def edit_targets(stack: Stack, layer: int | None, tokens: str, spans: Spans, site: str) -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from hookscope.api.watching import OnToken, Watchers
-from hookscope.core.errors import HookscopeError
+from hookscope.core.errors import HookscopeError, redone_if_disproved
 from hookscope.core.html import render
 from hookscope.core.keywords import public
 from hookscope.core.options import MAX_NEW_TOKENS, Options, Running, check_count
@@ -92,7 +93,8 @@ def generate(
     stops = [stop] if isinstance(stop, str) else list(stop or ())
     if not all(isinstance(text, str) and text for text in stops):
         raise HookscopeError(f"stop= is a text that is not empty, or a list of those, not {stop!r:.80}.")
-    choose = _sampler(temperature, top_k, top_p, seed)
+    new_sampler = partial(_sampler, temperature, top_k, top_p, seed)
+    new_sampler()  # which checks its arguments
     source = Source(model, tokenizer, settings)
     require_head(source.outline)
     watchers = Watchers(source, probes, on_token)
@@ -101,14 +103,17 @@ def generate(
     found_tokenizer = source.tokenizer if stops or tokenizer is not None else None
     with suppress(HookscopeError):  # ids need none
         found_tokenizer = source.tokenizer
-    with (
-        Engine.on(source.stack, settings.plan, settings.chunk_tokens) as engine,
-        bar(settings.progress, "Generating", len(rows), "replies") as advance,
-        watchers.watching(rows) as watched,
-    ):
-        replies = reply_to(
-            engine, found_tokenizer, rows, max_new_tokens, interventions, stops, choose, advance, watched, watchers.made
-        )
+
+    def reply_to_all() -> list[Reply]:
+        with (
+            Engine.on(source.stack, settings.plan, settings.chunk_tokens) as engine,
+            bar(settings.progress, "Generating", len(rows), "replies") as advance,
+            watchers.watching(rows) as watched,
+        ):
+            how = interventions, stops, new_sampler(), advance, watched, watchers.made
+            return reply_to(engine, found_tokenizer, rows, max_new_tokens, *how)
+
+    replies = redone_if_disproved(reply_to_all)
     for row, reply in zip(rows, replies) if probes else ():
         reply.readings, reply.tokens = watchers.readings_of(row), ReplyReader(found_tokenizer, row).tokens(reply.ids)
         reply.classes = {name: probe.classes for name, probe in watchers.probes.items()}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Unpack
 
-from hookscope.core.errors import HookscopeError
+from hookscope.core.errors import HookscopeError, redone_if_disproved
 from hookscope.core.keywords import public
 from hookscope.core.options import Options, Running
 from hookscope.core.progress import bar
@@ -45,8 +45,12 @@ def score(
     require_head(source.outline)
     interventions = active_interventions(source.outline)
     rows = Encoder(source, settings, interventions).rows(zip_prompts(prompts, answers=answers, against=against))
-    with (
-        Engine.on(source.stack, settings.plan, settings.chunk_tokens) as engine,
-        bar(settings.progress, "Scoring", sum(len(row.ids) for row in rows), "tokens") as advance,
-    ):
-        return score_rows(engine, rows, interventions, advance)
+
+    def scores() -> Scores:
+        with (
+            Engine.on(source.stack, settings.plan, settings.chunk_tokens) as engine,
+            bar(settings.progress, "Scoring", sum(len(row.ids) for row in rows), "tokens") as advance,
+        ):
+            return score_rows(engine, rows, interventions, advance)
+
+    return redone_if_disproved(scores)

@@ -1,4 +1,4 @@
-"""Those who watch `generate`: its probes, its `on_token`, and the captures that it runs in."""
+"""The probes, callback and captures that `generate` runs at each token."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from hookscope.api.capture import Recorder, recorders_of
+from hookscope.api.capture import Recorder
+from hookscope.core import edit_scope
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
 from hookscope.core.rows import Row
 from hookscope.core.sites import ATTENTION
 from hookscope.engine.watched import States, Watched
+from hookscope.hooks.model_lock import ModelLock
 from hookscope.hooks.sites import Sites
 from hookscope.model.loading import Source
 
@@ -32,25 +34,36 @@ class Watchers:
         self.probes = {} if probes is None else _checked(probes, source)
         self._source, self._on_token = source, on_token
         self._targets = {key: name for probe in self.probes.values() for key, name in _target(probe, source).items()}
+        self._has_called_back = False
         self._recorders: list[Recorder] = []
         self._latest: dict[int, dict[str, np.ndarray]] = {}  # by row
         self._readings: dict[tuple[int, str], list[np.ndarray]] = defaultdict(list)
 
     @contextmanager
     def watching(self, rows: list[Row]) -> Iterator[Watched]:
+        if self._has_called_back:
+            raise HookscopeError(
+                "The block-wise plan proved wrong on this device after on_token had got tokens from it. Discard those, "
+                "and call generate again: it now takes the padded plan."
+            )
         targets = dict(self._targets)
+        self._recorders.clear()
+        self._readings.clear()
         with ExitStack() as recording:
-            for recorder in recorders_of(self._source.stack):
+            for recorder in edit_scope.own(self._source.stack.key, is_edit=False):
                 if sites := recording.enter_context(recorder.generating(rows)):
+                    # A capture follows one generation at a time, so no other thread may get in between the steps.
+                    recording.enter_context(ModelLock.of(self._source.stack).held())
                     self._recorders.append(recorder)
                     targets |= sites.targets
-            yield Watched(Sites.of(self._source.stack, targets) if targets else None, self._saw)
+            yield Watched(Sites.of(self._source.stack, targets) if targets else None, self._saw, bool(self._on_token))
 
     def made(self, row: Row, token: int) -> bool:
         """Whether the row is to end. Only a truth value says so, and not the count that a file's `write` gives."""
         readings = self._latest.get(row.number, {})
         for name, values in readings.items():
             self._readings[row.number, name].append(values.copy())
+        self._has_called_back = self._on_token is not None
         said: Any = self._on_token(row.number, token, readings) if self._on_token else None
         return (said.item() if getattr(said, "shape", None) in ((), (1,)) else said) is True
 

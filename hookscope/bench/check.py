@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from hookscope.bench.trials import TRIALS, Subject
-from hookscope.core.errors import HookscopeError, HookscopeWarning, first_line
+from hookscope.core.errors import Disproved, HookscopeError, HookscopeWarning, first_line
 from hookscope.engine.engine import Engine
 from hookscope.engine.proof import COARSE, EXACT, Distance, distance
 from hookscope.engine.spot_checks import DisprovedWarning
@@ -61,15 +61,17 @@ def outcomes(subject: Subject) -> Iterator[Outcome]:
                 distances = [distance(model, found, plain) for found, plain in comparisons(subject)]
                 outcome.result, outcome.detail = _judged(distances)
                 if any(one.allowed > 2 * COARSE for one in distances):
-                    warnings.warn(_SENSITIVE, HookscopeWarning, stacklevel=1)
+                    outcome.warnings.append(_SENSITIVE)
             except HookscopeError as refusal:
                 outcome.result, outcome.detail = "refused", str(refusal)
+            except Disproved:
+                pass  # which its warning tells below
             except Exception as error:  # the other calls may still work
                 outcome.result = "refused" if compat.is_out_of_memory(error) else "FAILED"
                 outcome.detail = f"{type(error).__name__}: {first_line(error)}"
         if any(one.category is DisprovedWarning for one in caught):
             outcome.result, outcome.detail = "WRONG", "hookscope saw that itself, and went on with the padded plan"
-        outcome.warnings = [str(one.message) for one in caught if issubclass(one.category, HookscopeWarning)]
+        outcome.warnings += [str(one.message) for one in caught if issubclass(one.category, HookscopeWarning)]
         yield outcome
 
 

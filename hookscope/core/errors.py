@@ -1,6 +1,10 @@
 """What hookscope raises and warns."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class HookscopeError(Exception):
@@ -8,7 +12,18 @@ class HookscopeError(Exception):
 
 
 class HookscopeWarning(UserWarning):
-    """The result is what the model computed, but may not be what the user meant."""
+    """The result is right but took a slower way, or is that of a pass which the caller ran, with a flaw of its own."""
+
+
+class Disproved(Exception):
+    """The block-wise plan has given a wrong number, so all that it gave before is in doubt. The message says how."""
+
+
+def redone_if_disproved(work: Callable[[], T]) -> T:
+    """`work` opens an engine, and keeps nothing from an earlier try. The second time it gets the padded plan."""
+    with suppress(Disproved):
+        return work()
+    return work()
 
 
 def listing(items: Iterable[object], most: int = 20) -> str:

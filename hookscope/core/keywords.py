@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, get_args
 
+from hookscope.core.edit_scope import one_call
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Options
 
@@ -29,7 +30,8 @@ def public(function: Call) -> Call:
             nearest = difflib.get_close_matches(name, signature.parameters, 1)
             remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"It takes {', '.join(signature.parameters)}."
             raise UnknownKeyword(f"{function.__name__}() got an unexpected keyword argument {name!r}. {remedy}")
-        return function(*map(_plain, args), **{name: _plain(value) for name, value in keywords.items()})
+        with one_call():
+            return function(*map(_plain, args), **{name: _plain(value) for name, value in keywords.items()})
 
     call.__signature__ = signature  # type: ignore[attr-defined]
     return cast(Call, call)

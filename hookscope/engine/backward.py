@@ -20,7 +20,7 @@ from hookscope.engine.engine import Engine
 from hookscope.engine.linear import fastest_linear
 from hookscope.engine.metrics import Metric
 from hookscope.engine.mixers.routing import AttentionCall, attention_routed, handled_by, positions_as_cache
-from hookscope.engine.proof import BLOCK_WISE
+from hookscope.engine.proof import BLOCK_WISE, sample_rows
 from hookscope.engine.shelf import Shelf
 from hookscope.hooks.placed import PlacedEdit
 from hookscope.hooks.step import Read, Step
@@ -33,10 +33,16 @@ Attend = Callable[[int, int, int, AttentionCall], Tensor]
 _LOGIT_ROWS = 32
 
 
+def passes_gradients(engine: Engine) -> bool:
+    stack, ids = engine.model.stack, sample_rows(engine.model)[0].ids[None]
+    with differentiating():
+        return engine.remembered("passes gradients", lambda: quantisers.passes_gradients(stack, ids))
+
+
 def obstacle(engine: Engine) -> str | None:
     """Why a model's blocks cannot be differentiated one at a time."""
     proof = engine.proof(engine.last_layer)
-    if not quantisers.passes_gradients(engine.model.stack):
+    if not passes_gradients(engine):
         return "its quantised layers pass no gradient"
     if proof.plan != BLOCK_WISE:
         return proof.reason

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
-from hookscope.core.errors import HookscopeError, HookscopeWarning
+from hookscope.core.errors import Disproved, HookscopeError, HookscopeWarning
 from hookscope.core.layers import Key
 from hookscope.core.overrides import hooked, replaced
 from hookscope.core.positions import slot_offsets
@@ -23,12 +23,12 @@ from hookscope.engine.padded import run_padded
 from hookscope.engine.past import Past
 from hookscope.engine.proof import BLOCK_WISE, COUPLED, PADDED, Proof, mismatch, prove, sample_rows
 from hookscope.engine.shelf import Shelf
-from hookscope.engine.spot_checks import Disproved, DisprovedWarning, SpotChecks
+from hookscope.engine.spot_checks import DisprovedWarning, SpotChecks
 from hookscope.engine.stages import Sizes
 from hookscope.engine.tree import split_by_size
-from hookscope.hooks import readiness
 from hookscope.hooks.harness import Harness, active_interventions
-from hookscope.hooks.interventions import Intervention
+from hookscope.hooks.interventions import Intervention, IsRandom
+from hookscope.hooks.prepare import prepare, prepare_reads, require_effect
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers, first_output
 from hookscope.model import compat, identity
@@ -42,6 +42,8 @@ _TREE_TOKENS = 16384  # in one tree, beyond its longest row
 _LONG_PAST = 2048  # tokens, beyond which so little would stay in memory that all goes to disk
 # What was proven of each model, by the state that it was in.
 _proven: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, dict[Hashable, Any]]] = weakref.WeakKeyDictionary()
+# How the block-wise plan has failed on a model's real work. From then on it takes the padded one.
+_disproved: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
 
 class Engine:
@@ -51,15 +53,15 @@ class Engine:
         engine.run(rows, Readout(sites, sink), interventions)
     """
 
-    def __init__(self, harness: Harness, stack: Stack, plan: str, sizes: Sizes) -> None:
+    def __init__(self, harness: Harness, stack: Stack, plan: str, sizes: Sizes, driving: ExitStack) -> None:
         self.model = HookedModel(stack, ModelSpec.of(stack), harness.taps)
         self._stream_end = Sites(stack, RESID, [-1])
-        self._harness, self._plan, self._sizes = harness, plan, sizes
+        self._harness, self._plan, self._sizes, self._driving = harness, plan, sizes, driving
         self._facts = _facts_about(stack)
         self._spot_checks: SpotChecks = self._facts.setdefault(SpotChecks, SpotChecks())
         self._past: Past | None = None
         self._plans_run: set[str] = set()
-        self._why_padded = "it was asked for" if plan == PADDED else self.disproof
+        self._why_padded = "it was asked for" if plan == PADDED else _disproved.get(stack.blocks[0])
         edited = {key: name for one in active_interventions(stack) for key, name in one.targets.items()}
         self._edited = Sites.of(stack, {key: name for key, name in edited.items() if name or key[0] == FINAL})
         self._why_padded = self._why_padded or self._against_edits()
@@ -70,18 +72,22 @@ class Engine:
         cls, stack: Stack, plan: str = "auto", chunk_tokens: int | None = None, frugal: bool = True
     ) -> Iterator["Engine"]:
         """`frugal` gives a few long rows small chunks, which save memory and cost some time."""
-        with Harness.on(stack) as harness, harness.driving(stack):
-            yield cls(harness, stack, plan, _default_sizes(stack, chunk_tokens, frugal))
+        with Harness.on(stack) as harness, ExitStack() as driving:
+            driving.enter_context(harness.driving(stack))
+            yield cls(harness, stack, plan, _default_sizes(stack, chunk_tokens, frugal), driving)
+
+    @contextmanager
+    def model_released(self) -> Iterator[None]:
+        """Between two runs: the model is as it came, and free for any thread."""
+        self._driving.close()
+        yield
+        self._driving.enter_context(self._harness.driving(self.model.stack))
+        self.reset_rope()
 
     @property
     def plan(self) -> str:
         """That which the rows have taken so far: "block-wise", "padded", or "block-wise and padded"."""
         return " and ".join(sorted(self._plans_run))
-
-    @property
-    def disproof(self) -> str | None:
-        """How the block-wise plan has failed on real work, if it has. From then on the model takes the padded one."""
-        return self._spot_checks.failure
 
     def remembered(self, question: Hashable, find_out: Callable[[], T]) -> T:
         """Found out once, for as long as the model stays as it is."""
@@ -92,7 +98,7 @@ class Engine:
         return self._facts[key]
 
     def proof(self, sites: Sites) -> Proof:
-        readiness.prepare_reads(self._harness, self.model.stack, sites.targets)
+        prepare_reads(self._harness, self.model.stack, sites.targets)
         proof = self.remembered(tuple(sites.keys), lambda: prove(self.model, sites, self._why_padded))
         if self._plan == BLOCK_WISE and proof.plan != BLOCK_WISE:
             raise HookscopeError(f"This model cannot take the block-wise plan: {proof.reason}. Use plan auto.")
@@ -119,7 +125,10 @@ class Engine:
 
     def prepare(self, interventions: Sequence[Intervention]) -> None:
         """Raises where the model cannot honour one."""
-        readiness.prepare(self._harness, self.model.stack, interventions)
+        prepare(self._harness, self.model.stack, interventions)
+
+    def require_effect(self, sites: Sites) -> None:
+        require_effect(self._harness, self.model.stack, sites.targets)
 
     def run(
         self,
@@ -132,7 +141,7 @@ class Engine:
         self.prepare(interventions)
         try:
             self._within_memory(job, lambda: self._run(job, proof))
-        except Disproved:
+        except IsRandom:
             readout.sink.clear()
             self.run(rows, readout, interventions, advance)
 
@@ -238,19 +247,16 @@ class Engine:
         self._plans_run.add(proof.plan)
 
     def _run_tree(self, job: Job, traits: Traits, prefill: Prefill | None = None) -> None:
-        """After `Disproved`, the same work gets the padded plan."""
-
         def run(job: Job) -> None:
             Blockwise(self.model, traits, job, self._sizes, prefill).run()
 
         try:
             self._spot_checks.run(self.model, job, run)
         except Disproved as failure:
-            self._why_padded = self.disproof
+            distrust(self.model.stack, str(failure))
             message = (
-                f"On this device {failure}, so hookscope repeats that work on the padded plan, and keeps to it. "
-                "Earlier results may be wrong too: compute them again with plan='padded'. Please run "
-                "`hookscope check`, and report what it prints."
+                f"On this device {failure}, so hookscope does all of this call's work again on the padded plan, and "
+                "keeps to that. Please run `hookscope check`, and report what it prints."
             )
             warnings.warn(message, DisprovedWarning, stacklevel=2)
             raise
@@ -296,6 +302,12 @@ class Engine:
             f"The logits of {type(self.model.stack.model).__name__} follow neither from its last layer's states nor "
             "from its output projection, so hookscope cannot score with it."
         )
+
+
+def distrust(stack: Stack, reason: str | None) -> None:
+    """From now on, engines on this model take the padded plan, if there is a reason."""
+    if reason:
+        _disproved[stack.blocks[0]] = reason
 
 
 def _facts_about(stack: Stack) -> dict[Hashable, Any]:

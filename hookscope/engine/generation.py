@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
@@ -18,10 +18,9 @@ from hookscope.engine.engine import Engine
 from hookscope.engine.job import Advance, forks_of, no_progress
 from hookscope.engine.logprobs import not_finite
 from hookscope.engine.proof import BLOCK_WISE, COARSE, PADDED, attempt, mismatch, sample_rows
-from hookscope.engine.spot_checks import Disproved
 from hookscope.engine.tree import split_by_size
 from hookscope.engine.watched import Watched
-from hookscope.hooks.interventions import Intervention
+from hookscope.hooks.interventions import Intervention, IsRandom
 from hookscope.model import compat, quantisers
 from hookscope.model.calls import logits_in, run_model
 from hookscope.model.head import no_head
@@ -97,7 +96,8 @@ def generate_rows(
             if watched.sites:
                 watched.report([rows[place] for place in live], tokens, watched.states)
             tokens = choose(logits, [rows[place] for place in live])
-            kept = _compacted([goes_on(place, token) for place, token in zip(live, tokens.tolist())])
+            with engine.model_released() if watched.calls_back else nullcontext():
+                kept = _compacted([goes_on(place, token) for place, token in zip(live, tokens.tolist())])
             advance(len(live) - len(kept))
             if not kept:
                 break
@@ -122,12 +122,12 @@ def _batches(
     no_tree = watched.sites and engine.proof(engine.with_last_layer(watched.sites)).plan != BLOCK_WISE
     for alone in (False, True):
         places = [n for n in range(len(rows)) if outgrow[n] == alone]
-        while places:  # a second time if the block-wise plan is disproved on the way
+        while places:  # again if an edit turns out to be random in a prefill
             ways = [Way.CACHE_ALONE] if alone else [*([] if no_tree else [Way.TREE]), Way.CACHE, Way.CACHE_ALONE]
             way = next((way for way in ways if engine.remembered(way, partial(_works, engine, way))), Way.RERUN)
             room = max(limits[n] for n in places)
             left = set(places)
-            with suppress(Disproved):
+            with suppress(IsRandom):
                 for batch, decoder in _batches_of(way, engine, [rows[n] for n in places], room, interventions, watched):
                     left -= {places[n] for n in batch}
                     yield way, ([places[n] for n in batch], decoder)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from hookscope.core.layers import Key
 from hookscope.core.positions import Placement
 from hookscope.core.rows import Row
 from hookscope.core.sites import RESID
-from hookscope.engine.backward import Backward, Zeros, differentiating, obstacle
+from hookscope.engine.backward import Backward, Zeros, differentiating, obstacle, passes_gradients
 from hookscope.engine.engine import Engine
 from hookscope.engine.job import Advance, Job, Readout, no_progress
 from hookscope.engine.metrics import Answers
@@ -23,10 +24,10 @@ from hookscope.engine.proof import BLOCK_WISE, attempt, sample_rows, tolerance
 from hookscope.engine.shelf import Shelf
 from hookscope.engine.stages import even_ranges
 from hookscope.engine.tree import Tree
-from hookscope.hooks.interventions import Fork, Intervention, place_all
+from hookscope.hooks.interventions import Fork, Intervention, IsRandom, place_all
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers, Read, Step
-from hookscope.model import quantisers
+from hookscope.model.blocks import Stack
 from hookscope.model.calls import Argument, input_device, logits_in, run_model
 from hookscope.model.head import no_head
 
@@ -46,7 +47,8 @@ class Gradients:
             raise HookscopeError("This model was loaded under torch.inference_mode(). Load it outside that.")
         self._engine, self._chunk = engine, chunk_tokens or (512 if input_device(stack).type == "cpu" else 4096)
         proof = engine.proof(sites)
-        if not quantisers.passes_gradients(stack):
+        engine.require_effect(sites)
+        if not passes_gradients(engine):
             raise HookscopeError(
                 "This model's quantised layers pass no gradient, or a wrong one. Load it unquantised, or with only its "
                 "weights quantised by torchao. For trace, method='patch' needs no gradient."
@@ -64,13 +66,22 @@ class Gradients:
         interventions: Sequence[Intervention] = (),
         advance: Advance = no_progress,
     ) -> None:
-        job, spec = Job.of(rows, readout, interventions, advance), self._engine.model.spec
+        self._engine.prepare(interventions)
+        own = [one.for_gradients(_lies_after(one, readout.sites, self._engine.model.stack)) for one in interventions]
+        while True:
+            with suppress(IsRandom):
+                return self._run(Job.of(rows, readout, own, advance))
+            # The way down runs each block again, and would draw other numbers than the way up.
+            self.plan, self.reason = AUTOGRAD, f"an edit draws at random. {_COST}"
+            readout.sink.clear()
+
+    def _run(self, job: Job) -> None:
+        rows, spec = job.rows, self._engine.model.spec
         lengths = [max(len(side.ids) for side, _ in row.sides) for row in rows]
         plain = [self.plan == AUTOGRAD or spec.past_rope_threshold(length) for length in lengths]
         if any(length > _WORTH_A_WARNING for length, slow in zip(lengths, plain) if slow):
             reason = self.reason if self.plan == AUTOGRAD else f"its rotary tables change with the length. {_COST}"
             warnings.warn(f"This model takes plain autograd, since {reason}", HookscopeWarning, stacklevel=2)
-        self._engine.prepare(interventions)
         with differentiating():
             for n in np.flatnonzero(plain).tolist():
                 self._by_autograd(job.only([n]))
@@ -136,6 +147,19 @@ class Gradients:
         if (ours - theirs).norm() <= 5 * tolerance(model) * theirs.norm():
             return None
         return f"its gradient by blocks differed from autograd's by {(ours - theirs).norm() / theirs.norm():.1e}"
+
+
+def _lies_after(intervention: Intervention, sites: Sites, stack: Stack) -> bool:
+    """Whether the gradient of some site may pass through it. A site is read after its own edits."""
+
+    def place(key: Key) -> tuple[int, int]:
+        after_blocks = Sites.of(stack, {key: names[key]}).after_blocks
+        return key[1], 2 if after_blocks else 1 if key[0] == RESID else 0
+
+    names = sites.targets | intervention.targets
+    return any(
+        place(read) <= place(edited) and read != edited for read in sites.keys for edited in intervention.targets
+    )
 
 
 def _packs(rows: list[Row], chosen: list[int], tokens: int) -> Iterator[list[int]]:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hookscope.core.errors import HookscopeWarning
+from hookscope.core.errors import Disproved, HookscopeWarning
 from hookscope.core.layers import Key
 from hookscope.core.positions import Pick, slot_offsets
 from hookscope.engine.job import HookedModel, Job
@@ -28,19 +28,14 @@ _SHORT_TOKENS = 1024
 _MOST_VECTORS = 1024  # of a row, since they are held twice
 
 
-class Disproved(Exception):
-    """The block-wise plan has given a wrong number."""
-
-
 class DisprovedWarning(HookscopeWarning):
-    """What the user hears of that."""
+    """The block-wise plan has failed on real work, and the call starts again on the padded plan."""
 
 
 class SpotChecks:
     """Of one model. Its first job is checked, as a part of its proof. Later ones are as far as their time allows."""
 
     def __init__(self) -> None:
-        self.failure: str | None = None
         self._random = random.Random(0)
         self._credit = 0.0  # the seconds that checks may still take
         self._check_seconds: float | None = None  # of the latest check
@@ -57,7 +52,7 @@ class SpotChecks:
         seconds = time.perf_counter() - start
         self._credit += _SHARE_OF_TIME * seconds
         self._token_seconds = seconds / tokens
-        if sample.rows:
+        if sample.rows and not any(one.is_random for one in job.interventions):
             self._check(model, sample, copies.buffers.drain())
 
     def _chosen(self, job: Job) -> list[int]:
@@ -89,8 +84,7 @@ class SpotChecks:
         self._check_seconds = time.perf_counter() - start
         self._credit -= self._check_seconds
         if apart and apart.is_wrong:
-            self.failure = f"a row of the real work differed from the plain forward by {apart.error:.1e}"
-            raise Disproved(self.failure)
+            raise Disproved(f"a row of the real work differed from the plain forward by {apart.error:.1e}")
 
 
 class _Copies:

@@ -22,6 +22,7 @@ class Watched:
 
     sites: Sites | None = None
     report: Callable[[list[Row], np.ndarray, States], None] = lambda _rows, _tokens, _states: None
+    calls_back: bool = False  # whether the user's code runs between the steps, and so may want the model
     states: States = field(default_factory=dict)
 
     @property

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from hookscope.core.errors import HookscopeError
+from hookscope.core.errors import HookscopeError, redone_if_disproved
 from hookscope.core.keywords import public
 from hookscope.core.options import MAX_NEW_TOKENS, Attributing, Options
 from hookscope.explain.explainer import Explainer
@@ -61,5 +61,10 @@ def attribute(
         asked = explainer.whole(question, answer, place, sources, system, tools)
     else:
         asked = explainer.with_context(given, answer, place)
-    with explainer.running():
-        return explainer.explain(explainer.with_reply(asked, explainer.reply(asked)) if asked.answer is None else asked)
+
+    def explain() -> Attribution:
+        with explainer.running():
+            answered = explainer.with_reply(asked, explainer.reply(asked)) if asked.answer is None else asked
+            return explainer.explain(answered)
+
+    return redone_if_disproved(explain)

@@ -2,23 +2,26 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from hookscope.api.generate import end_tokens
-from hookscope.core.errors import HookscopeError
+from hookscope.core.errors import HookscopeError, redone_if_disproved
 from hookscope.core.options import Options
-from hookscope.core.progress import bar
+from hookscope.core.progress import Advance
+from hookscope.engine.engine import distrust
 from hookscope.explain.explainer import Explainer, NothingToExplain
 from hookscope.explain.question import Question
 from hookscope.explain.result import Attribution
 from hookscope.explain.stored import AttributionFolder, Saved, Settings, Setup, piece_path, read_setup
 from hookscope.model.loading import Source, loading_dtype
 from hookscope.store.files import DamagedFile, read_json, reading, write_json
-from hookscope.store.folder import digest
+from hookscope.store.folder import Piece, digest, require_trusted
 from hookscope.store.spool import ids_digest
 from hookscope.text.logs import Log
 from hookscope.text.sources import SENTENCES, Context
@@ -47,7 +50,7 @@ def attribute_tasks(
     command: str | None,
 ) -> None:
     """Fill the folder, whose lock the caller keeps for the report."""
-    date, team = run.date({}), run.team
+    date = run.date({})
     explainer = Explainer(
         source, options, settings.method, settings.by_layer, settings.max_new_tokens, None, settings.language, date
     )
@@ -75,20 +78,36 @@ def attribute_tasks(
         date=date.isoformat(),
         command=command,
     )
-    explainer.gradients = run.start(msgspec.to_builtins(setup))["screen"] == setup.screen
-    if todo := run.todo(len(tasks), lambda number: _is_done(run.folder, number, setup)):
-        shown, done = options.progress and team.leads, max(0, len(tasks) - team.size * len(todo))
-        with explainer.running(), bar(shown, "Attributing", len(tasks), "tasks", done) as advance:
-            for number in todo:
-                saved = _explain(explainer, tasks[number], setup)
-                write_json(piece_path(run.folder, number), msgspec.to_builtins(saved))
-                advance(team.size)
-    team.wait()
+    if run.team.leads:
+        run.check(msgspec.to_builtins(setup))
+    redone_if_disproved(partial(_explain_all, source, explainer, tasks, setup, run, options.progress))
+
+
+def _explain_all(
+    source: Source, explainer: Explainer, tasks: Sequence[Task], setup: Setup, run: AttributionFolder, progress: bool
+) -> None:
+    @cache
+    def load() -> None:
+        distrust(source.stack, run.disproof)
+        loaded.enter_context(explainer.running())
+
+    def explain(number: int, advance: Advance) -> None:
+        load()
+        write_json(piece_path(run.folder, number), msgspec.to_builtins(_explain(explainer, tasks[number], setup)))
+        advance(1)
+
+    with ExitStack() as loaded:
+        if setup.settings.by_layer:  # which the model may refuse, and then the folder is to stay free
+            load()
+        run.start(msgspec.to_builtins(setup))
+        pieces = [Piece(1, partial(_is_done, run.folder, n, setup), partial(explain, n)) for n in range(len(tasks))]
+        run.work(lambda: pieces, progress, "Attributing", "tasks")
 
 
 def read_results(folder: Path) -> tuple[Setup, list[Explained]]:
     """The tasks that are finished."""
     setup = read_setup(folder)
+    require_trusted(folder)
     return setup, [_read(folder, n, setup) for n in range(setup.tasks) if piece_path(folder, n).exists()]
 
 

@@ -1,6 +1,5 @@
 """One model at work on attributions: it checks a prompt, replies, and chooses the search that the model allows."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hookscope.api.generate import Reply, reply_to
-from hookscope.core.errors import HookscopeError, HookscopeWarning, listing
+from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.options import METHODS, Options, check_count
 from hookscope.engine import screen
 from hookscope.engine.engine import Engine
@@ -65,7 +64,6 @@ class Explainer:
         require_head(source.outline)
         self._source, self._options, self._method, self._by_layer = source, options, method, by_layer
         self._new_tokens, self._language, self._chat = max_new_tokens, checked_language(language), chat
-        self.gradients = True  # False goes on with a run of the first release, whose screen was knock-out
         self._interventions = active_interventions(source.outline)
         if not all(one.serves_any_prompt for one in self._interventions):
             raise HookscopeError(
@@ -111,6 +109,8 @@ class Explainer:
     def running(self) -> Iterator[None]:
         with Engine.on(self._source.stack, self._options.plan, self._options.chunk_tokens, frugal=False) as engine:
             self._engine = engine
+            if self._by_layer:
+                self._require_by_layer(self._against_knock_out())
             yield
 
     def reply(self, question: Question) -> Reply:
@@ -145,20 +145,14 @@ class Explainer:
         if as_text := question.row().as_text:
             notes.append(f"The model got as plain text what its chat template has no place for: {', '.join(as_text)}.")
 
-        disproof = self._engine.disproof
         with ExitStack() as kept:
             ablations = Ablations(self._engine, question, self._interventions)
-            obstacle = self._against_knock_out(question)
+            obstacle = self._against_knock_out() or _against_hiding(question)
             chosen = self._search(question, ablations, sentence_tokens, obstacle, kept, notes)
             found = chosen.run()
             by_layer, control = np.full((len(sources), self._engine.model.stack.depth), np.nan), None
-            if self._by_layer and obstacle:
-                notes.append(f"by_layer needs knock-out, and so is empty. {obstacle}.")
-                warnings.warn(notes[-1], HookscopeWarning, stacklevel=3)
-            elif self._by_layer:
+            if self._by_layer:
                 control = _fill_by_layer(by_layer, ablations, found, sources.texts)
-        if self._engine.disproof != disproof:  # so the kept keys and values may have been wrong
-            return self.explain(question)
         has_system = isinstance(sources, Context) and len(conversation.messages) > 1
         return Attribution(
             question=question.text,
@@ -207,7 +201,7 @@ class Explainer:
         if method in (search.AUTO, search.ESTIMATE) and slowness:
             method = search.COARSE_TO_FINE
             notes.append(f"{slowness}. So sources were deleted, first in groups and then singly, without knock-out.")
-        elif method in (search.AUTO, search.ESTIMATE) and self.gradients:
+        elif method in (search.AUTO, search.ESTIMATE):
             if not (reason := screen.obstacle(self._engine, self._interventions)):
                 past = kept.enter_context(self._engine.keeping(question.row()))
                 spans = np.array(list(question.layout().spans.values()))
@@ -223,6 +217,8 @@ class Explainer:
 
     def _checked(self, question: Question) -> Question:
         question.row()
+        if self._by_layer:
+            self._require_by_layer(_against_hiding(question))
         if question.answer is None and not self._room(question):
             raise HookscopeError(
                 f"{question.place}: the prompt fills all {self.encoder.limit:,} tokens, and leaves no room to reply. "
@@ -235,13 +231,15 @@ class Explainer:
         length = len(question.row().ids)
         return min(self._new_tokens, (self.encoder.limit or length + self._new_tokens) - length)
 
-    def _against_knock_out(self, question: Question) -> str | None:
+    def _require_by_layer(self, obstacle: str | None) -> None:
+        if obstacle:
+            raise HookscopeError(f"by_layer (--by-layer) needs knock-out. {obstacle}. Leave it out.")
+
+    def _against_knock_out(self) -> str | None:
         try:
             self._engine.prepare([KnockOut(spans=(0, 1), layers=[1])])
         except HookscopeError as refusal:
             return str(refusal).removesuffix(".")
-        if not any(start < stop for start, stop in question.layout().spans.values()):
-            return "The chat template does not keep the messages as text"
         return None
 
     def _against_sharing(self, question: Question) -> str | None:
@@ -252,6 +250,11 @@ class Explainer:
         if self._engine.model.spec.past_rope_threshold(len(question.row().ids)):
             return "The prompt passes the length at which the model's rotary tables change"
         return None
+
+
+def _against_hiding(question: Question) -> str | None:
+    found = any(start < stop for start, stop in question.layout().spans.values())
+    return None if found else "The chat template does not keep the messages as text"
 
 
 def _fill_by_layer(by_layer: np.ndarray, ablations: Ablations, found: search.Found, texts: list[str]) -> int | None:

@@ -70,9 +70,6 @@ class _Patches(Edit):
         states.view(-1, *values.shape[1:])[tokens, slots % values.shape[1]] = values.flatten(0, 1)[slots].to(states)
         return states
 
-    def fingerprint(self) -> bytes:
-        return repr((self.key, self.spans, self.firsts, self.units)).encode()
-
 
 class Patching:
     """`effects`, [pairs, layers, columns], fills as cells are estimated and measured. Tokens align at their end."""

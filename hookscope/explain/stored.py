@@ -1,8 +1,6 @@
 """The files of `hookscope attribute`: its setup, and one for each finished task."""
 
-import argparse
 import re
-import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -42,7 +40,7 @@ class Setup(msgspec.Struct, kw_only=True):
     running: dict[str, Any] = {}  # how the model runs, as far as that changes the results
     tasks_sha256: str
     prompts_sha256: str | None = None  # of the tasks' tokens
-    screen: str = "knock-out"  # of the method auto. A run keeps the one that it started with.
+    screen: str = "knock-out"  # how the method auto estimates
     tasks: int
     date: str  # that chat templates get
     command: str | None
@@ -86,14 +84,12 @@ class AttributionFolder(RunFolder):
         if not wanted:
             return {}
         then, now = msgspec.convert(stored, Setup), msgspec.convert(wanted, Setup)
-        then.running = then.running or now.running | {"truncate": None} | _typed_flags(then.command)
+        if not then.running or then.screen != now.screen:
+            return {"hookscope's version": ""}
         found = changes(then.identity(), now.identity())
-        if not found and then.prompts_sha256 not in (None, now.prompts_sha256):
+        if not found and then.prompts_sha256 != now.prompts_sha256:
             return {"the model's chat template or tokenizer": ""}
         return found
-
-    def _to_store(self, stored: dict[str, Any] | None, wanted: dict[str, Any]) -> dict[str, Any]:
-        return wanted | {"screen": (stored or wanted)["screen"]}
 
     def _has_remains(self) -> bool:
         return bool(self._files(_PIECE))
@@ -119,13 +115,3 @@ def read_setup(folder: Path) -> Setup:
 
 def piece_path(folder: Path, number: int) -> Path:
     return folder / f"attribution-{number:06d}.json"
-
-
-def _typed_flags(command: str | None) -> dict[str, Any]:
-    """The first release kept these only as a part of the command line."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    parser.add_argument("--max-length", type=int)
-    parser.add_argument("--plan", default="auto")
-    with suppress(ValueError, argparse.ArgumentError):
-        return vars(parser.parse_known_args(shlex.split(command))[0]) if command else {}
-    return {}

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from hookscope.core.errors import HookscopeError, listing
+from hookscope.core.errors import HookscopeError, listing, redone_if_disproved
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers
 from hookscope.core.options import Options, Running
@@ -78,11 +78,15 @@ def trace(
         rows = Encoder(opened, settings).rows(prompts)
         pairs = [_pair(choice, rows[n], rows[n + 1], prompts[n].place) for n in range(0, len(rows), 2)]
 
-        with Engine.on(opened.stack, settings.plan, settings.chunk_tokens, frugal=False) as engine:
-            sites = Sites(opened.stack, site, layers)
-            patching = Patching(engine, sites, pairs, settings.progress)
-            _fill(patching, method, settings.chunk_tokens)
-            after_sources, after_targets = patching.unpatched().T
+        sites = Sites(opened.stack, site, layers)
+
+        def patch_all() -> tuple[Patching, np.ndarray, str]:
+            with Engine.on(opened.stack, settings.plan, settings.chunk_tokens, frugal=False) as engine:
+                patching = Patching(engine, sites, pairs, settings.progress)
+                _fill(patching, method, settings.chunk_tokens)
+                return patching, patching.unpatched().T, engine.plan
+
+        patching, (after_sources, after_targets), plan = redone_if_disproved(patch_all)
 
     held, by_pair, measured = [layer for _, layer in sites.keys], patching.effects, patching.measured
     if site in OF_UNITS and layers is None:  # a row for each block, whether it has the site or not
@@ -98,9 +102,7 @@ def trace(
     logprob = mean_over_pairs(by_pair + after_targets[:, None, None])
     ends = float(after_sources.mean()), float(after_targets.mean())
     as_text = tuple(dict.fromkeys(what for row in rows for what in row.as_text))
-    return Trace(
-        logprob, held, list(range(*longest.patched)), texts, *ends, site, by_pair, measured, engine.plan, as_text
-    )
+    return Trace(logprob, held, list(range(*longest.patched)), texts, *ends, site, by_pair, measured, plan, as_text)
 
 
 def _fill(patching: Patching, method: str, chunk_tokens: int | None) -> None:

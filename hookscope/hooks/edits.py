@@ -1,11 +1,9 @@
 """Interventions that change a site's value at some tokens."""
 
-import inspect
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 import torch
@@ -67,6 +65,12 @@ class Edit(Intervention):
         return Fork(start, self.first_block, (id(self), stop, row.number if self.per_row else None))
 
     def place(self, placements: Sequence[Placement], size: int) -> Placed:
+        index, slots = self.tokens_and_slots(placements)
+        tokens, first_seen = np.unique(index, return_index=True)  # rows may share a token
+        return Placed([PlacedEdit(self.key, Pick(tokens, slots[first_seen]), self.changed)])
+
+    def tokens_and_slots(self, placements: Sequence[Placement]) -> tuple[np.ndarray, np.ndarray]:
+        """Of one row after another."""
         index, slots = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
         for placement in placements:
             if self.serves(placement.row.number):
@@ -74,8 +78,7 @@ class Edit(Intervention):
                 first, tokens = placement.between(start, stop)
                 index.append(tokens)
                 slots.append(self.slots(placement.row, first - start, len(tokens)))
-        tokens, first_seen = np.unique(np.concatenate(index), return_index=True)  # rows may share a token
-        return Placed([PlacedEdit(self.key, Pick(tokens, np.concatenate(slots)[first_seen]), self.changed)])
+        return np.concatenate(index), np.concatenate(slots)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -135,45 +138,13 @@ class StateEdit(Edit):
             self._copies[kind] = self.values.to(kind[1]).to(state.device)
         return self._copies[kind]
 
-    def fingerprint(self) -> bytes:
-        settings: tuple = (self.layer, self.operation == "replace", self.tokens.name == "all", self.scale)
-        if self.site != RESID or self.tokens.name not in ("all", "last") or self.offsets:
-            settings += (self.site, self.tokens.name, self.spans, self.offsets)
-        return repr(settings).encode() + _bytes_of(self.values)
-
     def _own_vectors(self, row: RowInfo) -> np.ndarray:
         assert self.offsets is not None
         return np.arange(self.offsets[self.entry(row.number)], self.offsets[self.entry(row.number) + 1])
 
 
 @dataclass(eq=False, kw_only=True)
-class FunctionEdit(Edit):
-    """Replace a site's value by what the user's function makes of it."""
-
-    function: Callable[[Tensor], Any]
-    head_size: int | None = None  # where the function gets [tokens, heads, head size]
-
-    def changed(self, states: Tensor, slots: Tensor) -> Tensor:
-        states = states.unflatten(1, (-1, self.head_size)) if self.head_size else states
-        shape = states.shape
-        result = self.function(states)
-        if not isinstance(result, Tensor | np.ndarray) or result.shape != shape:
-            found = f"the shape {list(result.shape)}" if hasattr(result, "shape") else f"{result!r:.40}"
-            raise HookscopeError(
-                f"{self.name} gave its function states of the shape {list(shape)}, and got back {found}. Return a "
-                "replacement for each token."
-            )
-        return torch.as_tensor(result, dtype=states.dtype, device=states.device).flatten(1)
-
-    def fingerprint(self) -> bytes:
-        return repr((self.key, self.tokens.name, self.spans)).encode() + _bytes_of(self.function)
-
-    def stand_in(self) -> "FunctionEdit":
-        return replace(self, tokens=Tokens("all"), spans=None)
-
-
-@dataclass(eq=False, kw_only=True)
-class Ablation(Edit):
+class UnitAblation(Edit):
     """Give some of a block's heads or neurons a fixed value."""
 
     units: list[int]
@@ -188,24 +159,3 @@ class Ablation(Edit):
             )
         by_unit[:, self.units] = self.values.to(states.dtype).to(states.device)
         return states
-
-    def fingerprint(self) -> bytes:
-        return repr((self.key, self.tokens.name, self.spans, self.units)).encode() + _bytes_of(self.values)
-
-
-def _bytes_of(value: Any, depth: int = 2) -> bytes:
-    """Of numbers and texts, and of a function with those that it names. Of anything else, only its type shows."""
-    if isinstance(value, Tensor):
-        return value.detach().cpu().float().numpy().tobytes()
-    if isinstance(value, int | float | str | np.generic):
-        return repr(value).encode()
-    parts: list[Any] = []
-    if isinstance(value, partial):
-        parts = [value.func, *value.args, *value.keywords.values()]
-    elif isinstance(value, torch.nn.Module):
-        parts = list(value.state_dict().values())
-    elif inspect.isfunction(value):
-        named, code = inspect.getclosurevars(value), value.__code__
-        parts = [code.co_code.hex(), *code.co_names, *code.co_consts, *(value.__defaults__ or ())]
-        parts += [one for _, one in sorted((named.globals | named.nonlocals).items())]  # type: ignore[operator]
-    return type(value).__name__.encode() + b"".join(_bytes_of(part, depth - 1) for part in parts if depth)

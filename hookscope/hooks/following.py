@@ -2,9 +2,8 @@
 
 import functools
 import inspect
-import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -12,14 +11,16 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from hookscope.core.errors import HookscopeError, HookscopeWarning
-from hookscope.core.overrides import Ledger, replaced
+from hookscope.core import edit_scope
+from hookscope.core.errors import HookscopeError
+from hookscope.core.overrides import replaced
+from hookscope.hooks.changes import ModelChanges
 from hookscope.hooks.interventions import Intervention
-from hookscope.hooks.owners import PASS_IT_ON, Entered
+from hookscope.hooks.model_lock import ModelLock
 from hookscope.hooks.passes import Generation, History, Pass, read_pass
 from hookscope.hooks.step import Read, Step
 from hookscope.hooks.taps import Taps
-from hookscope.hooks.turns import Turns
+from hookscope.model import compat
 from hookscope.model.blocks import Stack, stream_in
 
 Frame = dict[str, Any]  # the named arguments of a call under way
@@ -46,9 +47,9 @@ class Follower:
     Hooks would not do there: PEFT and some heads call an inner `forward` directly.
     """
 
-    def __init__(self, stack: Stack, turns: Turns, changes: Ledger) -> None:
-        self.listeners, self.interventions = Entered[Listener](), Entered[Intervention]()
-        self._stack, self._turns, self._changes = stack, turns, changes
+    def __init__(self, stack: Stack, lock: ModelLock, changes: ModelChanges) -> None:
+        self._stack, self._lock, self._changes = stack, lock, changes
+        self._key: Hashable = stack.key
         self._wrapped: set[nn.Module] = set()
         self._guarded: set[nn.Module] = set()
         self._paused = False
@@ -59,12 +60,13 @@ class Follower:
         self._open: _OpenPass | None = None
         self._generation: Generation | None = None
         self._histories: dict[int, tuple[weakref.ref, History]] = {}  # by the id of a cache
-        self._served_own: dict[object, bool] = {}  # by a listener's mark: whether its first pass was its own code's
+        # For each capture: whether its first pass was its own code's.
+        self._served_own: weakref.WeakKeyDictionary[Listener, bool] = weakref.WeakKeyDictionary()
         changes.add(lambda: setattr(self, "_paused", True))  # somebody may have kept a wrapper
 
     def follow(self, taps: Taps) -> None:
-        self._taps, hook = taps, torch.compiler.disable(self._on_first_block)
-        self._changes.add(self._stack.blocks[0].register_forward_pre_hook(hook, with_kwargs=True, prepend=True).remove)
+        self._taps = taps
+        self._changes.before(self._stack.blocks[0], self._on_first_block, prepend=True)
 
     def paused(self) -> AbstractContextManager[None]:
         return replaced(self, "_paused", True)
@@ -76,39 +78,39 @@ class Follower:
             self._wrapped.add(module)
             for name, around in (("forward", self._forward), ("generate", self._generate)):
                 if callable(getattr(module, name, None)):
-                    self._changes.replace(module, name, self._wrapper(module, name, around))
+                    self._changes.wrap(module, name, self._wrapper(module, name, around))
         return bool(new)
 
     def refuse_stray_calls(self, block: nn.Module) -> None:
         """For an intervened block, which gradient checkpointing would run again unchanged, maybe in another thread."""
 
-        def refuse(_block: nn.Module, _args: tuple) -> None:
-            if self.interventions.entries and not self._paused and not self._frames:
+        def refuse(*_: object) -> None:
+            if self._paused:
+                return
+            if self._frames:
+                stray = self._interventions and self._gradients and compat.is_checkpointed(block)
+            else:
+                stray = edit_scope.everyones(self._key, is_edit=True)
+            if stray:
                 raise HookscopeError(
-                    "An edited block ran outside the model's forward, so its tokens are unknown. "
+                    "An edited block cannot run outside the model's forward, where its tokens are unknown. "
                     "Call the model itself, and turn gradient checkpointing off."
                 )
 
         if block not in self._guarded:
             self._guarded.add(block)
-            self._changes.add(block.register_forward_pre_hook(torch.compiler.disable(refuse)).remove)
+            self._changes.before(block, refuse)
 
     def _listening(self) -> list[Listener]:
-        """The calling code's own captures. Code without any serves those whose worker its thread may be."""
-        entries = self.listeners.entries
-        chosen = [entry for entry in entries if entry.is_own] or [
-            entry for entry in entries if entry.may_have_started_this_thread or not self._served_own.get(entry.mark)
-        ]
-        for entry in chosen:
-            if (
-                not entry.may_have_started_this_thread
-                and self._served_own.setdefault(entry.mark, entry.is_own) != entry.is_own
-            ):
-                raise HookscopeError(
-                    "This capture holds rows from another thread's calls, and would mix them with yours. Use "
-                    "hookscope.extract on a model that threads share."
-                )
-        return [entry.thing for entry in chosen]
+        """The calling code's own captures. Code without any may be the worker of a capture that runs nothing itself."""
+        own = edit_scope.own(self._key, is_edit=False)
+        chosen = own or [one for one in edit_scope.everyones(self._key, is_edit=False) if not self._served_own.get(one)]
+        if any(self._served_own.setdefault(listener, bool(own)) != bool(own) for listener in chosen):
+            raise HookscopeError(
+                "This capture holds rows from another thread's calls, and would mix them with yours. Use "
+                "hookscope.extract on a model that threads share."
+            )
+        return chosen
 
     def _wrapper(self, module: nn.Module, name: str, around: Callable[..., Any]) -> Callable[..., Any]:
         method = getattr(module, name)
@@ -124,7 +126,7 @@ class Follower:
         def call(args: tuple, kwargs: dict[str, Any]) -> Any:
             if headless and isinstance(kwargs.get("logits_to_keep"), int):
                 kwargs["logits_to_keep"] = 0
-            with self._turns.turn():
+            with edit_scope.one_call(), self._lock.held():
                 if self._paused:
                     return method(*args, **kwargs)
                 arguments = {**dict(zip(positional or ["inputs"], args)), **kwargs}
@@ -141,10 +143,6 @@ class Follower:
     def _generate(self, module: nn.Module, arguments: Frame, run: Callable[[], Any]) -> Any:
         if self._generation is not None:  # a wrapper's generate calls the model's
             return run()
-        others = [entry for entry in self.interventions.entries if entry.may_have_started_this_thread]
-        if arguments.get("streamer") is not None and others and not self.interventions.own:
-            message = f"This thread generates without the edit that another has entered. {PASS_IT_ON}"
-            warnings.warn(message, HookscopeWarning, stacklevel=2)
         generation = Generation(arguments, getattr(module, "generation_config", None))
         self._listeners = self._listening()
         for listener in self._listeners:
@@ -160,7 +158,7 @@ class Follower:
         if outermost:
             self._gradients = torch.is_grad_enabled()
             self._listeners = self._listeners if self._generation else self._listening()
-            self._interventions = self.interventions.own
+            self._interventions = edit_scope.own(self._key, is_edit=True)
         self._frames.append(arguments)
         try:
             output = run()

@@ -1,18 +1,22 @@
 """The one set of hooks on a model, shared by every capture, intervention and engine at work on it."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 
-from hookscope.core.overrides import Ledger, replaced, swept
+from hookscope.core import edit_scope
+from hookscope.core.overrides import replaced, swept
+from hookscope.hooks.changes import ModelChanges
 from hookscope.hooks.following import Follower
 from hookscope.hooks.interventions import Intervention
+from hookscope.hooks.model_lock import ModelLock
 from hookscope.hooks.taps import Taps
-from hookscope.hooks.turns import Turns
 from hookscope.model.blocks import Stack
 
-_open: dict[tuple[int, ...], "Harness"] = {}  # an entry changes only during a turn on its model
+_users_lock = threading.Lock()
+_open: dict[tuple[int, ...], "Harness"] = {}  # an entry changes only under its model's lock
 
 
 class Harness:
@@ -21,9 +25,9 @@ class Harness:
     taps: Taps
 
     def __init__(self, stack: Stack) -> None:
-        self._changes, self._users = Ledger(), set[object]()
-        self.turns = Turns.at(stack)
-        self.follower = Follower(stack, self.turns, self._changes)
+        self._changes, self._users = ModelChanges(), set[object]()
+        self.lock = ModelLock.of(stack)
+        self.follower = Follower(stack, self.lock, self._changes)
 
     @classmethod
     @contextmanager
@@ -41,12 +45,12 @@ class Harness:
     @classmethod
     def _join(cls, stack: Stack, user: object) -> "Harness":
         """Hooks come last: a pass that is under way must not meet some of them."""
-        with Turns.at(stack).turn():
-            first = _key(stack) not in _open
-            harness = _open[_key(stack)] = cls(stack) if first else _open[_key(stack)]
+        with ModelLock.of(stack).held():
+            first = stack.key not in _open
+            harness = _open[stack.key] = cls(stack) if first else _open[stack.key]
             harness._users.add(user)
             if harness.follower.wrap(stack.ancestors):
-                harness.turns.wait_for_earlier_passes(stack)
+                harness.lock.wait_for_earlier_passes(stack)
             if first:
                 harness.taps = Taps(stack, harness._changes)
                 harness.follower.follow(harness.taps)
@@ -54,18 +58,25 @@ class Harness:
 
     @staticmethod
     def _leave(stack: Stack, user: object) -> None:
-        harness = _open.get(_key(stack))
-        if harness is not None and user in harness._users:
-            with harness.turns.turn():
-                if harness._users == {user}:
+        harness = _open.get(stack.key)
+        if harness is not None and not harness._drops(user):
+            with harness.lock.held(may_refuse=False):
+                if not harness._drops(user):
                     harness._changes.close()
-                    del _open[_key(stack)]
-                harness._users.remove(user)
+                    del _open[stack.key]
+                    harness._users.clear()
+
+    def _drops(self, user: object) -> bool:
+        """Any user but the last leaves without the model's lock, which it may just have been refused."""
+        with _users_lock:
+            if self._users != {user}:
+                self._users.discard(user)
+            return user not in self._users
 
     @contextmanager
     def driving(self, stack: Stack) -> Iterator[None]:
         """Take the model for this thread, without dropout or gradients, and give it back as it came."""
-        with self.turns.turn(), swept(), self.follower.paused(), torch.no_grad(), ExitStack() as undo:
+        with self.lock.held(), swept(), self.follower.paused(), torch.no_grad(), ExitStack() as undo:
             for module in stack.model.modules():
                 if module.training:
                     undo.enter_context(replaced(module, "training", False))
@@ -73,10 +84,5 @@ class Harness:
 
 
 def active_interventions(stack: Stack) -> list[Intervention]:
-    """Those of the blocks, such as `steer`, that the calling code is in."""
-    harness = _open.get(_key(stack))
-    return harness.follower.interventions.own if harness else []
-
-
-def _key(stack: Stack) -> tuple[int, ...]:
-    return tuple(map(id, stack.blocks))
+    """Those of the blocks, such as `steer`, that act on the calling code. Ask once for each call."""
+    return [one.for_one_call() for one in edit_scope.own(stack.key, is_edit=True)]

@@ -3,12 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
 from hookscope.core.positions import Placement, Range, RowInfo, Span, checked_span
 from hookscope.hooks.placed import Placed
+
+
+class IsRandom(Exception):
+    """An edit has turned out to draw at random, and from now on keeps its rows apart. The work must start again."""
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,15 @@ class Intervention(ABC):
     def fork(self, row: RowInfo) -> Fork | None:
         """Where a row that it serves first differs, if that can set it apart from another."""
 
-    @abstractmethod
-    def fingerprint(self) -> bytes:
-        """Equal for interventions that do the same."""
+    @property
+    def settings(self) -> list[Any]:
+        """All that says what it does, by which a resumed run notices another edit."""
+        return [type(self), {name: value for name, value in vars(self).items() if not name.startswith("_")}]
+
+    @property
+    def is_random(self) -> bool:
+        """As far as is known so far."""
+        return False
 
     @property
     def targets(self) -> dict[Key, str | None]:
@@ -65,8 +75,16 @@ class Intervention(ABC):
         """False only saves the work of placing it."""
         return True
 
+    def for_gradients(self, passes_through: bool) -> "Intervention":
+        """As the backward pass is to get it. `passes_through` says whether a gradient before it is wanted."""
+        return self
+
+    def for_one_call(self) -> "Intervention":
+        """As the engine is to get it. One that learns something during a call gives a copy."""
+        return self
+
     def stand_in(self) -> "Intervention | None":
-        """Where no fingerprint can say what it does: the same for every token, to be tried on a fixed input."""
+        """Where it runs the user's code, which may read what no hash sees: the same edit of every token."""
         return None
 
     def serves(self, number: int) -> bool:

@@ -53,9 +53,6 @@ class KnockOut(Intervention):
                 starts[blind], stops[blind] = span
         return Placed(knock_outs=[PlacedKnockOut(self.layers, Indices(starts), Indices(stops))])
 
-    def fingerprint(self) -> bytes:
-        return repr(("knock-out", list(self.layers), self.spans, self.since)).encode()
-
     def _closed(self, row: RowInfo) -> tuple[Range, int]:
         """The span, and the first token that cannot attend to it."""
         span = self.span(row)

@@ -1,19 +1,18 @@
 """The hooks on a model's modules. They do what the step under way says, and nothing outside one."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
-from hookscope.core.overrides import Ledger
 from hookscope.core.sites import ATTN, BRANCHES, FINAL, RESID, Side, Site
 from hookscope.hooks.branches import BranchSearch
+from hookscope.hooks.changes import ModelChanges
 from hookscope.hooks.masks import closed_mask
 from hookscope.hooks.step import Step, first_output, flatten
 from hookscope.model import compat
@@ -23,11 +22,6 @@ from hookscope.model.calls import Argument
 Arguments = tuple[tuple, dict[str, Any]]
 
 
-@torch.compiler.disable
-def _uncompiled(hook: Callable[..., Any], *args: Any) -> Any:
-    return hook(*args)
-
-
 class Taps:
     """Hooks on the blocks at once, and on other modules when a site asks for them. `changes` removes all.
 
@@ -35,7 +29,7 @@ class Taps:
         model(...)
     """
 
-    def __init__(self, stack: Stack, changes: Ledger) -> None:
+    def __init__(self, stack: Stack, changes: ModelChanges) -> None:
         self._stack, self._changes = stack, changes
         self._step: Step | None = None
         self._tapped: set[object] = set()
@@ -43,10 +37,10 @@ class Taps:
         self._search: BranchSearch | None = None  # in the block that is running
         self.final_norm: nn.Module | None = None  # known once the site `final` was read
 
-        self._before(stack.blocks[0], self._on_stream_start)
+        self._changes.before(stack.blocks[0], self._on_stream_start)
         for layer, block in enumerate(stack.blocks, 1):
             self._tapped.add((block, "output"))
-            self._after(block, partial(self._on_block_output, layer))
+            self._changes.after(block, partial(self._on_block_output, layer))
 
     @contextmanager
     def during(self, step: Step) -> Iterator[None]:
@@ -72,18 +66,18 @@ class Taps:
                 self.tap((site, layer), self._stack.model.get_submodule(name), Site(site).side)
             elif site in BRANCHES and self._first_time(("branches", layer)):
                 block = self._stack.blocks[layer - 1]
-                self._before(block, partial(self._on_branching_block, layer))
+                self._changes.before(block, partial(self._on_branching_block, layer))
                 for child in block.children():
                     self._hook(child, "output")
             elif site == FINAL and self._first_time(FINAL):
                 for child in (child for outer in self._stack.ancestors for child in outer.children()):
                     if "norm" in type(child).__name__.lower():
-                        self._after(child, self._on_norm_output)
+                        self._changes.after(child, self._on_norm_output)
 
     def prepare_masks(self) -> None:
         if self._first_time("masks"):
             for layer, block in enumerate(self._stack.blocks, 1):
-                self._before(block, partial(self._on_mask, layer, Argument(block.forward, ["attention_mask"])))
+                self._changes.before(block, partial(self._on_mask, layer, Argument(block.forward, ["attention_mask"])))
 
     def _first_time(self, what: object) -> bool:
         new = what not in self._tapped
@@ -92,13 +86,10 @@ class Taps:
 
     def _hook(self, module: nn.Module, side: Side) -> None:
         if self._first_time((module, side)):
-            self._before(module, self._on_input) if side == "input" else self._after(module, self._on_output)
-
-    def _before(self, module: nn.Module, hook: Callable[..., Any]) -> None:
-        self._changes.add(module.register_forward_pre_hook(partial(_uncompiled, hook), with_kwargs=True).remove)
-
-    def _after(self, module: nn.Module, hook: Callable[..., Any]) -> None:
-        self._changes.add(module.register_forward_hook(partial(_uncompiled, hook)).remove)
+            if side == "input":
+                self._changes.before(module, self._on_input)
+            else:
+                self._changes.after(module, self._on_output)
 
     def _on_input(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Arguments | None:
         if self._step is None:

@@ -28,6 +28,11 @@ class Stack:
         return len(self.blocks)
 
     @property
+    def key(self) -> tuple[int, ...]:
+        """Equal for a model and its wrappers."""
+        return tuple(map(id, self.blocks))
+
+    @property
     def ancestors(self) -> list[nn.Module]:
         """The modules around the blocks, outermost first."""
         return _ancestors(self.model, self.names[0])

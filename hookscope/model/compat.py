@@ -4,7 +4,8 @@ import copy
 import inspect
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -39,12 +40,18 @@ def like_sequence(sample: Any, items: list[Any]) -> Any:
     return getattr(sample, "_make", type(sample))(items)
 
 
+def without_hooks(state: dict[str, Any], ids: Collection[int]) -> dict[str, Any]:
+    """A module's attributes, without the forward hooks whose handles have these ids."""
+    tables = [name for name in state if name.startswith("_forward_") and "hooks" in name]
+    return state | {name: OrderedDict(item for item in state[name].items() if item[0] not in ids) for name in tables}
+
+
 def foreign_hooks(model: nn.Module) -> list[Callable[..., Any]]:
     """Forward hooks, global ones too, other than ours and the idle ones that transformers leaves behind."""
     hooks = [*nn.modules.module._global_forward_hooks.values(), *nn.modules.module._global_forward_pre_hooks.values()]
     for module in model.modules():
         hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    return [hook for hook in map(_unwrapped, hooks) if _is_foreign(hook)]
+    return [hook for hook in hooks if _is_foreign(unwrapped(hook))]
 
 
 def patched_forwards(model: nn.Module) -> list[Callable[..., Any]]:
@@ -53,13 +60,13 @@ def patched_forwards(model: nn.Module) -> list[Callable[..., Any]]:
     for module in model.modules():
         for name in ("forward", "_old_forward"):  # accelerate keeps the one that it wraps under the second
             if name in vars(module):
-                function = _unwrapped(vars(module)[name])
-                if function is not _unwrapped(type(module).forward) and _is_foreign(function):
+                function = unwrapped(vars(module)[name])
+                if function is not unwrapped(type(module).forward) and _is_foreign(function):
                     patches.append(function)
     return patches
 
 
-def _unwrapped(function: Any) -> Any:
+def unwrapped(function: Any) -> Any:
     """The function inside partials, methods and our own wrappers. Somebody else's wrapper may change the result."""
     while True:
         code = getattr(function, "__globals__", {}).get("__name__", "torch")
@@ -178,6 +185,11 @@ def template_clock(now: Callable[[], Any]) -> Iterator[None]:
 
 def is_stateful(module: nn.Module) -> bool:
     return getattr(module, "_is_stateful", False)
+
+
+def is_checkpointed(block: nn.Module) -> bool:
+    """Whether the backward pass will run this block again."""
+    return block.training and getattr(block, "gradient_checkpointing", False)
 
 
 def build_from_config(model_class: Any, config: Any, trust_remote_code: bool) -> nn.Module:

@@ -47,7 +47,7 @@ def settings_digest(stack: Stack) -> str:
     """Of all that changes a loaded model's numbers, its weights aside: config, adapters, hooks and patches."""
     config = stack.config.to_dict() if stack.config is not None else {}
     adapted = [module for module in stack.model.modules() if "merged_adapters" in vars(module)]
-    added_code = compat.foreign_hooks(stack.model) + compat.patched_forwards(stack.model)
+    added_code = map(compat.unwrapped, compat.foreign_hooks(stack.model) + compat.patched_forwards(stack.model))
     settings = {
         "config": {name: value for name, value in config.items() if not name.startswith(_INERT)},
         "adapters": [[getattr(layer, name, None) for name in _ADAPTER_STATE] for layer in adapted],

@@ -16,6 +16,7 @@ from safetensors import SafetensorError
 from torch import nn
 
 from hookscope.core.errors import HookscopeError, first_line, listing
+from hookscope.core.hashing import value_hash
 from hookscope.core.options import Options
 from hookscope.model import compat, identity, quantisers, streaming
 from hookscope.model.blocks import Stack, find_stack
@@ -147,7 +148,9 @@ class Source:
     def exact_about(self) -> dict[str, Any]:
         """With a hash of every weight that no commit vouches for. A run that can be resumed needs that."""
         if self._name is None:
-            return self.about | {"weights_xxh3": identity.weights_digest(self.outline.model)}
+            hooks = compat.foreign_hooks(self.outline.model)
+            hashes = {"weights_xxh3": identity.weights_digest(self.outline.model)}
+            return self.about | hashes | ({"hooks_xxh3": value_hash(hooks)} if hooks else {})
         folders = [folder for folder in (self._gguf or Path(self._name), self._adapter) if folder and folder.exists()]
         return self.about | ({"weights_xxh3": identity.folder_digest(*folders)} if folders else {})
 

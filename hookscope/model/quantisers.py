@@ -1,15 +1,18 @@
 """What quantised layers do that plain ones do not. They are told by how they behave, whichever package made them."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hookscope.core.overrides import replaced
+from hookscope.core.overrides import hooked, replaced
 from hookscope.model import compat
-from hookscope.model.blocks import Stack
+from hookscope.model.blocks import Stack, first_argument, with_stream_in
+from hookscope.model.calls import run_model
 
 _TRIAL_TOKENS = 32
 
@@ -50,11 +53,49 @@ def couples_tokens(stack: Stack) -> bool:
     return False
 
 
-def passes_gradients(stack: Stack) -> bool:
-    """A layer that rounds its input, or whose kernel has no backward pass, gives a wrong gradient without an error.
+def passes_gradients(stack: Stack, ids: np.ndarray) -> bool:
+    """A layer that rounds its input, or whose kernel has no backward pass, gives a wrong gradient without an error."""
+    return _linear_layers_pass_gradients(stack) and _branches_pass_gradients(stack, ids)
 
-    For a linear map y = Wx, the gradient of y·y/2, times x, is y·y.
-    """
+
+def _branches_pass_gradients(stack: Stack, ids: np.ndarray) -> bool:
+    """Fused experts are no linear layers. So one module of each kind runs again on what it gets in a pass on `ids`."""
+    inner = [module for block in reversed(stack.blocks) for module in block.modules() if module is not block]
+    untried = set({(type(module), "forward" in vars(module)): module for module in inner}.values())
+    failed = []
+
+    def try_module(module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+        def run(state: Tensor) -> Any:
+            own_args, own_kwargs = with_stream_in(args, kwargs, state.clone())
+            found = module.forward(*own_args, **own_kwargs)
+            return found[0] if isinstance(found, tuple | list) else found
+
+        if module in untried:
+            untried.remove(module)
+            given, found = first_argument(args, kwargs), output[0] if isinstance(output, tuple | list) else output
+            keeps_shape = all(isinstance(one, Tensor) and one.is_floating_point() for one in (given, found))
+            if keeps_shape and given.numel() == found.numel() and not _has_gradient(run, given):
+                failed.append(module)
+
+    with ExitStack() as hooks:
+        for module in untried:
+            hooks.enter_context(hooked(module.register_forward_hook(try_module, with_kwargs=True)))
+        run_model(stack, ids)
+    return not failed
+
+
+def _has_gradient(run: Callable[[Tensor], Tensor], given: Tensor) -> bool:
+    """Or else needs none, since its output does not depend on `given`."""
+    with torch.enable_grad(), warnings.catch_warnings(action="ignore"), suppress(RuntimeError):
+        output = run(leaf := given.detach().requires_grad_())
+        weights = torch.linspace(1, 2, output.numel(), device=output.device).view(output.shape).to(output)
+        if torch.autograd.grad(output, leaf, weights)[0].any():
+            return True
+    return torch.equal(run(given), run(2 * given + 1))
+
+
+def _linear_layers_pass_gradients(stack: Stack) -> bool:
+    """For a linear map y = Wx, the gradient of y·y/2, times x, is y·y."""
     for layer in _one_of_each_kind(stack):
         with torch.inference_mode(False), warnings.catch_warnings(action="ignore"):
             given = _trial_input(stack, layer).requires_grad_()

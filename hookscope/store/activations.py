@@ -19,6 +19,7 @@ from hookscope.core.sites import ATTENTION, BRANCHES, OF_UNITS, find_unit
 from hookscope.store.batches import epoch
 from hookscope.store.columns import as_text, column_name
 from hookscope.store.files import RUN_AGAIN, DamagedFile
+from hookscope.store.folder import require_trusted
 from hookscope.store.manifest import NAME, Manifest, read_manifest
 from hookscope.store.parts import Part, ShardPart, read_parts, select_rows, source_folders
 from hookscope.store.shards import Shard, TensorFile, vector_bytes, widths
@@ -209,6 +210,7 @@ def load(folder: str | Path, *, partial: bool = False) -> Activations:
     """
     folder = Path(folder).expanduser()
     manifest = read_manifest(folder)
+    require_trusted(folder)
     folder = folder.resolve()
     if manifest["complete"]:
         entries = manifest["shards"]

@@ -1,34 +1,36 @@
 """Work through an input a window at a time, and keep the states in memory or write them to a run."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from hookscope.core.errors import HookscopeError
+from hookscope.core.errors import HookscopeError, redone_if_disproved
+from hookscope.core.hashing import value_hash
 from hookscope.core.layers import Key
 from hookscope.core.options import Options
 from hookscope.core.positions import Pick, Tokens, slot_offsets
 from hookscope.core.progress import bar
 from hookscope.core.rows import Row
 from hookscope.core.sites import ATTENTION, site_names
-from hookscope.engine.engine import Engine
+from hookscope.engine.engine import Engine, distrust
 from hookscope.engine.gradients import AUTOGRAD, Gradients
 from hookscope.engine.job import Advance, Readout
 from hookscope.engine.proof import BLOCK_WISE, PADDED, Proof, tolerance
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.interventions import Intervention
+from hookscope.hooks.model_lock import ModelLock
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers
-from hookscope.hooks.turns import Turns
 from hookscope.model import identity
 from hookscope.model.calls import input_device
 from hookscope.model.loading import Source
 from hookscope.store.activations import Activations, first_non_finite, load
+from hookscope.store.folder import Piece
 from hookscope.store.manifest import Manifest, new_manifest
 from hookscope.store.parts import MemoryPart
 from hookscope.store.shards import TensorFile, dtype_name, vector_bytes
@@ -71,48 +73,53 @@ def run_extraction(
     with ExitStack() as held:
         if writer is None and options.out is not None:
             writer = held.enter_context(RunWriter(options.out, overwrite=options.overwrite, resume=True, team=team))
-        with Turns.at(source.outline).turn():  # while another thread runs the model, it is not as it came
+        with ModelLock.of(source.outline).held():  # while another thread runs the model, it is not as it came
             about = source.exact_about if writer else source.about
         if writer:
             today = today or writer.date({"model": about})
         interventions = active_interventions(source.outline)
+        edits = value_hash([one.settings for one in interventions]) if interventions else None
         encoder = Encoder(source, options, interventions, today)
         rows = held.enter_context(closing(Spool(prompts, encoder, options.progress, source.spec.rope_threshold)))
         described = _described_input(options, encoder, rows, own_options)
         if writer and writer.team.leads:
             writer.check(described | {"tokens": encoder.tokens.name})
 
-        engine = held.enter_context(Engine.on(source.stack, options.plan, options.chunk_tokens))
-        sites = Sites(source.stack, options.sites, options.layers)
-        proof = engine.proof(sites)
-        runner: Engine | Gradients = Gradients(engine, sites, options.chunk_tokens) if options.gradients else engine
-        described["options"] |= {"blocks": source.stack.names[0], "edits_sha256": interventions_digest(interventions)}
-        if writer and source.came_loaded:
-            described["signature"] = {
-                "values": engine.signature(source.stack.depth if options.gradients else sites.deepest, interventions),
-                "tolerance": 10 * tolerance(engine.model),
-            }
-        manifest = new_manifest(
-            about,
-            dtype_name(proof.dtype),
-            proof.widths,
-            encoder.tokens.name,
-            encoder.tokens.ragged,
-            sites.head_size,
-            **described,
-            autocast=identity.autocast_dtype(input_device(source.stack)),
-            weight_samples=identity.weight_samples(source.stack),
-            plan=_described_plan(runner if isinstance(runner, Gradients) else proof, rows, options),
-        )
-        extraction = _Extraction(runner, sites, interventions, manifest, rows, options)
-        if writer is None:
-            return extraction.in_memory()
-        extraction.on_disk(writer)
-        return load(writer.folder)
+        def extract() -> Activations:
+            distrust(source.stack, writer.disproof if writer else None)
+            with Engine.on(source.stack, options.plan, options.chunk_tokens) as engine:
+                sites = Sites(source.stack, options.sites, options.layers)
+                proof = engine.proof(sites)
+                runner: Engine | Gradients = (
+                    Gradients(engine, sites, options.chunk_tokens) if options.gradients else engine
+                )
+                described["options"] |= {"blocks": source.stack.names[0], "edits_sha256": edits}
+                if writer and source.came_loaded:
+                    described["signature"] = {
+                        "values": engine.signature(
+                            source.stack.depth if options.gradients else sites.deepest, interventions
+                        ),
+                        "tolerance": 10 * tolerance(engine.model),
+                    }
+                manifest = new_manifest(
+                    about,
+                    dtype_name(proof.dtype),
+                    proof.widths,
+                    encoder.tokens.name,
+                    encoder.tokens.ragged,
+                    sites.head_size,
+                    **described,
+                    autocast=identity.autocast_dtype(input_device(source.stack)),
+                    weight_samples=identity.weight_samples(source.stack),
+                    plan=_described_plan(runner if isinstance(runner, Gradients) else proof, rows, options),
+                )
+                extraction = _Extraction(runner, sites, interventions, manifest, rows, options)
+                if writer is None:
+                    return extraction.in_memory()
+                extraction.on_disk(writer)
+                return load(writer.folder)
 
-
-def interventions_digest(interventions: Sequence[Intervention]) -> str | None:
-    return hashlib.sha256(b"".join(one.fingerprint() for one in interventions)).hexdigest() if interventions else None
+        return redone_if_disproved(extract)
 
 
 def _described_input(options: Options, encoder: Encoder, rows: Spool, own_options: dict[str, Any]) -> dict[str, Any]:
@@ -167,28 +174,24 @@ class _Extraction:
         return Activations(self._with_plan_taken(self._manifest), parts)
 
     def on_disk(self, writer: RunWriter) -> None:
-        team = writer.team
-        writer.start(self._manifest, vector_bytes(self._manifest) * self._rows.vectors)
-        todo: dict[int, int] = {}  # this process's unfinished windows, with their tokens
-        for number, window in enumerate(self._windows()):
-            rows = [row for part in window for row in part]
-            if team.takes(number) and not writer.has(number, rows[0].number, [row.record for row in rows]):
-                todo[number] = sum(len(row.ids) for row in rows)
-        shown, total = self._options.progress and team.leads, self._rows.tokens
-        with bar(shown, "Capturing", total, "tokens", max(0, total - team.size * sum(todo.values()))) as advance:
+        def pieces() -> Iterator[Piece]:
             for number, window in enumerate(self._windows()):
-                if number in todo:
-                    self._write(writer, number, window, lambda tokens: advance(tokens * team.size))
-        team.wait()
-        if team.leads:
+                rows = [row for part in window for row in part]
+                is_done = partial(writer.has, number, rows[0].number, [row.record for row in rows])
+                yield Piece(sum(len(row.ids) for row in rows), is_done, partial(self._write, writer, number, window))
+
+        writer.start(self._manifest, vector_bytes(self._manifest) * self._rows.vectors)
+        shards = writer.work(pieces, self._options.progress, "Capturing", "tokens")
+        if writer.team.leads:
             writer.manifest = self._with_plan_taken(writer.manifest)
-            writer.finish(number + 1)
-        team.wait()
+            writer.finish(shards)
+        writer.team.wait()
 
     def _with_plan_taken(self, manifest: Manifest) -> Manifest:
-        if not (isinstance(self._engine, Engine) and self._engine.disproof and self._engine.plan):
+        """Gradients may have changed theirs on the way."""
+        if not isinstance(self._engine, Gradients) or self._engine.plan != AUTOGRAD:
             return manifest
-        return {**manifest, "plan": manifest["plan"] | {"name": self._engine.plan, "reason": self._engine.disproof}}
+        return {**manifest, "plan": manifest["plan"] | {"name": AUTOGRAD, "reason": self._engine.reason}}
 
     def _windows(self) -> Iterator[list[list[Row]]]:
         return windows(self._rows, self._options.shard_rows, vector_bytes(self._manifest), self._tokens.pooled)

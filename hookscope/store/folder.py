@@ -4,23 +4,37 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from filelock import FileLock, Timeout
 
-from hookscope.core.errors import HookscopeError, listing
-from hookscope.store.files import PARTIAL, DamagedFile, names_in, write_json
+from hookscope.core.errors import Disproved, HookscopeError, listing
+from hookscope.core.hashing import UNHASHABLE
+from hookscope.core.progress import Advance, bar
+from hookscope.store.files import PARTIAL, DamagedFile, names_in, read_json, write_json
 from hookscope.store.team import Team
 
 START_ANEW = "Choose another folder, or start anew with --overwrite (overwrite=True)."
 LOCK = re.compile(r"\.lock-\d+")
+# Each says how the block-wise plan has failed: the first until its results are dropped, the second from then on.
+IN_DOUBT, DISPROVED = "in-doubt.json", "disproved.json"
 
 Setup = Mapping[str, Any]  # as JSON holds it
 Changes = dict[str, str]  # each setting that differs, with its old and new value if those say anything
+
+
+@dataclass
+class Piece:
+    """Work that is stored at once."""
+
+    size: int  # in the unit of the progress bar
+    is_done: Callable[[], bool]
+    compute: Callable[[Advance], None]  # and store
 
 
 class RunFolder(ABC):
@@ -28,7 +42,7 @@ class RunFolder(ABC):
 
     with SomeKind(path, resume=True) as run:
         run.start(setup)    # refuses another run, takes the lock, writes the setup
-        for number in run.todo(count, is_done): ...
+        run.work(pieces)    # computes what is missing, shared out among the processes
     """
 
     WHAT: ClassVar[str]  # for messages
@@ -40,7 +54,8 @@ class RunFolder(ABC):
     ) -> None:
         self.folder, self.team = Path(folder).expanduser(), team or Team()
         self._overwrite, self._resume = overwrite, resume
-        self._held = ExitStack()
+        self._held, self._locked = ExitStack(), False
+        self._disproof: str | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -121,12 +136,40 @@ class RunFolder(ABC):
                 )
         return setup
 
-    def todo(self, count: int, is_done: Callable[[int], bool]) -> list[int]:
-        """The unfinished pieces that fall to this process."""
-        return [number for number in range(count) if self.team.takes(number) and not is_done(number)]
+    def work(self, pieces: Callable[[], Iterable[Piece]], progress: bool, title: str, unit: str) -> int:
+        """Compute the unfinished pieces that fall to this process, and wait for the others. Counts all pieces.
+
+        `pieces` is called twice, so that they need not fit in memory. If any process meets `Disproved`, all raise it,
+        and the next `start` drops all that is stored.
+        """
+        team, sizes, todo = self.team, [], set()
+        for number, piece in enumerate(pieces()):
+            sizes.append(piece.size)
+            if team.takes(number) and not piece.is_done():
+                todo.add(number)
+        done, disproof = max(0, sum(sizes) - team.size * sum(sizes[number] for number in todo)), None
+        with bar(progress and team.leads, title, sum(sizes), unit, done) as advance:
+            try:
+                for number, piece in enumerate(pieces() if todo else ()):
+                    if number in todo:
+                        piece.compute(lambda amount: advance(amount * team.size))
+            except Disproved as failure:
+                write_json(self.folder / IN_DOUBT, disproof := str(failure))
+        if disproof := team.first(disproof):
+            self._disproof = disproof
+            raise Disproved(disproof)
+        return len(sizes)
+
+    @property
+    def disproof(self) -> str | None:
+        """How the block-wise plan has failed in this run, if it has. The run then keeps to the padded one."""
+        names = [] if self._overwrite else [name for name in (IN_DOUBT, DISPROVED) if name in names_in(self.folder)]
+        return self._disproof or next((read_json(self.folder / name, str) for name in names), None)
 
     def lock(self) -> None:
         """Each process holds its own lock. The first also makes sure that none of an earlier command lives on."""
+        if self._locked:
+            return
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             others = self._files(LOCK) if self.team.leads else []
@@ -138,6 +181,7 @@ class RunFolder(ABC):
                 lock.acquire()
                 if path == own:
                     self._held.callback(lock.release)
+                    self._locked = True
                 else:
                     lock.release()
         except Timeout as taken:
@@ -156,11 +200,16 @@ class RunFolder(ABC):
                 f"{self.folder} has lost its {self.SETUP}, and its other files do not show that this command made "
                 f"them. {START_ANEW}"
             )
-        for path in self._files(PARTIAL) + (self._files(self.OWN) if self._overwrite else []):
+        in_doubt = (self.folder / IN_DOUBT).exists()
+        for path in self._files(PARTIAL) + (self._files(self.OWN) if self._overwrite or in_doubt else []):
             path.unlink()
-        setup = self._to_store(stored, wanted)
+        setup = self._to_store(None if in_doubt else stored, wanted)
         if setup != stored:
             write_json(self.folder / self.SETUP, setup)
+        if in_doubt:
+            (self.folder / IN_DOUBT).replace(self.folder / DISPROVED)
+        if self._overwrite and not self._disproof:
+            (self.folder / DISPROVED).unlink(missing_ok=True)
         return setup
 
     def _occupied(self) -> HookscopeError:
@@ -168,6 +217,14 @@ class RunFolder(ABC):
 
     def _files(self, pattern: re.Pattern[str]) -> list[Path]:
         return [self.folder / name for name in names_in(self.folder) if pattern.fullmatch(name)]
+
+
+def require_trusted(folder: Path) -> None:
+    if IN_DOUBT in names_in(folder):
+        raise HookscopeError(
+            f"The block-wise plan proved wrong while {folder} was written, so its numbers are in doubt. Run its "
+            "command again, which computes them anew."
+        )
 
 
 def digest(value: Any) -> str:
@@ -180,6 +237,9 @@ def changes(stored: Setup, wanted: Setup, may_be_unknown: Collection[str] = ()) 
     for path, then, now in _settings(stored, json.loads(json.dumps(wanted, default=str)), ""):
         if then != now and not (then is None and path in may_be_unknown):
             name = re.sub(r"^options |[ _](sha256|xxh3)$", "", path)
+            if str(now).startswith(UNHASHABLE):
+                found[name] = "hold something that cannot be compared, such as an open file or a lock"
+                continue
             found[name] = "" if path.endswith(("sha256", "xxh3")) else f"was {then!r:.200}, now {now!r:.200}"
     return found
 

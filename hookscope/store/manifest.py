@@ -23,8 +23,6 @@ _MAX_BYTES = 256 << 20
 _version = cache(metadata.version)  # a lookup takes milliseconds
 # What a run to go on with must have in common with the command.
 _IDENTITY = ("model", "dtype", "autocast", "sites", "tokens", "input", "options")
-# Earlier releases did not record these, or not always.
-UNRECORDED = ("model weights_xxh3", "model settings_sha256", "model revision")
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -134,7 +132,7 @@ def identity_digest(manifest: Mapping[str, Any]) -> str:
 
 def differences(stored: Manifest, wanted: Mapping[str, Any]) -> Changes:
     """Each setting in `wanted` that the stored run has otherwise."""
-    found = changes(stored, _identity(wanted), UNRECORDED)
+    found = changes(stored, _identity(wanted))
     if not found and "signature" in stored and "signature" in wanted:
         then, now = stored["signature"]["values"], wanted["signature"]["values"]
         if len(then) != len(now) or math.dist(then, now) > stored["signature"]["tolerance"] * math.hypot(*then):

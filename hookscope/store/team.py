@@ -25,6 +25,12 @@ class Team:
         """Whether this piece of the work falls to this process."""
         return number % self.size == self.rank
 
+    def first(self, value: Any) -> Any:
+        """Wait for all processes, and give the first value of theirs that is not None."""
+        from accelerate.utils import gather_object
+
+        return next((one for one in gather_object([value]) if one is not None), None) if self.size > 1 else value
+
     def agreed(self, value: Any) -> Any:
         """The leading process's value, in all of them."""
         if self.size == 1:

@@ -92,10 +92,7 @@ class RunWriter(RunFolder):
             header, stored_rows = shard.header(verify=True), shard.rows_checksum()
         except HookscopeError:
             return False
-        listed = self.manifest.get("shards", [])[number : number + 1]
         of_this_run = header.run_sha256 == self._identity
-        if header.run_sha256 is None:  # from the first release
-            of_this_run = not listed or listed[0]["sha256"] == header.sha256
         in_its_place = (header.first_row, header.rows) == (first_row, len(rows))
         return of_this_run and in_its_place and stored_rows == hashlib.sha256(encode_rows(rows)).hexdigest()
 

@@ -1,18 +1,19 @@
 """Run a design on one model: states, then log-probabilities and answers, then edits. Each step can be resumed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from hookscope.api.generate import end_tokens, reply_to
-from hookscope.core.errors import HookscopeError, first_line
+from hookscope.core.errors import HookscopeError, first_line, redone_if_disproved
 from hookscope.core.options import Options
-from hookscope.core.progress import bar
+from hookscope.core.progress import Advance
 from hookscope.core.rows import Row
 from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import score_rows
@@ -21,7 +22,7 @@ from hookscope.model.head import require_head
 from hookscope.model.loading import Source
 from hookscope.store.extraction import run_extraction
 from hookscope.store.files import DamagedFile, read_json, write_json
-from hookscope.store.folder import Changes, changes
+from hookscope.store.folder import Changes, Piece, changes
 from hookscope.store.team import Team
 from hookscope.store.writer import RunWriter
 from hookscope.study import stored
@@ -87,6 +88,9 @@ class Measurement:
         self._rivals = {trial.key: self._encode_rivals(trial) for trial in self._asked if trial.task.gold}
 
     def run(self) -> None:
+        redone_if_disproved(self._run)
+
+    def _run(self) -> None:
         settings, options = self._settings, self._settings.options
         prompts = (replace(self._prompt(trial), record=trial.record()) for trial in self._design.trials)
         ours = {"design_sha256": self._design.digest(), "date": self._encoder.date_used}
@@ -127,30 +131,29 @@ class Measurement:
         """The pieces are the same in every attempt, so that a resumed study gives what an unbroken one does."""
         team, new_tokens = self._team, self._settings.max_new_tokens
 
-        def finished(trial: Trial) -> bool:
-            return trial.key in done and (done[trial.key].answer is not None or not new_tokens)
+        def finished(trials: list[Trial]) -> bool:
+            return all(one.key in done and (done[one.key].answer is not None or not new_tokens) for one in trials)
 
-        def count(replies: float) -> None:
-            advance(replies * team.size)
+        def answer(number: int, trials: list[Trial], advance: Advance) -> None:
+            entries = self._scored(engine, trials)
+            if new_tokens:
+                rows, tokenizer = [self._prompts[trial.key] for trial in trials], self._source.tokenizer
+                replies = reply_to(engine, tokenizer, rows, new_tokens, self._interventions, advance=advance)
+                for trial, entry, reply in zip(trials, entries, replies):
+                    entry.answer, entry.cut_off = reply.text.strip(), reply.cut_off
+                    entry.thought, entry.still_thinking = reply.thought, reply.still_thinking
+                    entry.outcome = trial.task.outcome(entry.answer, reply.cut_off)
+                    entry.correct = None if entry.outcome is None else entry.outcome == "right"
+            else:
+                advance(len(trials))
+            stored.write_piece(self._folder, "answers", number, stored.Answers(new_tokens, entries))
 
-        pieces = [self._asked[n : n + _ANSWERS_AT_ONCE] for n in range(0, len(self._asked), _ANSWERS_AT_ONCE)]
-        shown = self._settings.options.progress and team.leads
-        with bar(shown, "Answering", len(self._asked), "answers", sum(map(finished, self._asked))) as advance:
-            for number, trials in enumerate(pieces):
-                if team.takes(number) and not all(map(finished, trials)):
-                    entries = self._scored(engine, trials)
-                    if new_tokens:
-                        rows, tokenizer = [self._prompts[trial.key] for trial in trials], self._source.tokenizer
-                        replies = reply_to(engine, tokenizer, rows, new_tokens, self._interventions, advance=count)
-                        for trial, entry, reply in zip(trials, entries, replies):
-                            entry.answer, entry.cut_off = reply.text.strip(), reply.cut_off
-                            entry.thought, entry.still_thinking = reply.thought, reply.still_thinking
-                            entry.outcome = trial.task.outcome(entry.answer, reply.cut_off)
-                            entry.correct = None if entry.outcome is None else entry.outcome == "right"
-                    else:
-                        count(len(trials))
-                    stored.write_piece(self._folder, "answers", number, stored.Answers(new_tokens, entries))
-        team.wait()
+        def pieces() -> Iterator[Piece]:
+            for number, start in enumerate(range(0, len(self._asked), _ANSWERS_AT_ONCE)):
+                trials = self._asked[start : start + _ANSWERS_AT_ONCE]
+                yield Piece(len(trials), partial(finished, trials), partial(answer, number, trials))
+
+        self._writer.work(pieces, self._settings.options.progress, "Answering", "answers")
         if team.leads:
             done = {(row.task, row.condition): row for row in stored.read_answers(self._folder, mend=True).rows}
             whole = stored.Answers(new_tokens, [done[trial.key] for trial in self._asked])
@@ -184,20 +187,21 @@ class Measurement:
     def _edit(self, engine: Engine, layers: list[int]) -> None:
         team, tasks = self._team, sorted(self._design.tasks, key=lambda task: task.name)
         earlier = stored.read_causal(self._folder, mend=True)
-        todo = [n for n, task in enumerate(tasks) if earlier is None or task.name not in earlier.tasks]
-        if own := [n for n in todo if team.takes(n)]:
-            rows = {
-                name: [self._answered[task.name, name] for task in tasks] for name in ("bare", "context", "control")
-            }
+        done = earlier.tasks if earlier else {}
+
+        @cache
+        def test() -> CausalTest:
+            rows = {one: [self._answered[task.name, one] for task in tasks] for one in ("bare", "context", "control")}
             clusters = [task.cluster for task in tasks]
-            test = CausalTest(engine, rows, clusters, layers, self._design.seed, self._interventions)
-            shown = self._settings.options.progress and team.leads
-            with bar(shown, "Editing", len(tasks), "tasks", len(tasks) - len(todo)) as advance:
-                for n in own:
-                    effects = {tasks[n].name: test.effects(n, scored=tasks[n].gold is not None)}
-                    stored.write_piece(self._folder, "causal", n, stored.Causal(layers, list(EDITS), effects))
-                    advance(team.size)
-        team.wait()
+            return CausalTest(engine, rows, clusters, layers, self._design.seed, self._interventions)
+
+        def edit(n: int, advance: Advance) -> None:
+            effects = {tasks[n].name: test().effects(n, scored=tasks[n].gold is not None)}
+            stored.write_piece(self._folder, "causal", n, stored.Causal(layers, list(EDITS), effects))
+            advance(1)
+
+        pieces = [Piece(1, partial(done.__contains__, task.name), partial(edit, n)) for n, task in enumerate(tasks)]
+        self._writer.work(lambda: pieces, self._settings.options.progress, "Editing", "tasks")
         if team.leads and (whole := stored.read_causal(self._folder, mend=True)):
             whole.tasks = dict(sorted(whole.tasks.items()))
             stored.write_whole(self._folder, "causal", whole)

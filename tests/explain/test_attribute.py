@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from support import HOSTILE, blinded, byte_tokenizer, chat_ids, greedy_by_hand, logprobs_of, tiny
+from support import HOSTILE, blinded, byte_tokenizer, chat_ids, greedy_by_hand, logprobs_of, tiny, tokens_through
 
 import hookscope
-from hookscope import HookscopeError, HookscopeWarning
+from hookscope import HookscopeError
 from hookscope.text.sources import Context
 
 SENTENCES = ["The owl is 20.", "Dr. Fox is older.", "An eel swims!", "Yaks are slow.", "Bees hum."]
@@ -81,8 +81,10 @@ def test_auto_always_measures_the_best(attribute, tokenizer, family, seed):
 def test_where_knock_out_is_impossible(attribute):
     with pytest.raises(HookscopeError, match="cannot honour"):
         attribute(model=tiny("mamba"), method="knock-out")
-    with pytest.warns(HookscopeWarning, match="by_layer needs knock-out"):
-        assert np.isnan(attribute(model=tiny("mamba"), by_layer=True).by_layer).all()
+    model = tiny("mamba")
+    with tokens_through(model.backbone.layers[0].norm) as seen, pytest.raises(HookscopeError, match="by_layer"):
+        attribute(model=model, by_layer=True)
+    assert not seen
     assert attribute(plan="padded").method == "coarse to fine"
 
 

@@ -132,9 +132,6 @@ def test_a_new_kind_of_intervention_needs_only_its_own_class(model):
         def changed(self, states, slots):
             return states.clamp(-self.limit, self.limit)
 
-        def fingerprint(self):
-            return repr(("clamp", self.key, self.tokens.name, self.spans, self.limit)).encode()
-
     stack = find_stack(model)
     clamping = intervening(stack, [Clamp(limit=0.3, **one) for one in edit_targets(stack, 2, "span", SPANS, "resid")])
     by_hand = partial(changed, model.model.layers[1], change=lambda state: state.clamp(-0.3, 0.3))

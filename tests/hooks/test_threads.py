@@ -1,19 +1,22 @@
 """One model that threads share."""
 
 import asyncio
-import contextvars
 import itertools
+import queue
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from support import EXACT, HIDDEN, alone, changed, footprint, logprobs_of, random_ids, tiny, worst
+from support import EXACT, HIDDEN, alone, changed, footprint, greedy_by_hand, logprobs_of, random_ids, tiny, worst
 
 import hookscope
-from hookscope import HookscopeError, HookscopeWarning
+from hookscope import HookscopeError
 
 IDS, OTHER, ANSWER = random_ids(9), random_ids(5), [20, 30]
 VECTOR = torch.linspace(-2, 2, HIDDEN)
@@ -39,6 +42,27 @@ def by_forward(model):
 def in_thread(call):
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(call).result()
+
+
+@contextmanager
+def stranger():
+    """Gives a function that runs a call in a thread that is already there, and waits for it."""
+    calls = queue.Queue()
+
+    def serve():
+        for future, call in iter(calls.get, None):
+            try:
+                future.set_result(call())
+            except HookscopeError as error:
+                future.set_exception(error)
+
+    def run(call, *args):
+        calls.put((future := Future(), partial(call, *args)))
+        return future.result(30)
+
+    threading.Thread(target=serve, daemon=True).start()
+    yield run
+    calls.put(None)
 
 
 def test_each_thread_gets_its_own_result(model):
@@ -79,16 +103,124 @@ def test_a_call_waits_for_a_plain_pass_that_began_before_it(model):
         assert scored(model) == pytest.approx(expected, abs=EXACT) == plain.result()
 
 
-def test_an_edit_reaches_another_thread_only_with_its_context(model):
-    plain, steered = by_forward(model), steered_by_hand(model)
+def test_a_pools_job_is_steered_and_its_worker_is_clean_for_the_next(model):
+    plain, steered, before = by_forward(model), steered_by_hand(model), footprint(model)
+    with ThreadPoolExecutor(1) as pool:
+        for call in scored, by_forward:  # the worker starts inside the first block, and is there for the second
+            with steering(model):
+                assert pool.submit(call, model).result() == pytest.approx(steered, abs=EXACT)
+                assert list(pool.map(call, [model] * 2)) == pytest.approx([steered] * 2, abs=EXACT)
+                assert pool.submit(in_thread, partial(call, model)).result() == pytest.approx(steered, abs=EXACT)
+            assert pool.submit(call, model).result() == pytest.approx(plain, abs=EXACT)
+    assert footprint(model) == before
+
+
+def test_a_job_that_waits_in_a_pool_keeps_its_own_edit(model):
+    go, before = threading.Event(), footprint(model)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(go.wait)
+        jobs = []
+        for scale in 1, 2:
+            with steering(model, scale):
+                jobs.append(pool.submit(scored, model))
+                pool.submit(scored, model).cancel()
+        jobs.append(pool.submit(scored, model))
+        go.set()
+    assert footprint(model) == before
+    assert [job.result() for job in jobs] == pytest.approx([steered_by_hand(model, n) for n in (1, 2, 0)], abs=EXACT)
+
+
+def test_a_thread_from_before_the_block_is_not_steered(model):
+    with stranger() as elsewhere, steering(model):
+        found = [elsewhere(call, model) for call in (scored, by_forward)]
+    assert found == pytest.approx([by_forward(model)] * 2, abs=EXACT)
+
+
+@pytest.mark.parametrize("begun", [False, True])
+def test_a_generate_that_outlives_its_block_is_steered_to_its_end(model, begun):
+    with changed(model.model.layers[0], 0, None, lambda state: state + VECTOR):
+        expected = greedy_by_hand(model, IDS, 6, ends=())
+    before, tokens, left = footprint(model), queue.Queue(), threading.Event()
+
+    def put(ids):
+        tokens.put(ids.flatten().tolist())
+        if ids.numel() == 1 or not begun:
+            left.wait()
+
+    streamer = SimpleNamespace(put=put, end=lambda: tokens.put(None))
+    asked = {"input_ids": torch.tensor([IDS]), "max_new_tokens": 6, "eos_token_id": None, "streamer": streamer}
     with steering(model):
-        context = contextvars.copy_context()
-        assert in_thread(lambda: scored(model)) == pytest.approx(plain, abs=EXACT)
-        assert in_thread(lambda: context.run(scored, model)) == pytest.approx(steered, abs=EXACT)
-        with pytest.warns(HookscopeWarning, match="copy_context"):
-            in_thread(lambda: model.generate(torch.tensor([IDS]), max_new_tokens=1, streamer=mock.Mock()))
-    with hookscope.capture(model):
-        assert context.run(by_forward, model) == pytest.approx(plain, abs=EXACT)
+        (thread := threading.Thread(target=model.generate, kwargs=asked)).start()
+        found = tokens.get() + tokens.get() if begun else []
+    left.set()
+    found += itertools.chain(*iter(tokens.get, None))
+    thread.join()
+    assert found == IDS + expected and expected != greedy_by_hand(model, IDS, 6, ends=())
+    assert footprint(model) == before
+
+
+def test_a_second_call_after_the_block_is_refused(model):
+    steered, left, found = steered_by_hand(model), threading.Event(), []
+
+    def twice():
+        left.wait()
+        found.append(scored(model))
+        scored(model)
+
+    with ThreadPoolExecutor(1) as pool:
+        with steering(model):
+            job = pool.submit(twice)
+        left.set()
+        with pytest.raises(HookscopeError, match="has already called the model"):
+            job.result()
+    assert found == pytest.approx([steered], abs=EXACT)
+
+
+def test_asyncio_hands_an_edit_on(model):
+    async def later():
+        await asyncio.sleep(0)
+        return scored(model)
+
+    async def main():
+        with steering(model):
+            threaded = await asyncio.to_thread(scored, model)
+            pooled = await asyncio.get_running_loop().run_in_executor(None, scored, model)
+            task = asyncio.create_task(later())
+        return threaded, pooled, await task, await asyncio.to_thread(scored, model)
+
+    assert asyncio.run(main()) == pytest.approx([steered_by_hand(model, n) for n in (1, 1, 1, 0)], abs=EXACT)
+
+
+def test_python_is_left_as_it_was(model):
+    def starters():
+        return threading.Thread.start, ThreadPoolExecutor.submit, asyncio.BaseEventLoop.create_task
+
+    before = starters()
+    with steering(model), hookscope.capture(model):
+        in_thread(lambda: by_forward(model))
+    assert starters() == before
+
+
+@pytest.mark.parametrize("plan", ["auto", "padded"])
+def test_on_token_may_wait_for_another_threads_call(model, plan):
+    found = []
+    with stranger() as elsewhere, steering(model):
+        reply = hookscope.generate(
+            model, [IDS], 3, plan=plan, on_token=lambda *_: found.append(elsewhere(scored, model))
+        )[0]
+    assert found == pytest.approx([by_forward(model)] * 3, abs=EXACT)
+    with changed(model.model.layers[0], 0, None, lambda state: state + VECTOR):
+        assert reply.ids == greedy_by_hand(model, IDS, 3)
+
+
+def test_a_wait_inside_a_pass_is_refused(model, monkeypatch):
+    monkeypatch.setattr("hookscope.hooks.model_lock.PATIENCE", 0.1)
+    with (
+        stranger() as elsewhere,
+        hookscope.edit(model, lambda states: states + float(elsewhere(scored, model)), layer=1),
+        pytest.raises(HookscopeError, match="might never start"),
+    ):
+        scored(model)
 
 
 def test_tasks_of_one_thread_keep_their_edits_apart(model):
@@ -104,16 +236,15 @@ def test_tasks_of_one_thread_keep_their_edits_apart(model):
 
 
 def test_a_capture_takes_its_workers_passes_and_not_a_strangers(model):
-    with ThreadPoolExecutor(1) as strangers:
-        strangers.submit(int).result()
+    with stranger() as elsewhere:
         with hookscope.capture(model) as cap:
             model(torch.tensor([IDS]))
-            strangers.submit(model, torch.tensor([ANSWER])).result()
+            elsewhere(model, torch.tensor([ANSWER]))
             in_thread(lambda: model(torch.tensor([OTHER])))
         assert worst(cap.activations.tensor(), alone(model, [IDS, OTHER])) < EXACT
 
         with hookscope.capture(model) as cap:  # as long as it runs nothing itself, any thread may be its worker
-            strangers.submit(model, torch.tensor([OTHER])).result()
+            elsewhere(model, torch.tensor([OTHER]))
             with pytest.raises(HookscopeError, match="another thread's"):
                 model(torch.tensor([IDS]))
         assert worst(cap.activations.tensor(), alone(model, [OTHER])) < EXACT

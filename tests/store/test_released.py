@@ -38,14 +38,11 @@ def test_an_attribution_opens(cli):
     assert scores(Path("attribution")) == pytest.approx(scores(STORED / "attribution"))
 
 
-def test_an_unfinished_attribution_resumes_with_its_own_flags_only(cli):
+def test_an_unfinished_attribution_is_not_resumed_and_loses_nothing(cli):
     Path("attribution/attribution-000001.json").unlink()
-    assert "max_length was None" in cli(*ATTRIBUTE, "--max-length", 500, fails=True)
-    for _ in range(2):
-        cli(*ATTRIBUTE, "--device", "cpu")
+    assert "version changed" in cli(*ATTRIBUTE, fails=True)
     for kept in "attribution/attribution-000000.json", "attribution/attribution-000002.json":
         assert Path(kept).read_bytes() == (STORED / kept).read_bytes()
-    assert scores(Path("attribution")) == pytest.approx(scores(STORED / "attribution"), abs=1e-3)
 
 
 def test_a_study_of_several_models_opens():

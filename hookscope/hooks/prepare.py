@@ -2,6 +2,8 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,9 +11,10 @@ from torch import Tensor, nn
 
 from hookscope.core.errors import HookscopeError, first_line
 from hookscope.core.layers import Key
-from hookscope.core.positions import Pick, Placement, RowInfo
-from hookscope.core.sites import BRANCHES, OF_UNITS, RESID
+from hookscope.core.positions import Pick, Placement, RowInfo, Tokens
+from hookscope.core.sites import BRANCHES, OF_UNITS, RESID, Site
 from hookscope.hooks import units
+from hookscope.hooks.edits import Edit
 from hookscope.hooks.harness import Harness
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.knockouts import KnockOut
@@ -23,12 +26,14 @@ from hookscope.model.spec import ModelSpec
 
 # For each model, the attention implementations that are known to obey a closed mask.
 _obeying: weakref.WeakKeyDictionary[nn.Module, set[str | None]] = weakref.WeakKeyDictionary()
+# For each model, the kinds of module whose value is known to reach the stream.
+_used: weakref.WeakKeyDictionary[nn.Module, set[tuple]] = weakref.WeakKeyDictionary()
 # For an attention or an MLP, the name of the projection whose input is the site.
 _projections: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()
 
 
 def prepare_reads(harness: Harness, stack: Stack, targets: Mapping[Key, str | None]) -> None:
-    with harness.turns.turn():
+    with harness.lock.held():
         harness.taps.prepare(targets)
         of_units = [key for key in targets if key[0] in OF_UNITS and not harness.taps.knows(key)]
         holders: dict[Key, Any] = {key: units.holder(stack, key) for key in of_units}
@@ -53,8 +58,42 @@ def prepare(harness: Harness, stack: Stack, interventions: Sequence[Intervention
     # A branch has to be known before it can be edited, and reading it finds it.
     if unknown := [key for key in targets if key[0] in BRANCHES and not harness.taps.knows(key)]:
         _last_states(harness, stack, _sample_ids(stack)[:1], unknown)
+    require_effect(harness, stack, targets)
     if any(one.closes_attention for one in interventions):
         _prepare_knock_out(harness, stack)
+
+
+def require_effect(harness: Harness, stack: Stack, targets: Mapping[Key, str | None]) -> None:
+    """Refuse a module whose value its block does not use, as a router's logits beside its choice of experts."""
+    for (site, layer), name in targets.items():
+        if name is None or stack.layer_of(name) is None:
+            continue
+        parent, _, child = name.rpartition(".")
+        kind = type(stack.model.get_submodule(parent)), child, Site(site).side
+        if kind in _used.setdefault(stack.model, set()):
+            continue
+        poison, key = _Poison(site=site, layer=layer, module=name, tokens=Tokens("all")), (RESID, layer)
+        unused = False
+        with suppress(HookscopeError):  # the model needs more than ids, or the real pass will say what is wrong
+            found = _last_states(harness, stack, _sample_ids(stack)[:1], [key], [poison])[key]
+            if poison.has_acted and found.isfinite().all():  # attention may swallow a NaN, but not without a trace
+                unused = found.allclose(_last_states(harness, stack, _sample_ids(stack)[:1], [key])[key], 1e-3)
+        if unused:
+            raise HookscopeError(
+                f"The block does not use the {kind[2]} of {name}, so an edit there changes nothing, and its gradient "
+                "is zero. A router may return its logits only for show. Choose another site, such as its input: "
+                f"'{Site(site).glob}:input'."
+            )
+        _used[stack.model].add(kind)
+
+
+@dataclass(eq=False, kw_only=True)
+class _Poison(Edit):
+    has_acted: bool = False
+
+    def changed(self, states: Tensor, slots: Tensor) -> Tensor:
+        self.has_acted = True
+        return states.fill_(np.nan)
 
 
 def _prepare_knock_out(harness: Harness, stack: Stack) -> None:
