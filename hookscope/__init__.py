@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from hookscope.explain.trace import trace
     from hookscope.explain.traced import Trace
     from hookscope.report.run_study import run_study
-    from hookscope.store.activations import Activations, load
+    from hookscope.store.activations import Activations, concat, load
     from hookscope.study.studies import Comparison, Study, load_study
 
 __version__ = "0.2.0"
@@ -43,6 +43,7 @@ __all__ = [
     "ablate",
     "attribute",
     "capture",
+    "concat",
     "drift",
     "edit",
     "extract",
@@ -79,7 +80,7 @@ _MODULES = {
     "api.gradients": ["gradients"],
     "api.edits": ["ablate", "edit", "knock_out", "patch", "steer"],
     "api.lens": ["Lens", "logit_lens"],
-    "store.activations": ["Activations", "load"],
+    "store.activations": ["Activations", "concat", "load"],
     "api.score": ["score"],
     "report.run_study": ["run_study"],
     "study.studies": ["Comparison", "Study", "load_study"],

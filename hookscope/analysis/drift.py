@@ -10,9 +10,10 @@ from hookscope.analysis import stats
 from hookscope.analysis.distances import METRICS, distances
 from hookscope.analysis.plots import plot_curves
 from hookscope.core.errors import HookscopeError, listing
+from hookscope.core.identity import architecture_difference, identity_of
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, resolve_layers
-from hookscope.store.activations import Activations, one_vector_a_row, read_vectors
+from hookscope.store.activations import Activations, holds_gradients, one_vector_a_row, read_vectors
 from hookscope.store.columns import column
 
 
@@ -49,13 +50,20 @@ def drift(
     """
     if metric not in METRICS:
         raise HookscopeError(f"metric is one of {listing(METRICS)}, not {metric!r}.")
+    for acts in (a, b):
+        one_vector_a_row(acts, "Drift")
+    if holds_gradients(a) != holds_gradients(b):
+        raise HookscopeError("One of the two holds gradients, and the other states. Drift compares like with like.")
+    if change := architecture_difference(identity_of(a.manifest), identity_of(b.manifest)):
+        raise HookscopeError(
+            f"Drift compares states of one model, or of two of its checkpoints, and {change}. To compare two "
+            "architectures, use a measure such as CKA (recipes/cka.py)."
+        )
     site = site or a.main_site
     wanted = resolve_layers(layers, a.manifest["model"]["depth"])
     layers = [layer for layer in a.layers_of(site) if layer in b.layers_of(site) and layer in wanted]
     if not layers or a.manifest["sites"][site]["width"] != b.manifest["sites"][site]["width"]:
         raise HookscopeError("The two have no chosen layer of one width in common. Drift compares states of one model.")
-    for acts in (a, b):
-        one_vector_a_row(acts, "Drift")
     partners, found = _partners(a, b, on), []
     for layer in layers:
         first, second = read_vectors(a, (site, layer)), read_vectors(b, (site, layer), partners)

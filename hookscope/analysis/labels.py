@@ -35,7 +35,13 @@ def as_targets(values: list[Any], name: str, numeric: bool | None) -> tuple[np.n
     quantities = pd.to_numeric(pd.Series(values if plain else [None], dtype=object), errors="coerce").to_numpy(float)
     are_numbers = bool(np.isfinite(quantities).all())
     if numeric is None:
-        numeric = are_numbers and (len(set(quantities)) > _MOST_CLASSES or bool((quantities % 1).any()))
+        distinct = np.unique(quantities)
+        numeric = are_numbers and (len(distinct) > _MOST_CLASSES or bool((distinct % 1).any()))
+        if numeric and distinct[0] in (0, 1) and (np.diff(distinct) == 1).all():
+            raise HookscopeError(
+                f"{name!r} has every whole number from {distinct[0]:.0f} to {distinct[-1]:.0f}, so it may hold classes "
+                "or a quantity. Say which, with numeric=False (--no-numeric) or numeric=True (--numeric)."
+            )
     if numeric and not are_numbers:
         raise HookscopeError(f"Cannot probe {name!r} as a number: some of its values are none.")
     if numeric:

@@ -3,9 +3,10 @@
 import json
 import math
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -23,17 +24,16 @@ from hookscope.analysis.drift import groups_of
 from hookscope.analysis.labels import Label, as_targets, class_numbers, labelled_rows
 from hookscope.analysis.plots import literal, plot_curves
 from hookscope.analysis.validation import CannotProbe, CrossValidation, linear_model
-from hookscope.core.errors import HookscopeError, HookscopeWarning, first_line, listing
+from hookscope.core.errors import HookscopeError, first_line, listing
+from hookscope.core.identity import Identity, difference, identity_of
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, format_layers, resolve_layers
+from hookscope.core.positions import Tokens
 from hookscope.core.progress import bar
-from hookscope.store.activations import Activations, held_layer, read_vectors
+from hookscope.store.activations import Activations, held_layer, holds_gradients, read_vectors, require_run
 from hookscope.store.files import write_bytes
 
 _SHUFFLES = 3
-_SAME_MODEL = ("type", "depth", "revision", "weights_xxh3", "adapter_sha256")
-# A generated token comes from the state of the last token so far.
-_SAME_TOKENS = {"generated": "last", "last:1": "last"}
 
 States = Activations | torch.Tensor | np.ndarray
 
@@ -46,6 +46,7 @@ class _About(msgspec.Struct):
     model: dict[str, Any]
     scores: dict[str, list[float | None]]
     tokens: str | None = None
+    reads_gradients: bool = False
 
 
 @dataclass(repr=False)
@@ -61,11 +62,12 @@ class Probe:
     layer: int
     scores: pd.DataFrame  # balanced accuracy or, for numbers, R², on rows that the model was not fitted on
     classes: list[Any] | None  # None for numbers
-    model: dict[str, Any]  # as the run's manifest has it
+    model: dict[str, Any]  # as the run's manifest has it, with samples of its weights
     weight: np.ndarray  # [outputs, width], on the states as they are; one output for two classes or numbers
     bias: np.ndarray
     means: np.ndarray  # [classes, width]; for numbers, one row: how the state moves as the number grows by 1
     tokens: str | None = None  # the token choice of the run that it was fitted on; None in files that do not say
+    reads_gradients: bool = False
 
     def __repr__(self) -> str:
         best = self.scores.set_index("layer").loc[self.layer]
@@ -130,7 +132,9 @@ class Probe:
     def save(self, path: str | Path) -> None:
         """Write a safetensors file that `hookscope.load_probe` opens."""
         scores = self.scores.to_dict("list")
-        about = _About(self.label, self.site, self.layer, self.classes, self.model, scores, self.tokens)
+        about = _About(
+            self.label, self.site, self.layer, self.classes, self.model, scores, self.tokens, self.reads_gradients
+        )
         tensors = {name: np.ascontiguousarray(getattr(self, name)) for name in ("weight", "bias", "means")}
         metadata = {"hookscope_probe": msgspec.json.encode(about).decode()}
         write_bytes(Path(path).expanduser(), safetensors.numpy.save(tensors, metadata))
@@ -141,8 +145,10 @@ class Probe:
 
     def _states(self, x: States, chosen: np.ndarray | None = None) -> np.ndarray:
         if isinstance(x, Activations):
-            check_use(self, dict(x.manifest["model"]), x.manifest["tokens"])
+            require_fit(self, identity_of(x.manifest), x.manifest["tokens"], holds_gradients(x))
             return read_vectors(x, (self.site, held_layer(x, self.layer, self.site)), chosen)
+        if isinstance(x, list) and any(isinstance(one, Activations) for one in x):
+            require_run(x, "A probe")
         if not isinstance(x, torch.Tensor | np.ndarray | list):
             raise HookscopeError(f"A probe reads Activations or a tensor of states, not {type(x).__name__}.")
         states = x.detach().cpu().double().numpy() if isinstance(x, torch.Tensor) else np.asarray(x)
@@ -181,13 +187,33 @@ def probe(
         probe = hookscope.probe(acts, "mood", group="subject")
 
     `label` is a column, or a value for each row; rows without one are left out. Rows with the same `group` stay in
-    one fold. A label is taken for a number, not a class, where it has fractions or more than ten different numbers;
-    `numeric` overrules that. The best layer's score is a little too high, for being the best of many. With `test`,
-    each layer's probe is also evaluated on that run, in the columns `test_...` of `scores`; the best is chosen without.
+    one fold. A label is a number, not a class, where it has fractions or more than ten different numbers; `numeric`
+    overrules that, and must say which if they count up from 0 or 1, as class ids do. Of layers that tie, the one
+    nearest the middle is kept. Its score is a little too high, for being the best of many. With `test`, each layer's
+    probe is also evaluated on that run, in the columns `test_...` of `scores`; the best is chosen without.
     """
+    found, tested = probe_and_test(
+        acts, label, group, numeric, layers, site, seed, [] if test is None else [test], progress
+    )
+    found.scores = pd.concat([found.scores, *tested], axis=1)
+    return found
+
+
+def probe_and_test(
+    acts: Activations,
+    label: Label,
+    group: str | None,
+    numeric: bool | None,
+    layers: Layers,
+    site: str | None,
+    seed: int,
+    tests: Sequence[Activations],
+    progress: bool,
+) -> tuple[Probe, list[pd.DataFrame]]:
+    """The best probe, and for each of `tests` a table with a row for each layer."""
     name, kept, values = labelled_rows(acts, label)
     labels, numeric = as_targets(values, name, numeric)
-    if test is not None and not isinstance(label, str):
+    if tests and not isinstance(label, str):
         raise HookscopeError("With test=, the label is the name of a column that both runs have.")
     try:
         validation = CrossValidation(labels, groups_of(acts, group, kept), _SHUFFLES, seed, numeric=numeric)
@@ -199,19 +225,34 @@ def probe(
     chosen = [layer for layer in acts.layers_of(site) if layer in wanted]
     if not chosen:
         raise HookscopeError(f"None of these layers was captured. This run has {format_layers(acts.layers_of(site))}.")
-    classes, model = None if numeric else validation.classes.tolist(), dict(acts.manifest["model"])
+    classes, model = None if numeric else validation.classes.tolist(), identity_of(acts.manifest)
+    tested: list[list[dict[str, float]]] = [[] for _ in tests]
 
     def fitted(layer: int) -> Probe:
         weights = _fit(read_vectors(acts, (site, layer), kept).astype(float), validation.targets[:, 0], numeric)
-        return Probe(name, site, layer, pd.DataFrame(rows), classes, model, *weights, acts.manifest["tokens"])
+        return Probe(
+            name,
+            site,
+            layer,
+            pd.DataFrame(rows),
+            classes,
+            model,
+            *weights,
+            acts.manifest["tokens"],
+            holds_gradients(acts),
+        )
 
     with bar(progress, "Probing", len(chosen), "layers") as advance:
         for layer in chosen:
-            tested = {} if test is None else _tested(fitted(layer), test)
-            scores = _scores(validation, read_vectors(acts, (site, layer), kept), seed)
-            rows.append({"layer": layer, **scores, **tested})
+            of_layer = fitted(layer) if tests else None
+            for test, results in zip(tests, tested):
+                results.append(_tested(cast(Probe, of_layer), test))
+            rows.append({"layer": layer, **_scores(validation, read_vectors(acts, (site, layer), kept), seed)})
             advance(1)
-    return fitted(chosen[int(pd.DataFrame(rows).score.idxmax())])
+    scores = pd.DataFrame(rows).score
+    tied = [layer for layer, score in zip(chosen, scores) if score >= scores.max() - 1e-9]
+    best = min(tied, key=lambda layer: abs(layer - model["depth"] / 2))  # the ends know mostly words
+    return fitted(best), list(map(pd.DataFrame, tested))
 
 
 @public
@@ -229,16 +270,24 @@ def load_probe(path: str | Path) -> Probe:
     return Probe(**msgspec.structs.asdict(about) | tensors | {"scores": scores})
 
 
-def check_use(probe: Probe, model: dict[str, Any], tokens: str, stacklevel: int = 4) -> None:
-    """Refuse another model's states, and warn of other tokens."""
-    if change := _other_model(probe.model, model):
+def require_fit(
+    probe: Probe,
+    model: Identity,
+    tokens: str,
+    gradients: bool = False,
+    compare: Callable[[Identity, Identity], str | None] = difference,
+) -> None:
+    """Refuse vectors of another kind than the probe was fitted on."""
+    if change := compare(probe.model, model):
         raise HookscopeError(f"This probe was fitted on another model: {change}. Fit one on this model's states.")
-    if probe.tokens is not None and _SAME_TOKENS.get(tokens, tokens) != probe.tokens:
-        warnings.warn(
-            f"The probe for {probe.label!r} was fitted on tokens={probe.tokens!r} and now reads tokens={tokens!r}. "
-            "Such states differ, so its scores may not hold. Test it on these, or fit it on the same kind.",
-            HookscopeWarning,
-            stacklevel=stacklevel,
+    if gradients != probe.reads_gradients:
+        fitted, given = ("states", "gradients") if gradients else ("gradients", "states")
+        raise HookscopeError(f"This probe was fitted on {fitted}, and these are {given}. Fit one on {given}.")
+    if probe.tokens is not None and Tokens(probe.tokens).pooled != Tokens(tokens).pooled:
+        raise HookscopeError(
+            f"The probe for {probe.label!r} was fitted on tokens={probe.tokens!r} and would read tokens={tokens!r}. A "
+            "mean varies far less than one token's state, so its probabilities would be wrong. Fit it on the same "
+            "kind. To read them all the same, give predict or probabilities the tensor, acts.layer(probe.layer)."
         )
 
 
@@ -266,16 +315,3 @@ def _fit(states: np.ndarray, targets: np.ndarray, numeric: bool) -> tuple[np.nda
     else:
         means = np.stack([states[targets == code].mean(0) for code in np.unique(targets)])
     return weight, np.atleast_1d(model.intercept_) - weight @ mean, means
-
-
-def _other_model(then: dict[str, Any], now: dict[str, Any]) -> str | None:
-    """What tells two manifests' models apart. A loaded model and a named one are hashed in different ways."""
-    both_loaded_or_not = ("settings_sha256" in then) == ("settings_sha256" in now)
-    hashed = ("weights_sha256", "settings_sha256", *_SAME_MODEL) if both_loaded_or_not else _SAME_MODEL[:3]
-    comparable = [key for key in hashed if then.get(key) is not None and now.get(key) is not None]
-    if changed := [key for key in comparable if then[key] != now[key]]:
-        return f"{then['name']} and {now['name']} differ in their {changed[0].split('_')[0]}"
-    if then.get("adapter_sha256") != now.get("adapter_sha256"):
-        return "only one of them has an adapter"
-    vouched = {"weights_sha256", "revision"}.intersection(comparable) or Path(then["name"]) == Path(now["name"])
-    return None if vouched else f"{then['name']}, and this is {now['name']}"

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.options import check_count
-from hookscope.store.activations import Activations
+from hookscope.store.activations import Activations, require_run
 
 MIN_UMAP_ROWS = 10
 _COMPONENTS = 50  # that UMAP starts from
@@ -22,6 +22,7 @@ def project(
     acts: Activations, layer: int, method: str = "pca", dims: int = 2, *, site: str | None = None, seed: int = 0
 ) -> np.ndarray:
     """One layer's vectors in a few dimensions, [rows, dims]. `method` is "pca" or "umap", which takes ten rows."""
+    require_run(acts, "project")
     check_count("dims", dims)
     if method.lower() not in ("pca", "umap"):
         raise HookscopeError(f"method is 'pca' or 'umap', not {method!r}.")

@@ -26,9 +26,10 @@ from hookscope.hooks.passes import Generation, Pass
 from hookscope.hooks.prepare import prepare_reads
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers, Read
-from hookscope.model import identity
+from hookscope.model import fingerprints
 from hookscope.model.blocks import Blocks, Stack, find_stack
 from hookscope.model.calls import input_device
+from hookscope.model.spec import named_special_ids, refuse_learnt_tokens
 from hookscope.store.activations import Activations, first_non_finite
 from hookscope.store.collector import Collector
 from hookscope.store.growing import GrowingRows, Vectors
@@ -68,6 +69,8 @@ def capture(
     if rows is not None and (not isinstance(rows, int) or rows < 1):
         raise HookscopeError(f"rows= is the number of rows to make room for, at least 1, not {rows!r}.")
     stack = find_stack(model, blocks)
+    if spans is not None:
+        refuse_learnt_tokens(stack, in_cache_too=True)
     chosen = Sites(stack, sites, layers)
     if chosen.attention_layers:
         raise HookscopeError("The site 'attention' needs hookscope to run the attention. Use hookscope.extract.")
@@ -153,7 +156,7 @@ class Recorder:
     def _note_prompts(self, found: Pass, paths: list[np.ndarray]) -> None:
         with self._lock:
             self._lengths, self._growing = [len(path) for path in paths], GrowingRows()
-        self._autocast = identity.autocast_dtype(input_device(self._stack))
+        self._autocast = fingerprints.autocast_dtype(input_device(self._stack))
         ids = b"" if found.ids is None else found.ids.ravel()[np.concatenate(paths)].astype("<i8").tobytes()
         self._digest = hashlib.sha256(ids).digest()
         if "padding" not in self._warned and (effect := pitfalls.padding_effect(self._stack, found)):
@@ -188,7 +191,7 @@ class Recorder:
             return
         self.drop_unfinished()
         self._lengths, self._generation, self._driven = [len(row.ids) for row in rows], None, True
-        self._autocast, self._digest = identity.autocast_dtype(input_device(self._stack)), ids_digest(rows).encode()
+        self._autocast, self._digest = fingerprints.autocast_dtype(input_device(self._stack)), ids_digest(rows).encode()
         self._why_none = "generate has made no token yet."
         try:
             yield self._sites
@@ -266,7 +269,7 @@ class Recorder:
         if not hasattr(self._collector, "manifest"):
             dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors.values()))
             self._collector.manifest = new_manifest(
-                identity.describe(self._stack),
+                fingerprints.describe(self._stack),
                 dtype_name(dtype),
                 {key: tensors[key].shape[1] for key in self._keys},
                 self._tokens.name,
@@ -274,7 +277,8 @@ class Recorder:
                 self._sites.head_size,
                 plan={"name": "capture", "reason": "the caller ran the model"},
                 autocast=self._autocast,
-                weight_samples=identity.weight_samples(self._stack),
+                **fingerprints.identifying(self._stack),
+                special_ids=named_special_ids(self._stack.config),
             )
 
     def _warn(self, kind: str, message: str) -> None:

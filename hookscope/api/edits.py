@@ -12,6 +12,7 @@ from hookscope.core import edit_scope
 from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, resolve_layer, resolve_layers
+from hookscope.core.options import Options
 from hookscope.core.positions import EDITABLE, Span, Tokens, is_pair
 from hookscope.core.sites import ATTENTION, BRANCHES, FINAL, HEADS, OF_UNITS, RESID, Site, find_unit, unit_name
 from hookscope.hooks.edits import StateEdit, UnitAblation
@@ -23,7 +24,9 @@ from hookscope.hooks.prepare import prepare
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.units import head_size
 from hookscope.model.blocks import Blocks, Stack, find_stack
-from hookscope.store.activations import Activations
+from hookscope.model.loading import Source
+from hookscope.model.spec import refuse_learnt_tokens
+from hookscope.store.activations import Activations, require_states
 
 Spans = Iterable[Span] | Span | None
 
@@ -129,6 +132,8 @@ def ablate(
         raise HookscopeError(f"ablate acts on the site 'heads' or 'neurons', not {site!r}. For others, use patch.")
     if not isinstance(to, Activations) and not (isinstance(to, str) and to == "zero"):
         raise HookscopeError(f"to= is 'zero', or for a mean what extract(..., sites={site!r}) gave, not {to!r:.60}.")
+    if isinstance(to, Activations):
+        require_states(to, Source(model, None, Options(blocks=blocks)).identity, "to=")
     for unit in units if isinstance(units, Iterable) and not isinstance(units, str) else [units]:
         layer, index = find_unit(unit, stack.depth)
         by_layer.setdefault(layer, []).append(index)
@@ -138,7 +143,7 @@ def ablate(
         values = torch.zeros(len(indices), _head_size(stack, target) or 1, device="cpu")
         if isinstance(to, Activations):
             shape = to.unit(unit_name(layer, indices[-1]), site).shape  # which names what is missing
-            if to.manifest["model"]["depth"] != stack.depth or shape[1:].numel() != values.shape[1]:
+            if shape[1:].numel() != values.shape[1]:
                 raise HookscopeError(f"to= holds the {site} of another model, {to.manifest['model']['name']}.")
             values = to.layer(layer, site)[:, indices].mean(0).view_as(values)
         edits.append(UnitAblation(units=indices, values=values, **target))
@@ -165,6 +170,7 @@ def knock_out(
     stack = find_stack(model, blocks)
     if spans is None:
         raise HookscopeError("knock_out needs spans=: a (start, stop) or a piece of text for each row.")
+    refuse_learnt_tokens(stack, in_cache_too=True)
     chosen = [layer for layer in resolve_layers(layers, stack.depth) if layer > 0]
     if not chosen:
         raise HookscopeError(f"No block makes layer 0, so it has no attention. Choose from 1 to {stack.depth}.")
@@ -190,6 +196,8 @@ def edit_targets(stack: Stack, layer: int | None, tokens: str, spans: Spans, sit
     """The checked arguments of an `Edit` that say where it acts, for each module that the site has at this layer."""
     choice, site = Tokens.parse(tokens, EDITABLE), Site(site)
     choice.check_spans(spans is not None)
+    if spans is not None:
+        refuse_learnt_tokens(stack, in_cache_too=True)
     if site == ATTENTION:
         raise HookscopeError("The site 'attention' can only be read. hookscope.knock_out changes attention.")
     if layer is None and not site.glob and site != FINAL:

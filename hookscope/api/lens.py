@@ -1,6 +1,5 @@
 """`logit_lens`: what a model would say from each layer's states."""
 
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,15 +11,14 @@ import torch
 from matplotlib.figure import Figure
 
 from hookscope.analysis.plots import plot_curves
-from hookscope.core.errors import HookscopeError, HookscopeWarning, listing
+from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.keywords import public
 from hookscope.core.options import Opening, Options, check_count
 from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import distributions
-from hookscope.model import identity
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, Source
-from hookscope.store.activations import Activations, read_vectors
+from hookscope.store.activations import Activations, read_vectors, require_run, require_states
 
 
 @dataclass(repr=False)
@@ -90,6 +88,7 @@ def logit_lens(
     token id; the default is the row's top token at the deepest layer. `keep_logits` keeps rows × layers ×
     vocabulary numbers, so select a few rows first. `options` are those of `extract` for loading.
     """
+    require_run(acts, "The lens")
     check_count("top", top)
     settings = Options(**options)
     source = Source(model, tokenizer, settings)
@@ -100,16 +99,14 @@ def logit_lens(
             "Extract them again with sites='resid'."
         )
     layers, width = acts.layers_of("resid"), acts.manifest["sites"]["resid"]["width"]
-    if acts.manifest["model"]["depth"] != source.outline.depth:
-        raise _another_model(acts)
     followed, found = None if answers is None else _first_tokens(source, answers, len(acts)), {}
+    require_states(acts, source.identity, "The lens")
     last_vectors, logits = acts.offsets.numpy()[1:] - 1, list[torch.Tensor]()
     with Engine.on(source.stack, settings.plan, settings.chunk_tokens) as engine:
         engine.require_head_on_stream()
         proof = engine.proof(engine.last_layer)
         if width not in proof.widths.values():
-            raise _another_model(acts)
-        _require_same_weights(source, acts)
+            raise HookscopeError(f"These states are from another model, {acts.manifest['model']['name']}. Give that.")
         for layer in reversed(layers):
             states = torch.from_numpy(read_vectors(acts, ("resid", layer), last_vectors)).to(proof.dtype)
             found[layer] = _read_layer(engine, states, followed, top)
@@ -122,26 +119,6 @@ def logit_lens(
         tokenizer = source.tokenizer
     kept = torch.stack(logits, 1) if keep_logits else None
     return Lens(layers, top_ids, top_logprobs, np.asarray(followed), logprob, rank, tokenizer, kept)
-
-
-def _require_same_weights(source: Source, acts: Activations) -> None:
-    """Runs of version 0.2 and earlier have no samples of the weights, so what they say of their model must do."""
-    same = identity.same_weights(acts.manifest.get("weight_samples", {}), identity.weight_samples(source.stack))
-    if same is None:
-        then, now = dict(acts.manifest["model"]), source.about
-        agree = {name: then[name] == now[name] for name in then if then[name] and now.get(name)}
-        same = agree.get("type", True) and agree.get("revision", True)
-        if same and not agree.get("revision") and not agree.get("weights_sha256"):
-            message = f"These states are from {then['name']}, and hookscope cannot tell whether that is this model."
-            warnings.warn(message, HookscopeWarning, stacklevel=4)
-    if not same:
-        raise _another_model(acts)
-
-
-def _another_model(acts: Activations) -> HookscopeError:
-    return HookscopeError(
-        f"These states are from another model, {acts.manifest['model']['name']}, with other weights. Give that one."
-    )
 
 
 def _read_layer(engine: Engine, states: torch.Tensor, followed: np.ndarray | None, top: int) -> list[np.ndarray]:
@@ -166,8 +143,20 @@ def _first_tokens(source: Source, answers: Iterable[Any], rows: int) -> np.ndarr
         raise HookscopeError(f"There are {len(answers)} answers for {rows} rows. Give one for each.")
     firsts = []
     for row, answer in enumerate(answers):
-        ids = np.ravel(source.tokenizer.encode(answer, add_special_tokens=False) if isinstance(answer, str) else answer)
+        ids = np.ravel(_tokens_of(source.tokenizer, answer, row) if isinstance(answer, str) else answer)
         if not len(ids) or ids.dtype.kind not in "iu" or not 0 <= ids[0] < (source.spec.vocabulary or np.inf):
             raise HookscopeError(f"Row {row}: the answer {answer!r:.60} is empty, or neither text nor a token's id.")
         firsts.append(int(ids[0]))
     return np.array(firsts, np.int64)
+
+
+def _tokens_of(tokenizer: Any, answer: str, row: int) -> list[int]:
+    """As within a text: at its start, a SentencePiece tokenizer would add a space."""
+    before, both = (tokenizer.encode(text, add_special_tokens=False) for text in ("\n", f"\n{answer}"))
+    ids = both[len(before) :] if both[: len(before)] == before else tokenizer.encode(answer, add_special_tokens=False)
+    if answer.strip() and ids and not tokenizer.decode(ids[:1]).strip():
+        raise HookscopeError(
+            f"Row {row}: the first token of the answer {answer!r:.60} is only its space, which says nothing of it. "
+            "End the prompt with the space and leave it off the answer, or give a token's id."
+        )
+    return ids

@@ -11,12 +11,14 @@ from torch import Tensor
 from hookscope.api.capture import Recorder
 from hookscope.core import edit_scope
 from hookscope.core.errors import HookscopeError
+from hookscope.core.identity import architecture_difference
 from hookscope.core.layers import Key
 from hookscope.core.rows import Row
 from hookscope.core.sites import ATTENTION
 from hookscope.engine.watched import States, Watched
 from hookscope.hooks.model_lock import ModelLock
 from hookscope.hooks.sites import Sites
+from hookscope.model import fingerprints
 from hookscope.model.loading import Source
 
 if TYPE_CHECKING:
@@ -46,6 +48,12 @@ class Watchers:
                 "The block-wise plan proved wrong on this device after on_token had got tokens from it. Discard those, "
                 "and call generate again: it now takes the padded plan."
             )
+        if self.probes:
+            from hookscope.analysis.probes import require_fit
+
+            identity = self._source.identity
+            for probe in self.probes.values():
+                require_fit(probe, identity, "last")
         targets = dict(self._targets)
         self._recorders.clear()
         self._readings.clear()
@@ -82,17 +90,14 @@ class Watchers:
 
 
 def _checked(probes: Any, source: Source) -> dict[str, "Probe"]:
-    from hookscope.analysis.probes import Probe, check_use  # scikit-learn takes a second to import
+    from hookscope.analysis.probes import Probe, require_fit  # scikit-learn takes a second to import
 
     if not isinstance(probes, Mapping) or not all(isinstance(probe, Probe) for probe in probes.values()):
         raise HookscopeError(
             f"probes= is a dict of names and probes, such as {{'mood': load_probe(path)}}, not {probes!r:.60}."
         )
-    about = dict(source.about) if probes else {}
-    if "settings_sha256" in about:  # the caller's own hooks are no reason to refuse, any more than edits are
-        about["settings_sha256"] = None
     for probe in probes.values():
-        check_use(probe, about, "generated", stacklevel=6)
+        require_fit(probe, fingerprints.describe(source.outline), "last", compare=architecture_difference)
     return dict(probes)
 
 

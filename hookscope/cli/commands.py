@@ -108,24 +108,26 @@ def _write_report(args: Namespace) -> None:
 def probe(args: Namespace) -> None:
     from hookscope.report.probes import write_probes
 
-    measure = "R²" if args.numeric else "Balanced accuracy"
-    table = Table("Site", "Best layer", measure, "Shuffled labels", "Rows", title=Text(printable(args.label)))
-    probes = write_probes(args.run, args.label, args.group, args.seed, args.numeric, args.layers, args.test)
-    for found in probes.values():
-        best = found.scores.set_index("layer").loc[found.layer]
-        interval = "" if math.isnan(best.low) else f" ({best.low:.2f} to {best.high:.2f})"
-        cells = str(found.layer), f"{best.score:.3g}{interval}", f"{best.shuffled:.3g}", f"{best.n:.0f}"
-        table.add_row(Text(printable(found.site)), *cells)
-    Console().print(table)
+    tests = list(dict.fromkeys(args.test))
     files = [("Every layer", args.run / "probe.csv"), ("Plot", args.run / "probe.png")]
-    if args.test:
-        Console().print(*(_tested(found, args.test, measure) for found in probes.values()))
-        files.append(("Test", args.run / "probe-test.csv"))
-    show([*files, ("Probe", "\n".join(map(str, probes)))])
+    files += [("Test", args.run / "probe-test.csv")] if tests else []
+    for label in dict.fromkeys(args.label):
+        saved = write_probes(args.run, label, args.group, args.seed, args.numeric, args.layers, tests)
+        measure = "R²" if saved[0].probe.classes is None else "Balanced accuracy"
+        table = Table("Site", "Best layer", measure, "Shuffled labels", "Rows", title=Text(printable(label)))
+        for found in (one.probe for one in saved):
+            best = found.scores.set_index("layer").loc[found.layer]
+            interval = "" if math.isnan(best.low) else f" ({best.low:.2f} to {best.high:.2f})"
+            cells = str(found.layer), f"{best.score:.3g}{interval}", f"{best.shuffled:.3g}", f"{best.n:.0f}"
+            table.add_row(Text(printable(found.site)), *cells)
+        Console().print(table, *(_tested(one.probe, one.tests[test], test, measure) for test in tests for one in saved))
+        files += [("Probe", one.path) for one in saved]
+        files += [("Earlier probe", one.earlier) for one in saved if one.earlier]
+    show(files)
 
 
-def _tested(found: "hookscope.Probe", test: Path, measure: str) -> Table:
-    scores = found.scores.set_index("layer")
+def _tested(found: "hookscope.Probe", tested: Any, test: Path, measure: str) -> Table:
+    scores = tested.set_index("layer")
     shown = scores.filter(["score", "test_balanced_accuracy", "test_r2", "test_auroc"])
     title = f"{measure} of {found.site}, tested on {scores.test_n.max():.0f} rows of {test}"
     headers = ["This run", "Test run", "Test AUROC"][: shown.shape[1]]

@@ -49,14 +49,25 @@ def build_parser() -> argparse.ArgumentParser:
     _add_attribute(command("attribute", "say which parts of its prompt each sentence of a reply rests on"))
 
     add = command("report", "write RUN/report.html, without the model", run=True).add_argument
-    add("--color", metavar="COLUMN", help="colour the projections by a column of the rows")
+    add("--color", action=_Once, metavar="COLUMN", help="colour the projections by a column of the rows")
 
     add = command("probe", "fit a linear probe at each layer, and save the best", run=True).add_argument
-    add("--label", required=True, metavar="COLUMN", help="the column to predict")
-    add("--numeric", action="store_true", help="the label is a quantity, not a class")
-    add("--group", metavar="COLUMN", help="rows with the same value stay in the same fold")
-    add("--layers", help="such as 8-16; the best of these is saved (default: all that the run has)")
-    add("--test", metavar="RUN", type=_path, help="a second run with the same column, on which each layer is scored")
+    add("--label", required=True, action="append", metavar="COLUMN", help="the column to predict; repeat for more")
+    add(
+        "--numeric",
+        action=argparse.BooleanOptionalAction,
+        help="the label is a quantity, or a class (default: a quantity if it has fractions or over ten numbers)",
+    )
+    add("--group", action=_Once, metavar="COLUMN", help="rows with the same value stay in the same fold")
+    add("--layers", action=_Once, help="such as 8-16; the best of these is saved (default: all that the run has)")
+    add(
+        "--test",
+        metavar="RUN",
+        type=_path,
+        action="append",
+        default=[],
+        help="a run with the same column, to score each layer on; repeat for more",
+    )
     add("--seed", type=int, default=0)
 
     check = command("check", "try each call on your model and machine, against the model's plain forward")
@@ -102,7 +113,7 @@ def _add_study(study: argparse.ArgumentParser) -> None:
     add("--distractors", type=int, default=0, metavar="N", help="put the context first, in the middle and last among N")
     add("--causal", action="store_true", help="also test how much of the effect an edit at each layer restores")
     add("--no-report", dest="report", action="store_false", help="findings and tables only, without probe and page")
-    add("--sites", default="resid,final", help="as for capture (default: %(default)s)")
+    add("--sites", action=_Once, default="resid,final", help="as for capture (default: %(default)s)")
     add("--tokens", default="last", choices=("last", "mean"), help="default: %(default)s")
     _add_options(study, Studying.__annotations__)
 
@@ -159,9 +170,20 @@ def _add_options(parser: argparse.ArgumentParser, names: Collection[str] | None 
                 settings["action"] = argparse.BooleanOptionalAction
             elif settings.get("action") == "pairs":
                 settings |= {"action": _Pairs, "metavar": "KEY=VALUE"}
+            elif option.name in ("layers", "sites"):
+                settings["action"] = _Once
             elif settings.get("type") is int:
                 settings["metavar"] = "N"
             parser.add_argument(settings.pop("flag", f"--{option.name.replace('_', '-')}"), **settings)
+
+
+class _Once(argparse.Action):
+    """For a flag that a user might repeat to mean "both": the second would push out the first unseen."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option_string: Any = None) -> None:
+        if (earlier := getattr(namespace, self.dest)) not in (self.default, value):
+            raise argparse.ArgumentError(self, f"give it once; it got {earlier!r} and {value!r}")
+        setattr(namespace, self.dest, value)
 
 
 class _Pairs(argparse.Action):

@@ -31,11 +31,11 @@ from hookscope.hooks.interventions import Intervention, IsRandom
 from hookscope.hooks.prepare import prepare, prepare_reads, require_effect
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers, first_output
-from hookscope.model import compat, identity
+from hookscope.model import compat, fingerprints
 from hookscope.model.blocks import Stack
 from hookscope.model.calls import input_device, logits_in, run_model
 from hookscope.model.head import Head, no_head
-from hookscope.model.spec import ModelSpec
+from hookscope.model.spec import ModelSpec, refuse_learnt_tokens
 
 T = TypeVar("T")
 _TREE_TOKENS = 16384  # in one tree, beyond its longest row
@@ -72,6 +72,7 @@ class Engine:
         cls, stack: Stack, plan: str = "auto", chunk_tokens: int | None = None, frugal: bool = True
     ) -> Iterator["Engine"]:
         """`frugal` gives a few long rows small chunks, which save memory and cost some time."""
+        refuse_learnt_tokens(stack)
         with Harness.on(stack) as harness, ExitStack() as driving:
             driving.enter_context(harness.driving(stack))
             yield cls(harness, stack, plan, _default_sizes(stack, chunk_tokens, frugal), driving)
@@ -322,8 +323,8 @@ def _facts_about(stack: Stack) -> dict[Hashable, Any]:
         tuple(stack.names),
         frozenset((weight.dtype, weight.device) for weight in model.parameters()),
         compat.attention_implementation(stack.config),
-        identity.settings_digest(stack),
-        identity.autocast_dtype(device),
+        fingerprints.settings_digest(stack),
+        fingerprints.autocast_dtype(device),
         compat.rounds_float32_products(device),
     )
     return _proven.setdefault(model, {}).setdefault(state, {})

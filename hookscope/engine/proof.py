@@ -26,7 +26,7 @@ from hookscope.engine.stages import Sizes
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers
-from hookscope.model import compat, identity, quantisers
+from hookscope.model import compat, fingerprints, quantisers
 from hookscope.model.blocks import stream_in, with_stream_in
 from hookscope.model.calls import input_device
 
@@ -136,7 +136,7 @@ def _dtypes(model: HookedModel) -> set[torch.dtype]:
     """The floats that the blocks compute in."""
     device = input_device(model.stack)
     dtypes = {weight.dtype for weight in model.stack.blocks[0].parameters() if weight.is_floating_point()}
-    if autocast := identity.autocast_dtype(device):
+    if autocast := fingerprints.autocast_dtype(device):
         dtypes.add(getattr(torch, autocast))
     if compat.rounds_float32_products(device):
         dtypes.add(torch.float16)  # which has as many digits as TF32

@@ -103,11 +103,11 @@ class CheckedFunctionEdit(FunctionEdit):
         )
 
     def _treats_tokens_apart(self, states: Tensor, result: Tensor) -> bool:
-        """The last and the first token must come out the same without the others. Rounding depends on a call's size
-        and may tip a threshold, so they get a second try in a call that copies of the first fill up.
+        """The last and the second token must come out the same without the others. Rounding depends on a call's size
+        and may tip a threshold, so they get a second try in a call that copies of the second fill up.
         """
         last, rounding = len(states) - 1, max(1e-4, 2 * torch.finfo(states.dtype).eps)
-        for chosen in ([last, 0], [last, *[0] * last]) if last > 1 else ([last],):
+        for chosen in ([last, 1], [last, *[1] * last]) if last > 1 else ([last],):
             found, expected = (one[:2].float().nan_to_num() for one in (self._tried(states[chosen]), result[chosen]))
             if (found - expected).norm() <= rounding * expected.norm():
                 return True

@@ -18,9 +18,10 @@ from torch import nn
 from hookscope.core.errors import HookscopeError, first_line, listing
 from hookscope.core.hashing import value_hash
 from hookscope.core.options import Options
-from hookscope.model import compat, identity, quantisers, streaming
+from hookscope.model import compat, fingerprints, quantisers, streaming
 from hookscope.model.blocks import Stack, find_stack
-from hookscope.model.spec import ModelSpec
+from hookscope.model.spec import ModelSpec, named_special_ids
+from hookscope.model.tokenizers import special_ids
 
 Model = nn.Module | str | Path
 
@@ -87,8 +88,10 @@ class Source:
 
     @property
     def known_special_ids(self) -> list[int]:
-        """Those of the tokenizer, if one is at hand. None is loaded for this."""
-        return list(getattr(vars(self).get("tokenizer", self._tokenizer), "all_special_ids", []))
+        """Those that the config names, and those of the tokenizer if one is at hand. None is loaded for this."""
+        tokenizer = vars(self).get("tokenizer", self._tokenizer)
+        own = special_ids(tokenizer) if hasattr(tokenizer, "all_special_ids") else ()
+        return sorted({*named_special_ids(self.outline.config), *own})
 
     @cached_property
     def stack(self) -> Stack:
@@ -128,31 +131,38 @@ class Source:
         """The model as a manifest names it: by its commit on the hub, or by hashes that are quick to take."""
         if self._name is None:
             quantisers.settle(self.outline)
-        about = identity.describe(self.outline)
+        about = fingerprints.describe(self.outline)
         if self._gguf:
-            about |= {"name": str(self._gguf), "weights_sha256": identity.sampled_folder_digest(self._gguf)}
+            about |= {"name": str(self._gguf), "weights_sha256": fingerprints.sampled_folder_digest(self._gguf)}
         elif self._name is None:
-            about["weights_sha256"] = identity.sampled_weights_digest(self.outline.model)
-            about["settings_sha256"] = identity.settings_digest(self.outline)
+            about["weights_sha256"] = fingerprints.sampled_weights_digest(self.outline.model)
+            about["settings_sha256"] = fingerprints.settings_digest(self.outline)
         elif Path(self._name).is_dir():
-            about["weights_sha256"] = identity.sampled_folder_digest(Path(self._name))
+            about["weights_sha256"] = fingerprints.sampled_folder_digest(Path(self._name))
         else:
             config = transformers.utils.cached_file(self._name, "config.json", revision=self._options.revision)
             about["revision"] = Path(config).parent.name
         if self._adapter:
             about["adapter"] = str(self._adapter)
-            about["adapter_sha256"] = identity.sampled_folder_digest(self._adapter)
+            about["adapter_sha256"] = fingerprints.sampled_folder_digest(self._adapter)
         return about
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """To compare with a run's or a probe's. It loads the weights."""
+        dtype = str(next(self.stack.blocks[0].parameters()).dtype).removeprefix("torch.")
+        with_settings = {"settings_sha256": None} if self.came_loaded else {}  # a caller's hooks count as edits do
+        return self.about | with_settings | fingerprints.identifying(self.stack) | {"dtype": dtype}
 
     @cached_property
     def exact_about(self) -> dict[str, Any]:
         """With a hash of every weight that no commit vouches for. A run that can be resumed needs that."""
         if self._name is None:
             hooks = compat.foreign_hooks(self.outline.model)
-            hashes = {"weights_xxh3": identity.weights_digest(self.outline.model)}
+            hashes = {"weights_xxh3": fingerprints.weights_digest(self.outline.model)}
             return self.about | hashes | ({"hooks_xxh3": value_hash(hooks)} if hooks else {})
         folders = [folder for folder in (self._gguf or Path(self._name), self._adapter) if folder and folder.exists()]
-        return self.about | ({"weights_xxh3": identity.folder_digest(*folders)} if folders else {})
+        return self.about | ({"weights_xxh3": fingerprints.folder_digest(*folders)} if folders else {})
 
 
 def loading_dtype(options: Options, quantised: bool = False) -> str:

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 from torch import nn
 
+from hookscope.core.errors import HookscopeError
 from hookscope.model import compat
 from hookscope.model.blocks import Stack
 
@@ -28,7 +30,7 @@ class ModelSpec:
         kinds = getattr(config, "layer_types", None) or []
         return cls(
             vocabulary=_vocabulary(stack.model),
-            context_length=_context_length(config),
+            context_length=_context_length(config, stack),
             rope_threshold=_rope_threshold(config),
             rope_switches="long_factor" in _rope_settings(config),
             recurrent=any(map(compat.is_stateful, stack.ancestors)) or any(map(holds_recurrence, stack.blocks)),
@@ -44,6 +46,12 @@ class ModelSpec:
 
     def past_rope_threshold(self, length: int) -> bool:
         return self.rope_threshold is not None and length > self.rope_threshold
+
+
+def named_special_ids(config: Any) -> list[int]:
+    """Those that start and end a text. A config's padding is often an ordinary token."""
+    named = [getattr(config, name, None) for name in ("bos_token_id", "eos_token_id")]
+    return sorted({token for tokens in named if tokens is not None for token in np.ravel(tokens).tolist()})
 
 
 def holds_recurrence(module: nn.Module) -> bool:
@@ -74,13 +82,27 @@ def _rope_threshold(config: Any) -> int | None:
     return min(limits, default=None)
 
 
-def _context_length(config: Any) -> int | None:
+def _context_length(config: Any, stack: Stack) -> int | None:
     stated = [
         getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions")
     ]
     length = next((value for value in stated if isinstance(value, int) and value > 0), None)
+    for outer in stack.ancestors:  # as in RoBERTa, whose positions count from after the padding's
+        table = getattr(getattr(outer, "embeddings", None), "position_embeddings", None)
+        if isinstance(table, nn.Embedding) and table.padding_idx is not None:
+            return table.num_embeddings - table.padding_idx - 1
     rope = _rope_settings(config)
     original = rope.get("original_max_position_embeddings") or _rope_threshold(config)
     if length and original and rope.get("rope_type", rope.get("type")) in ("yarn", "dynamic"):
         return max(length, int(original * (rope.get("factor") or 1)))
     return length
+
+
+def refuse_learnt_tokens(stack: Stack, in_cache_too: bool = False) -> None:
+    """PEFT's prompt tuning embeds them before each prompt, and its prefix tuning puts them in the cache."""
+    config: Any = getattr(stack.model, "active_peft_config", None)
+    if getattr(config, "is_prompt_learning", False) and (in_cache_too or config.peft_type != "PREFIX_TUNING"):
+        raise HookscopeError(
+            "This PEFT model puts learnt tokens before each prompt (prompt tuning), so no token is where its number "
+            "says. Run it yourself under hookscope.capture, without spans, or use an adapter such as LoRA."
+        )

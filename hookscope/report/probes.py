@@ -1,47 +1,71 @@
 """`hookscope probe`: each site's probe of a run, saved and added to probe.csv and probe.png."""
 
+import itertools
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
 from hookscope.analysis.plots import literal, new_axes
-from hookscope.analysis.probes import Probe, probe
+from hookscope.analysis.probes import Probe, probe_and_test
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Layers, resolve_layers
 from hookscope.report.sheets import cell, write_table
 from hookscope.store.activations import Activations, check_whole, load
-from hookscope.store.files import DamagedFile, atomic, reading
+from hookscope.store.files import DamagedFile, atomic, reading, write_bytes
 from hookscope.study.result import with_answers
 
 _COLUMNS = ["label", "site", "layer", "score", "shuffled", "n", "group", "low", "high", "measure"]
 _TEST_COLUMNS = ["label", "site", "layer", "score", "test_score", "test_auroc", "test_n", "test", "group", "measure"]
 
 
+@dataclass
+class SavedProbe:
+    probe: Probe
+    path: Path
+    tests: dict[Path, pd.DataFrame]  # each test run's scores, beside the probe's own
+    earlier: Path | None = None  # where the probe that had this path now is
+
+
 def write_probes(
-    run: Path, label: str, group: str | None, seed: int, numeric: bool, layers: Layers, test: Path | None
-) -> dict[Path, Probe]:
-    """Each probe, by its file. Results for another label, grouping or test run stay in the tables."""
-    acts, other = _opened(run), _opened(test) if test else None
-    probes = {}
+    run: Path, label: str, group: str | None, seed: int, numeric: bool | None, layers: Layers, tests: Sequence[Path]
+) -> list[SavedProbe]:
+    """One for each site. Results for another label, grouping or test run stay in the tables."""
+    acts, others, saved = _opened(run), list(map(_opened, tests)), []
     wanted = set(resolve_layers(layers, acts.manifest["model"]["depth"]))
     for site in [site for site, held in acts.sites.items() if wanted.intersection(held)] or acts.sites:
-        found = probe(
-            acts, label, group, numeric=numeric, layers=layers, site=site, seed=seed, test=other, progress=True
-        )
-        probes[run / _file_name(found)] = found
-    for path, found in probes.items():
-        found.save(path)
-    ours = {"label": cell(label), "group": cell(group or ""), "measure": "r2" if numeric else "balanced accuracy"}
-    scores = pd.concat([one.scores.assign(site=one.site, **ours) for one in probes.values()])
+        found, tested = probe_and_test(acts, label, group, numeric, layers, site, seed, others, progress=True)
+        tables = {test: pd.concat([found.scores, table], axis=1) for test, table in zip(tests, tested)}
+        found.scores = next(iter(tables.values()), found.scores)
+        saved.append(SavedProbe(found, run / _file_name(found), tables))
+    for one in saved:
+        one.earlier = _save_beside_earlier(one.probe, one.path)
+    measure = "r2" if saved[0].probe.classes is None else "balanced accuracy"
+    ours = {"label": cell(label), "group": cell(group or ""), "measure": measure}
+    scores = pd.concat([one.probe.scores.assign(site=one.probe.site, **ours) for one in saved])
     table = _added(run / "probe.csv", scores[_COLUMNS], ours)
-    if test:
-        ours["test"] = cell(str(test))
-        tested = scores.rename(columns={"test_r2": "test_score", "test_balanced_accuracy": "test_score"})
-        tested = tested.assign(test=ours["test"], test_n=tested.test_n.astype(int)).reindex(columns=_TEST_COLUMNS)
-        _added(run / "probe-test.csv", tested, ours)
+    for test in tests:
+        about = ours | {"test": cell(str(test))}
+        scores = pd.concat([one.tests[test].assign(site=one.probe.site, **about) for one in saved])
+        scores = scores.rename(columns={"test_r2": "test_score", "test_balanced_accuracy": "test_score"})
+        _added(run / "probe-test.csv", scores.astype({"test_n": int}).reindex(columns=_TEST_COLUMNS), about)
     _plot(table, run / "probe.png")
-    return probes
+    return saved
+
+
+def _save_beside_earlier(found: Probe, path: Path) -> Path | None:
+    """A probe that has this name already moves to a numbered one, which is returned."""
+    earlier = path.read_bytes() if path.is_file() else None
+    names = (path.with_suffix(f".{n}{path.suffix}") for n in itertools.count(1))
+    kept = next(name for name in names if not name.exists())
+    if earlier is not None:
+        write_bytes(kept, earlier)
+    found.save(path)
+    if earlier == path.read_bytes():
+        kept.unlink()
+    return kept if kept.exists() else None
 
 
 def _opened(run: Path) -> Activations:

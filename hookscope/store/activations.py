@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hookscope.core.errors import HookscopeError, listing
+from hookscope.core.identity import Identity, difference, identity_of
 from hookscope.core.keywords import public
 from hookscope.core.layers import Key, format_layers, resolve_layer
 from hookscope.core.rows import Record
@@ -19,7 +20,7 @@ from hookscope.core.sites import ATTENTION, BRANCHES, OF_UNITS, find_unit
 from hookscope.store.batches import epoch
 from hookscope.store.columns import as_text, column_name
 from hookscope.store.files import RUN_AGAIN, DamagedFile
-from hookscope.store.folder import require_trusted
+from hookscope.store.folder import changes, require_trusted
 from hookscope.store.manifest import NAME, Manifest, read_manifest
 from hookscope.store.parts import Part, ShardPart, read_parts, select_rows, source_folders
 from hookscope.store.shards import Shard, TensorFile, vector_bytes, widths
@@ -48,7 +49,7 @@ class Activations:
 
     def __repr__(self) -> str:
         sites = "; ".join(f"{site} {format_layers(layers)}" for site, layers in self.sites.items())
-        sites = f"gradients at {sites}" if "gradient_of" in self.manifest.get("options", {}) else sites
+        sites = f"gradients at {sites}" if holds_gradients(self) else sites
         return f"<Activations: {len(self)} rows, {sites}, {precision(self.manifest)}, {self.manifest['model']['name']}>"
 
     @property
@@ -115,22 +116,20 @@ class Activations:
         site: str = "resid",
         size: int = 4096,
         shuffle: bool = True,
-        skip_first: int = 1,
+        skip_first: int | None = None,
         seed: int = 0,
     ) -> Iterator[Tensor]:
         """One epoch of float32 batches, [size, width], from a run of any size. The last may be smaller.
 
-        Where rows have several vectors, each row's first `skip_first` are left out: a text's first token has a state
-        far larger than all others. The same `seed` gives the same order, so give each epoch its own.
+        Of a run with `tokens="all"`, each row's first token is left out, and so are a plain text's special tokens:
+        their states are far larger than all others. `skip_first` leaves out just that many of each row instead, so 0
+        keeps all. The same `seed` gives the same order, so give each epoch its own.
         """
-        for name, value, least in ("size", size, 1), ("skip_first", skip_first, 0), ("seed", seed, 0):
+        for name, value, least in ("size", size, 1), ("skip_first", skip_first or 0, 0), ("seed", seed, 0):
             if not isinstance(value, int | np.integer) or value < least:
                 raise HookscopeError(f"{name} is a whole number from {least} on, not {value!r}.")
-        key, skipped = (site, held_layer(self, layer, site)), int(skip_first) if self.manifest["ragged"] else 0
-        if not any(np.diff(part.offsets()).max() > skipped for part in self._parts):
-            raise HookscopeError(f"No row has a vector left after skip_first={skip_first}. Skip fewer.")
-        rng = np.random.default_rng(seed) if shuffle else None
-        return epoch(self._parts, self.manifest, key, int(size), skipped, rng)
+        key, rng = (site, held_layer(self, layer, site)), np.random.default_rng(seed) if shuffle else None
+        return epoch(self._parts, self.manifest, key, int(size), skip_first, rng)
 
     def frame(self) -> "pd.DataFrame":
         """The rows, as a pandas DataFrame."""
@@ -233,6 +232,50 @@ def load(folder: str | Path, *, partial: bool = False) -> Activations:
     return Activations(manifest, parts)
 
 
+@public
+def concat(runs: Iterable[Activations]) -> Activations:
+    """The rows of several runs as one, still unread. They have one model, and the same sites, layers and tokens."""
+    runs = list(runs) if isinstance(runs, Iterable) else []
+    if not runs or not all(isinstance(run, Activations) for run in runs):
+        raise HookscopeError("concat takes a list of what extract or load gave, as in concat([first, second]).")
+    first = runs[0].manifest
+    for n, run in enumerate(runs):
+        change = difference(identity_of(first), identity_of(run.manifest))
+        change = change or "; ".join(
+            f"{name} {how}" for name, how in changes(_contents(runs[0]), _contents(run)).items()
+        )
+        if change:
+            raise HookscopeError(f"Run {n} does not fit run 0: {change}. Extract both in the same way.")
+    manifest: Any = {name: value for name, value in first.items() if name not in ("input", "shards")}
+    manifest["special_ids"] = sorted({token for run in runs for token in run.manifest.get("special_ids", ())})
+    return Activations(manifest | {"rows": sum(map(len, runs))}, [part for run in runs for part in run._parts])
+
+
+def _contents(acts: Activations) -> dict[str, Any]:
+    """What the vectors of a run are."""
+    shape = {name: acts.manifest.get(name) for name in ("sites", "tokens", "dtype")}
+    return shape | {"gradient_of": acts.manifest.get("options", {}).get("gradient_of")}
+
+
+def holds_gradients(acts: Activations) -> bool:
+    return "gradient_of" in acts.manifest.get("options", {})
+
+
+def require_run(acts: Any, what: str) -> None:
+    if not isinstance(acts, Activations):
+        several = isinstance(acts, list | tuple) and all(isinstance(one, Activations) for one in acts)
+        remedy = "Join them with hookscope.concat(runs)." if several else "Give what extract or load gave."
+        raise HookscopeError(f"{what} takes one run, not a {type(acts).__name__}. {remedy}")
+
+
+def require_states(acts: Activations, model: Identity, what: str) -> None:
+    """Refuse gradients, and the states of any other model."""
+    if holds_gradients(acts):
+        raise HookscopeError(f"{what} takes states, and this run holds gradients. Give what extract gave.")
+    if change := difference(identity_of(acts.manifest), model):
+        raise HookscopeError(f"These states are from another model: {change}. Extract them from this one.")
+
+
 def precision(manifest: Manifest) -> str:
     autocast = manifest.get("autocast")
     return f"{manifest['dtype']} under {autocast} autocast" if autocast else manifest["dtype"]
@@ -249,6 +292,7 @@ def held_layer(acts: Activations, layer: int, site: str) -> int:
 
 
 def one_vector_a_row(acts: Activations, what: str) -> None:
+    require_run(acts, what)
     if acts.manifest["ragged"]:
         raise HookscopeError(
             f"{what} needs one vector a row, and this run has several. Capture with tokens last or mean."

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
+from hookscope.core.rows import PREFIX
 from hookscope.store.manifest import Manifest
 from hookscope.store.parts import MemoryPart, Part, SelectedPart, ShardPart
 
@@ -19,13 +21,28 @@ Source = MemoryPart | ShardPart
 
 
 def epoch(
-    parts: Sequence[Part], manifest: Manifest, key: Key, size: int, skip_first: int, rng: np.random.Generator | None
+    parts: Sequence[Part],
+    manifest: Manifest,
+    key: Key,
+    size: int,
+    skip_first: int | None,
+    rng: np.random.Generator | None,
 ) -> Iterator[Tensor]:
-    """Every vector once but each row's first `skip_first`, as float32. Without `rng`, in their order."""
-    dtype, width = getattr(torch, manifest["dtype"]), manifest["sites"][key[0]]["width"]
-    vector_bytes = width * dtype.itemsize
-    longest = max(1, PIECE_BYTES // vector_bytes)
-    sources, pieces = _pieces(parts, skip_first, longest)
+    """Every vector once but those that `_kept` leaves out, as float32. Without `rng`, in their order."""
+    sources, pieces = _pieces(parts, manifest, skip_first, max(1, PIECE_BYTES // _vector_bytes(manifest, key)))
+    if not len(pieces):
+        raise HookscopeError("No row has a vector left once its first are left out. Skip fewer, as with skip_first=0.")
+    return _batches(sources, pieces, manifest, key, size, rng)
+
+
+def _vector_bytes(manifest: Manifest, key: Key) -> int:
+    return manifest["sites"][key[0]]["width"] * getattr(torch, manifest["dtype"]).itemsize
+
+
+def _batches(
+    sources: list[Source], pieces: np.ndarray, manifest: Manifest, key: Key, size: int, rng: np.random.Generator | None
+) -> Iterator[Tensor]:
+    dtype, vector_bytes = getattr(torch, manifest["dtype"]), _vector_bytes(manifest, key)
     for source in sources:
         source.check(key)
     if rng:
@@ -43,25 +60,42 @@ def epoch(
         yield batch if dtype == torch.float32 else torch.from_numpy(np.empty(batch.shape, np.float32)).copy_(batch)
 
 
-def _pieces(parts: Sequence[Part], skip_first: int, longest: int) -> tuple[list[Source], np.ndarray]:
+def _kept(source: Source, manifest: Manifest, skip_first: int | None) -> np.ndarray:
+    """A mask of its vectors. A chat's special tokens stay, since its template put them where the model expects them."""
+    offsets, by_default = source.offsets(), skip_first is None and manifest["tokens"] == "all"
+    skipped = 1 if by_default else (skip_first or 0) if manifest["ragged"] else 0
+    kept = np.arange(source.vectors) - np.repeat(offsets[:-1], np.diff(offsets)) >= skipped
+    if by_default and (ids := source.token_ids()) is not None:
+        special = kept & np.isin(ids, manifest.get("special_ids", []))
+        if special.any():
+            kept &= ~special | np.repeat([f"{PREFIX}chat" in row for row in source.rows()], np.diff(offsets))
+    return kept
+
+
+def _pieces(
+    parts: Sequence[Part], manifest: Manifest, skip_first: int | None, longest: int
+) -> tuple[list[Source], np.ndarray]:
     """What holds the vectors; and each piece's source, first vector there and length, [pieces, 3]."""
-    sources: dict[int, tuple[int, Source, np.ndarray]] = {}
-    pieces = []
+    sources: dict[int, tuple[int, Source, np.ndarray, np.ndarray]] = {}
+    pieces = [np.empty((0, 3), np.int32)]
     for part in parts:
         rows = np.arange(len(part))
         while isinstance(part, SelectedPart):
             rows, part = part.chosen[rows], part.whole
         if id(part) not in sources:
-            sources[id(part)] = len(sources), part, part.offsets()
-        number, _, offsets = sources[id(part)]
-        starts, stops = np.minimum(offsets[rows] + skip_first, offsets[rows + 1]), offsets[rows + 1]
-        apart = starts[1:] != stops[:-1]  # rows that follow each other are read as one
-        starts, stops = starts[np.append(True, apart)], stops[np.append(apart, True)]
+            sources[id(part)] = len(sources), part, part.offsets(), _kept(part, manifest, skip_first)
+        number, _, offsets, kept = sources[id(part)]
+        sizes = offsets[rows + 1] - offsets[rows]
+        vectors = np.repeat(offsets[rows] - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
+        if not len(vectors := vectors[kept[vectors]]):
+            continue
+        apart = np.diff(vectors) != 1  # vectors that follow each other are read as one
+        starts, stops = vectors[np.append(True, apart)], vectors[np.append(apart, True)] + 1
         counts = -((starts - stops) // longest)
         firsts = np.repeat(starts - (counts.cumsum() - counts) * longest, counts) + np.arange(counts.sum()) * longest
         lengths = np.minimum(longest, np.repeat(stops, counts) - firsts)
         pieces.append(np.column_stack([np.full(len(firsts), number), firsts, lengths]).astype(np.int32))
-    return [source for _, source, _ in sources.values()], np.concatenate(pieces)
+    return [source for _, source, *_ in sources.values()], np.concatenate(pieces)
 
 
 def _fillings(pieces: np.ndarray, capacity: int) -> list[np.ndarray]:

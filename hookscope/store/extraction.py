@@ -26,7 +26,7 @@ from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.model_lock import ModelLock
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers
-from hookscope.model import identity
+from hookscope.model import fingerprints
 from hookscope.model.calls import input_device
 from hookscope.model.loading import Source
 from hookscope.store.activations import Activations, first_non_finite, load
@@ -109,8 +109,9 @@ def run_extraction(
                     encoder.tokens.ragged,
                     sites.head_size,
                     **described,
-                    autocast=identity.autocast_dtype(input_device(source.stack)),
-                    weight_samples=identity.weight_samples(source.stack),
+                    autocast=fingerprints.autocast_dtype(input_device(source.stack)),
+                    **fingerprints.identifying(source.stack),
+                    special_ids=source.known_special_ids,
                     plan=_described_plan(runner if isinstance(runner, Gradients) else proof, rows, options),
                 )
                 extraction = _Extraction(runner, sites, interventions, manifest, rows, options)

@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -104,3 +104,10 @@ def reading(path: Path) -> Iterator[Path]:
         raise HookscopeError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, msgspec.MsgspecError) as error:
         raise DamagedFile(f"{path} is damaged ({first_line(error)}). {RUN_AGAIN}") from error
+
+
+def starts_with_mark(path: Path, mark: bytes) -> bool:
+    """Whether the file's first lines hold it."""
+    with suppress(OSError), path.open("rb") as file:
+        return mark in file.read(4096)
+    return False

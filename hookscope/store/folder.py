@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from hookscope.core.errors import Disproved, HookscopeError, listing
 from hookscope.core.hashing import UNHASHABLE
 from hookscope.core.progress import Advance, bar
-from hookscope.store.files import PARTIAL, DamagedFile, names_in, read_json, write_json
+from hookscope.store.files import PARTIAL, DamagedFile, names_in, read_json, starts_with_mark, write_json
 from hookscope.store.team import Team
 
 START_ANEW = "Choose another folder, or start anew with --overwrite (overwrite=True)."
@@ -201,7 +201,7 @@ class RunFolder(ABC):
                 f"them. {START_ANEW}"
             )
         in_doubt = (self.folder / IN_DOUBT).exists()
-        for path in self._files(PARTIAL) + (self._files(self.OWN) if self._overwrite or in_doubt else []):
+        for path in self._files(PARTIAL) + (self.own_files() if self._overwrite or in_doubt else []):
             path.unlink()
         setup = self._to_store(None if in_doubt else stored, wanted)
         if setup != stored:
@@ -211,6 +211,11 @@ class RunFolder(ABC):
         if self._overwrite and not self._disproof:
             (self.folder / DISPROVED).unlink(missing_ok=True)
         return setup
+
+    def own_files(self) -> list[Path]:
+        """A page counts only if it is hookscope's."""
+        page = self.folder / "report.html"
+        return [path for path in self._files(self.OWN) if path != page or starts_with_mark(page, b"<title>hookscope")]
 
     def _occupied(self) -> HookscopeError:
         return HookscopeError(f"{self.folder} already holds a run. {START_ANEW}")

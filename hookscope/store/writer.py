@@ -5,17 +5,21 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.rows import Record
-from hookscope.store.files import atomic, write_bytes, write_json
+from hookscope.store.files import atomic, starts_with_mark, write_bytes, write_json
 from hookscope.store.folder import Changes, RunFolder, Setup
 from hookscope.store.manifest import NAME, Manifest, differences, identity_digest, read_manifest
 from hookscope.store.shards import Shard, TensorFile, encode_rows, shards_in
 
 _MANIFEST_START = b'{\n "format_version": '
+_OF_PROBES = re.compile(r"probe(-test)?\.csv|probe\.png")
+_OF_STUDY = re.compile(r"(study|answers|causal)\.json|(drift|answers|causal|conditions)\.csv")
+_STUDY_PIECE = re.compile(r"(scores|answers|causal)-\d{6,}\.json")
 
 
 class RunWriter(RunFolder):
@@ -28,14 +32,17 @@ class RunWriter(RunFolder):
     """
 
     WHAT, SETUP = "a run", NAME
-    OWN = re.compile(
-        r"""shard-\d{6,}\.safetensors | rows-\d{6,}\.jsonl
-          | (study|answers|causal)\.json | (scores|answers|causal)-\d{6,}\.json
-          | (drift|answers|causal|conditions|probe|probe-test)\.csv | probe\.png | report\.html
-          | probe-.+-.+\.safetensors""",
-        re.VERBOSE,
-    )
+    OWN = re.compile(r"shard-\d{6,}\.safetensors|rows-\d{6,}\.jsonl|report\.html")
     manifest: Manifest  # known from `start` on
+
+    def own_files(self) -> list[Path]:
+        """With the tables of a study or of probes, where those are hookscope's. A saved probe is the user's."""
+        files = super().own_files()
+        if starts_with_mark(self.folder / "probe.csv", b"label,site,layer,score,shuffled,n"):
+            files += self._files(_OF_PROBES)
+        if self._files(_STUDY_PIECE) or starts_with_mark(self.folder / "study.json", b'{\n "tasks": ['):
+            files += self._files(_OF_STUDY) + self._files(_STUDY_PIECE)
+        return files
 
     def _read(self) -> Manifest:
         return read_manifest(self.folder)
@@ -67,7 +74,7 @@ class RunWriter(RunFolder):
 
     def _to_store(self, stored: Manifest | None, wanted: Manifest) -> Manifest:
         if stored is None and not self._shard_identities():  # nothing shows which run the other files are of
-            for path in self._files(self.OWN):
+            for path in self.own_files():
                 path.unlink()
         return stored or {**wanted, "complete": False}
 
@@ -76,7 +83,7 @@ class RunWriter(RunFolder):
         if self.team.leads:
             self.check(wanted)
             existing = next(folder for folder in (self.folder, *self.folder.absolute().parents) if folder.exists())
-            free = shutil.disk_usage(existing).free + sum(path.lstat().st_size for path in self._files(self.OWN))
+            free = shutil.disk_usage(existing).free + sum(path.lstat().st_size for path in self.own_files())
             if size > free:
                 raise HookscopeError(
                     f"This run needs {size / 2**30:,.2f} GiB, and the disk of {self.folder} has {free / 2**30:,.2f} "

@@ -94,7 +94,8 @@ class ModelFolders(RunFolder):
             self.refuse(_unlike(self.folder, design, settings, runs_again=True))
         if not self.exist:  # so that the folder stays one of ours, wherever the moving stops
             write_json(self.folder / MODELS, msgspec.to_builtins(ModelList(design.digest(), {})))
-        for path in [*self._files(RunWriter.OWN), self.folder / NAME]:
+        probes = [] if self._overwrite else sorted(self.folder.glob("probe-*.safetensors"))
+        for path in [*RunWriter(self.folder).own_files(), *probes, self.folder / NAME]:
             if self._overwrite:
                 path.unlink()
             else:

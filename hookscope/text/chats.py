@@ -15,11 +15,12 @@ from hookscope.core.errors import HookscopeError, first_line, listing
 from hookscope.core.options import Options
 from hookscope.core.positions import Range
 from hookscope.model import compat
+from hookscope.model.tokenizers import encodes_chats_itself
 from hookscope.text import thoughts
 from hookscope.text.conversations import Conversation
 from hookscope.text.message_formats import Message
 from hookscope.text.rewrites import OPTIONAL, SPELLINGS, Rewrite, rewritten, written_as_text
-from hookscope.text.tokenizing import TextTokenizer, encodes_chats_itself
+from hookscope.text.tokenizing import TextTokenizer
 
 Place = tuple[int, int, int]  # a message's number, and a start and stop among the characters of its text
 _OPEN, _CLOSE = "\U000f0001", "\U000f0002"  # private-use characters, to mark text on its way through a template

@@ -249,10 +249,7 @@ class Encoder:
 
     def _ordinary_ids(self, ids: np.ndarray) -> np.ndarray:
         """True but at the tokens that the config, or a tokenizer that came with the call, names as special."""
-        config = self._source.outline.config
-        named = [getattr(config, name, None) for name in ("bos_token_id", "eos_token_id")]
-        special = [token for tokens in named if tokens is not None for token in np.ravel(tokens).tolist()]
-        return ~np.isin(ids, special + self._source.known_special_ids)
+        return ~np.isin(ids, self._source.known_special_ids)
 
     def _checked_ids(self, ids: Sequence[int], place: str) -> np.ndarray:
         vocabulary = self._source.spec.vocabulary

@@ -13,10 +13,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import tokenizers
-from transformers import PreTrainedTokenizerBase
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.positions import Range
+from hookscope.model.tokenizers import encodes_chats_itself, special_ids
 from hookscope.text import thoughts
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -37,19 +37,6 @@ def checked_text(text: str, place: str) -> str:
 
 def _has_surrogate(text: str) -> bool:
     return not text.isascii() and _SURROGATE.search(text) is not None
-
-
-def encodes_chats_itself(tokenizer: Any) -> bool:
-    """Mistral's tokenizers have code in place of a template, and their special tokens cannot be written as text."""
-    usual = PreTrainedTokenizerBase.apply_chat_template
-    has_own_code = getattr(type(tokenizer), "apply_chat_template", usual) is not usual
-    return has_own_code and not getattr(tokenizer, "chat_template", None)
-
-
-def special_ids(tokenizer: Any) -> set[int]:
-    """`all_special_ids` has only those with a name, such as `eos_token`."""
-    added = {} if encodes_chats_itself(tokenizer) else getattr(tokenizer, "added_tokens_decoder", {})
-    return {*tokenizer.all_special_ids, *(id for id, token in added.items() if token.special)}
 
 
 class TextTokenizer:

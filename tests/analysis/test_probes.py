@@ -10,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 from support import random_ids, read_csv, tiny
 
 import hookscope
-from hookscope import HookscopeError, HookscopeWarning
+from hookscope import HookscopeError
 
 
 def run_of(count, seed, spelt=int, **options):
@@ -75,9 +75,8 @@ def test_a_probe_remembers_its_tokens(runs, tmp_path):
     hookscope.probe(run_of(20, 0, tokens="mean"), "two").save(tmp_path / "probe")
     probe = hookscope.load_probe(tmp_path / "probe")
     for use in probe.predict, probe.probabilities, probe.evaluate:
-        with pytest.warns(HookscopeWarning, match="fitted on tokens='mean' and now reads tokens='last'") as caught:
+        with pytest.raises(HookscopeError, match="fitted on tokens='mean' and would read tokens='last'"):
             use(runs[1])
-        assert caught[0].filename == __file__
 
 
 def test_the_command_saves_the_probe_and_tests_each_layer(cli, runs, tmp_path):

@@ -5,7 +5,7 @@ import torch
 from support import branching, tiny
 
 import hookscope
-from hookscope import HookscopeError, HookscopeWarning
+from hookscope import HookscopeError
 
 
 def captured(model):
@@ -32,7 +32,7 @@ def test_an_earlier_run_is_judged_by_what_it_says(model):
     acts = hookscope.extract(model, branching())
     del acts.manifest["weight_samples"]
     hookscope.logit_lens(model, acts)
-    with pytest.warns(HookscopeWarning, match="cannot tell whether"):
+    with pytest.raises(HookscopeError, match="differ in their weights"):
         hookscope.logit_lens(tiny(seed=1), acts)
     with pytest.raises(HookscopeError, match="another model"):
         hookscope.logit_lens(tiny("qwen2"), acts)

@@ -10,7 +10,7 @@ import torch
 from support import EXACT, blocks_of, branching, changed, gemma4, greedy_by_hand, outputs_of, states_of, tiny, worst
 
 import hookscope
-from hookscope import HookscopeError, HookscopeWarning
+from hookscope import HookscopeError
 from hookscope.engine import generation
 from hookscope.text.decoding import token_pieces, token_ranges
 
@@ -143,9 +143,8 @@ def test_probes_that_do_not_fit(model):
         hookscope.generate(tiny(seed=1), PROMPTS, probes={"p": probe})
     with pytest.raises(HookscopeError, match="probes= is a dict"):
         hookscope.generate(model, PROMPTS, probes=["p"])
-    with pytest.warns(HookscopeWarning, match="fitted on tokens='mean'") as caught:
+    with pytest.raises(HookscopeError, match="fitted on tokens='mean'"):
         hookscope.generate(model, PROMPTS, 1, probes={"p": replace(probe, tokens="mean")})
-    assert caught[0].filename == __file__
     with model.lm_head.register_forward_hook(lambda *_: None):
         assert hookscope.generate(model, PROMPTS, 1, probes={"p": probe})[0].readings["p"].shape == (1, 2)
 

@@ -19,16 +19,18 @@ PROMPTS = [random_ids(40, n) for n in range(6)]
 def late_fault(monkeypatch):
     """Real work comes out wrong from the start, and only the second job's check sees it."""
     jobs, real = itertools.count(), kernels.scaled_dot_product_attention
+    postponed = []  # while it is not empty
 
     def run(_self, _model, job, work):
         with monkeypatch.context() as faulty:
             faulty.setattr(kernels, "on_cpu", lambda _: False)
             faulty.setattr(kernels, "scaled_dot_product_attention", lambda *args, **more: -real(*args, **more))
             work(job)
-        if next(jobs):
+        if next(jobs) and not postponed:
             raise Disproved("a row of the real work differed")
 
     monkeypatch.setattr(SpotChecks, "run", run)
+    return postponed
 
 
 def disproved():
@@ -55,8 +57,7 @@ def test_a_run_that_is_killed_in_doubt_does_not_open_and_resumes_right(model, sa
         hookscope.extract(saved, PROMPTS, shard_rows=2, out=tmp_path)
     with pytest.raises(HookscopeError, match="in doubt"):
         hookscope.load(tmp_path)
-    with disproved():  # a new load of the model, which passes the proof
-        acts = hookscope.extract(saved, PROMPTS, shard_rows=2, out=tmp_path)
+    acts = hookscope.extract(saved, PROMPTS, shard_rows=2, out=tmp_path)  # loaded anew, so it would pass the proof
     assert worst(acts.tensor(), alone(model, PROMPTS)) < EXACT
 
 
@@ -68,14 +69,17 @@ def test_scores(model):
 
 
 def test_replies(model):
+    hookscope.score(model, PROMPTS[:1], [[20]])
     with disproved():
-        replies = hookscope.generate(model, PROMPTS, 3, batch_tokens=100)
+        replies = hookscope.generate(model, PROMPTS, 3)
     assert [reply.ids for reply in replies] == [greedy_by_hand(model, ids, 3) for ids in PROMPTS]
 
 
-def test_tokens_that_were_handed_out_cannot_be_taken_back(model):
+def test_tokens_that_were_handed_out_cannot_be_taken_back(model, monkeypatch, late_fault):
+    late_fault.append("until a token is out")
+    monkeypatch.setattr("hookscope.engine.generation._PREFILL_TOKENS", 100)
     with disproved(), pytest.raises(HookscopeError, match="after on_token had got tokens"):
-        hookscope.generate(model, PROMPTS, 3, batch_tokens=100, on_token=lambda *_: None)
+        hookscope.generate(model, PROMPTS, 3, on_token=lambda *_: late_fault.clear())
 
 
 def test_a_study(model, tokenizer, tmp_path):
@@ -90,7 +94,7 @@ def test_a_study(model, tokenizer, tmp_path):
 def test_an_attribution(model, tokenizer):
     asked = {"question": "How old?", "context": "The owl is 20. The fox is 21.", "answer": "20", "tokenizer": tokenizer}
     with disproved():
-        found = hookscope.attribute(model, **asked, method="exact")
+        found = hookscope.attribute(model, **asked, method="delete")
     assert found.scores == pytest.approx(
-        hookscope.attribute(model, **asked, method="exact", plan="padded").scores, abs=1e-3
+        hookscope.attribute(model, **asked, method="delete", plan="padded").scores, abs=1e-3
     )

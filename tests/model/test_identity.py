@@ -10,7 +10,7 @@ from support import EXACT, alone, branching, padded, random_ids, tiny, worst
 
 import hookscope
 from hookscope import HookscopeError, HookscopeWarning
-from hookscope.model import identity
+from hookscope.model import fingerprints
 
 peft = pytest.importorskip("peft")
 PROMPTS = branching()[:4]
@@ -104,7 +104,7 @@ def test_a_loaded_models_revision_is_stored(tmp_path, monkeypatch):
     for seed, (branch, commit) in enumerate({"main": "a" * 40, "step1000": "b" * 40}.items()):
         tiny(seed=seed).save_pretrained(home / "snapshots" / commit)
         (home / "refs" / branch).write_text(commit)
-    monkeypatch.setattr(identity.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(fingerprints.constants, "HF_HUB_CACHE", str(tmp_path))
     model = AutoModelForCausalLM.from_pretrained(
         "lab/tiny", revision="step1000", cache_dir=tmp_path, local_files_only=True
     )

@@ -67,7 +67,7 @@ def test_a_rows_only_vector_is_not_its_first_token(model):
 
 def test_a_run_of_the_first_release():
     acts = hookscope.load(Path(__file__).parents[1] / "data" / "format-1")
-    assert in_any_order(next(acts.batches(0))) == [[3, -3], [6, -6]]
+    assert in_any_order(next(acts.batches(0, skip_first=1))) == [[3, -3], [6, -6]]
 
 
 def test_damage_is_found_before_the_first_batch(run, tmp_path):

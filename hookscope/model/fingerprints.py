@@ -1,8 +1,8 @@
-"""What tells one model from another, so that a run never mixes two."""
+"""Take the hashes and samples by which `core/identity.py` tells models apart, and a resumed run knows its own."""
 
 import hashlib
 import json
-import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -15,6 +15,7 @@ from huggingface_hub import constants
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from hookscope.core.identity import ADAPTERS
 from hookscope.model import compat
 from hookscope.model.blocks import Stack
 from hookscope.model.quantisers import is_quantised
@@ -23,6 +24,8 @@ from hookscope.model.quantisers import is_quantised
 _INERT = ("transformers_version", "architectures", "use_cache", "dtype", "torch_dtype", "output_", "return_dict", "_")
 # What a PEFT layer does with its adapters' weights.
 _ADAPTER_STATE = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
+_ADAPTER_OR_LATER_EXPERT = re.compile(r"lora_|ia3_|experts\.[1-9]")
+_SIZES = ("hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
 
 
 def describe(stack: Stack) -> dict[str, Any]:
@@ -78,11 +81,57 @@ def weights_digest(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def weight_samples(stack: Stack) -> dict[str, list[float]]:
-    """A few numbers from the embeddings and the last block.
+def identifying(stack: Stack) -> dict[str, Any]:
+    """What a manifest holds of a loaded model, beside its name."""
+    return {"architecture": architecture(stack), "weight_samples": _two_matrices(stack) | _every_block(stack)}
 
-    Unlike a hash, they know a model again in another dtype, under a wrapper, or loaded in another way.
-    """
+
+def architecture(stack: Stack) -> dict[str, Any]:
+    sizes = {name: getattr(stack.config, name, None) for name in _SIZES}
+    return {name: size for name, size in sizes.items() if isinstance(size, int)}
+
+
+def _every_block(stack: Stack) -> dict[str, list[float | None]]:
+    """Two numbers of each weight in each block, and None where a block lacks it or would have to be read from disk."""
+    samples: dict[str, list[float | None]] = {}
+    adapters: list[float | None] = []
+    unknown: list[float | None] = [None for _ in range(2 * stack.depth)]
+    quantised = any(map(is_quantised, stack.blocks[-1].modules()))  # a quantiser may also scale the norms
+    for n, block in enumerate(stack.blocks):
+        with compat.weights_held(block if n in (0, stack.depth // 2, stack.depth - 1) else None):
+            weights = {
+                name.replace(".base_layer", ""): weight
+                for name, weight in block.named_parameters()
+                if type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta
+                if not (quantised or _ADAPTER_OR_LATER_EXPERT.search(name)) and weight.numel()
+            }
+            if weights:
+                pairs = torch.stack([_two_numbers(weight).float() for weight in weights.values()])
+                for name, pair in zip(weights, pairs.nan_to_num().tolist()):
+                    samples.setdefault(f"*.{name}", list(unknown))[2 * n : 2 * n + 2] = pair
+        adapters += _adapter_sums(block)
+    return samples | {ADAPTERS: adapters}
+
+
+def _two_numbers(weight: Tensor) -> Tensor:
+    flat = weight.detach().reshape(-1)
+    return torch.stack([flat[len(flat) // 3], flat[-1]]).cpu()
+
+
+def _adapter_sums(block: nn.Module) -> list[float]:
+    """The size of the weights of the PEFT adapters that act in this block, if any do."""
+    total = 0.0
+    layers: list[Any] = [module for module in block.modules() if "merged_adapters" in vars(module)]
+    for layer in layers:
+        acting = [] if layer.disable_adapters or layer.merged_adapters else layer.active_adapters
+        for name, weight in layer.named_parameters():
+            for adapter in set(acting) & set(name.split(".")) if not weight.is_meta else ():
+                total += float(weight.detach().float().norm()) * getattr(layer, "scaling", {}).get(adapter, 1)
+    return [float(f"{total:.4g}")] if total else []
+
+
+def _two_matrices(stack: Stack) -> dict[str, list[float]]:
+    """A few numbers of the embeddings and the last block, which is all that older runs hold."""
     candidates = {name.replace(".base_layer", ""): inner for name, inner in stack.blocks[-1].named_modules()}
     with suppress(AttributeError, NotImplementedError):
         candidates["embeddings"] = stack.model.get_input_embeddings()  # type: ignore[operator]
@@ -102,13 +151,6 @@ def weight_samples(stack: Stack) -> dict[str, list[float]]:
                 values = weight.detach()[len(weight) // 2, :16].float().nan_to_num().tolist()
                 samples[name] = [float(f"{value:.4g}") for value in values]
     return samples
-
-
-def same_weights(first: Mapping[str, list[float]], second: Mapping[str, list[float]]) -> bool | None:
-    """By two results of `weight_samples`, up to the rounding of bfloat16. None if they have no matrix in common."""
-    pairs = [(first[name], second[name]) for name in first.keys() & second.keys()]
-    alike = (len(one) == len(other) and math.dist(one, other) <= 0.005 * math.hypot(*one) for one, other in pairs)
-    return all(alike) if pairs else None
 
 
 def sampled_folder_digest(folder: Path) -> str:
