@@ -22,6 +22,8 @@ def late_fault(monkeypatch):
     postponed = []  # while it is not empty
 
     def run(_self, _model, job, work):
+        if max(len(row.ids) for row in job.rows) < 40:  # a trial of a decoder
+            return work(job)
         with monkeypatch.context() as faulty:
             faulty.setattr(kernels, "on_cpu", lambda _: False)
             faulty.setattr(kernels, "scaled_dot_product_attention", lambda *args, **more: -real(*args, **more))
