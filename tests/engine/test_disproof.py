@@ -95,6 +95,7 @@ def test_a_study(model, tokenizer, tmp_path):
 
 def test_an_attribution(model, tokenizer):
     asked = {"question": "How old?", "context": "The owl is 20. The fox is 21.", "answer": "20", "tokenizer": tokenizer}
+    hookscope.score(model, PROMPTS[:1], [[20]])
     with disproved():
         found = hookscope.attribute(model, **asked, method="delete")
     assert found.scores == pytest.approx(
