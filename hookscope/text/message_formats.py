@@ -92,6 +92,9 @@ def _from_item(item: Mapping[str, Any]) -> Iterator[Message]:
 
 def _from_message(given: Mapping[str, Any]) -> Iterator[Message]:
     """Anthropic and OpenTelemetry put tools' results among a message's parts. Each becomes a message, in its place."""
+    if len(given) == 2 and type(given.get("content")) is str and given.get("role") in ("system", "user", "assistant"):
+        yield {"role": given["role"], "content": given["content"]}  # as most are, which saves a tenth of the encoding
+        return
     fields = {name: plain(value) for name, value in _without(given, _SERVER_FIELDS).items()}
     role = fields.pop("role", None) or fields.pop("from", None)
     if not isinstance(role, str) or not role.strip():
