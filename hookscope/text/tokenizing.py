@@ -9,6 +9,7 @@ import json
 import re
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -50,6 +51,11 @@ class TextTokenizer:
         if isinstance(value, str):
             value = checked_text(value, place)
             return self._control_starts.sub(lambda found: self.hidden(found[0]), value) if self._controls else value
+        if type(value) is dict:
+            with suppress(TypeError):  # unless it holds only texts, as most messages do
+                whole = checked_text("\0".join([*value, *value.values()]), place)
+                if not (self._controls and self._control_starts.search(whole)):
+                    return value
         if isinstance(value, Mapping):
             return {self.escaped(key, place): self.escaped(inner, place) for key, inner in value.items()}
         return [self.escaped(inner, place) for inner in value] if isinstance(value, list | tuple) else value
