@@ -8,7 +8,7 @@ from functools import partial
 import timing
 
 from hookscope.core.options import Options
-from hookscope.model.loading import Source
+from hookscope.model.loading import ModelSource
 from hookscope.text.encoding import Encoder
 from hookscope.text.prompts import zip_prompts
 
@@ -26,7 +26,7 @@ def conversations(turns: int, words: int, forged_every: int) -> list[list[dict[s
 
 def main() -> None:
     args = timing.arguments(__doc__).parse_args()
-    source, results = Source(args.model, None, Options()), {}
+    source, results = ModelSource(args.model, None, Options()), {}
 
     def encode(chats: list, control_tokens: bool) -> None:
         Encoder(source, Options(control_tokens=control_tokens)).rows(zip_prompts(chats))

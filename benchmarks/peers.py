@@ -14,7 +14,7 @@ import numpy as np
 from rich.console import Console
 
 from hookscope.bench import sweep
-from hookscope.bench.cases import WAYS, Case, Measurement, measure
+from hookscope.bench.cases import WAYS, Case, Cost, measure
 
 PEERS = ("nnsight", "transformer_lens")
 
@@ -31,7 +31,7 @@ here = Path(__file__).resolve().parent
 os.environ["PYTHONPATH"] = os.pathsep.join([str(here), str(here.parent)])
 
 
-def one(case: Case) -> tuple[Measurement, np.ndarray | None]:
+def one(case: Case) -> tuple[Cost, np.ndarray | None]:
     if case.way in ("score", "attribute"):  # which give no vectors to compare
         return replace(measure(replace(case, way=f"memory_ways:{case.way}"))[0], way=case.way), None
     if case.way not in PEERS:

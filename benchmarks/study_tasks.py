@@ -7,8 +7,8 @@ import json
 import random
 import sys
 
-from hookscope.text.tasks import Task, read_tasks
-from hookscope.text.wording import contains
+from hookscope.grading.wording import contains
+from hookscope.tasks.tasks import Task, read_tasks
 
 PASSAGES = 45
 

@@ -26,12 +26,12 @@ def prose(thing: Any) -> str:
 
 
 def members(kind: type) -> list[str]:
-    lines = []
+    lines, own = [], [one for one in reversed(kind.__mro__) if one.__module__.startswith("hookscope")]
     if dataclasses.is_dataclass(kind):
-        comments = dict(re.findall(r"^    (\w+): .*?  # (.*)$", inspect.getsource(kind), re.MULTILINE))
+        comments = dict(re.findall(r"^    (\w+): .*?  # (.*)$", "".join(map(inspect.getsource, own)), re.MULTILINE))
         for field in dataclasses.fields(kind):
             lines.append(f"- `{field.name}`: {comments[field.name]}" if field.name in comments else f"- `{field.name}`")
-    for name, member in vars(kind).items():
+    for name, member in {name: member for one in own for name, member in vars(one).items()}.items():
         if not name.startswith("_") and (inspect.isfunction(member) or isinstance(member, property | cached_property)):
             title = signature(name, member) if inspect.isfunction(member) else name
             summary = " ".join((inspect.getdoc(member) or "").split("\n\n")[0].split())

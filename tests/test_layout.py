@@ -1,4 +1,6 @@
 import ast
+import graphlib
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -6,21 +8,10 @@ import pytest
 import hookscope
 
 PACKAGE = Path(hookscope.__file__).parent
-ORDER = [
-    "core",
-    "model",
-    "text",
-    "hooks",
-    "engine",
-    "store",
-    "analysis",
-    "api",
-    "explain",
-    "study",
-    "report",
-    "bench",
-    "cli",
-]
+ORDER = ["core", "model", "text", "grading", "tasks", "store", "hooks", "engine", "analysis", "api", "explain"]
+ORDER += ["study", "report", "pipelines", "check", "bench", "cli"]
+FILES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+FILES = {name.removesuffix(".__init__"): path for name, path in FILES.items()} | {"hookscope": PACKAGE / "__init__.pyi"}
 
 
 def imported_folders(source):
@@ -52,3 +43,25 @@ def test_a_folder_imports_only_from_those_before_it(folder):
 def test_there_are_no_loose_modules():
     assert {path.name for path in PACKAGE.glob("*.py")} == {"__init__.py", "__main__.py"}
     assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(ORDER)
+
+
+def imported_files(path):
+    """Under TYPE_CHECKING and within functions too."""
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            home = f"hookscope.{node.module}" if node.level else node.module
+            yield from (f"{home}.{alias.name}" if f"{home}.{alias.name}" in FILES else home for alias in node.names)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    imports = {name: FILES.keys() & imported_files(path) for name, path in FILES.items()}
+    assert "hookscope.explain.views" in imports["hookscope.explain.result"]
+    graphlib.TopologicalSorter(imports).prepare()  # which raises, with the circle
+
+
+def test_no_two_classes_share_a_name():
+    nodes = [node for path in FILES.values() for node in ast.walk(ast.parse(path.read_bytes()))]
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert names["Activations"] == 1 and [name for name, count in names.items() if count > 1] == []

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hookscope.api.spool import ids_digest
 from hookscope.core import edit_scope
 from hookscope.core.errors import HookscopeError, HookscopeWarning
 from hookscope.core.keywords import public
@@ -20,7 +21,7 @@ from hookscope.core.layers import Key, Layers
 from hookscope.core.positions import Pick, Range, Tokens, checked_span, slot_offsets
 from hookscope.core.rows import PREFIX, Record, Row
 from hookscope.core.sites import SiteNames
-from hookscope.hooks import pitfalls
+from hookscope.hooks import input_checks
 from hookscope.hooks.harness import Harness
 from hookscope.hooks.passes import Generation, Pass
 from hookscope.hooks.prepare import prepare_reads
@@ -32,11 +33,10 @@ from hookscope.model.calls import input_device
 from hookscope.model.spec import named_special_ids, refuse_learnt_tokens
 from hookscope.store.activations import Activations, first_non_finite
 from hookscope.store.collector import Collector
-from hookscope.store.growing import GrowingRows, Vectors
+from hookscope.store.generation_buffer import GenerationBuffer, Vectors
 from hookscope.store.manifest import new_manifest
 from hookscope.store.parts import MemoryPart
 from hookscope.store.shards import dtype_name
-from hookscope.store.spool import ids_digest
 from hookscope.store.writer import RunWriter
 
 
@@ -122,7 +122,7 @@ class Recorder:
         self._lengths: list[int] = []
         self._digest = b""
         self._ids: np.ndarray | None = None  # of the tokens that are being read
-        self._growing, self._generation = GrowingRows(), cast(Generation | None, None)
+        self._growing, self._generation = GenerationBuffer(), cast(Generation | None, None)
         self._lock = threading.Lock()  # a streamer's reader is often another thread
         self._driven = False  # by hookscope.generate
         self._warned: set[str] = set()
@@ -155,15 +155,15 @@ class Recorder:
 
     def _note_prompts(self, found: Pass, paths: list[np.ndarray]) -> None:
         with self._lock:
-            self._lengths, self._growing = [len(path) for path in paths], GrowingRows()
+            self._lengths, self._growing = [len(path) for path in paths], GenerationBuffer()
         self._autocast = fingerprints.autocast_dtype(input_device(self._stack))
         ids = b"" if found.ids is None else found.ids.ravel()[np.concatenate(paths)].astype("<i8").tobytes()
         self._digest = hashlib.sha256(ids).digest()
-        if "padding" not in self._warned and (effect := pitfalls.padding_effect(self._stack, found)):
+        if "padding" not in self._warned and (effect := input_checks.padding_effect(self._stack, found)):
             remedy = "Pad on the right, or use hookscope.extract."
             self._warn("padding", f"These states differ from those of each prompt alone: {effect}. {remedy}")
         training = self._stack.blocks[0].training and not found.gradients
-        if training and "dropout" not in self._warned and pitfalls.drops_out(self._stack):
+        if training and "dropout" not in self._warned and input_checks.drops_out(self._stack):
             self._warn("dropout", "The model is in training mode, so dropout makes these states random. Call eval().")
 
     def pass_ended(self) -> None:
@@ -178,7 +178,7 @@ class Recorder:
         if self._driven:
             return
         with self._lock:
-            growing, self._growing = self._growing, GrowingRows()
+            growing, self._growing = self._growing, GenerationBuffer()
             if growing.steps:
                 self._add(growing.joined(np.array(generation.new_tokens(output)))[1])
 
@@ -196,7 +196,7 @@ class Recorder:
         try:
             yield self._sites
             with self._lock:
-                growing, self._growing = self._growing, GrowingRows()
+                growing, self._growing = self._growing, GenerationBuffer()
                 self._add(growing.joined()[1])
         finally:
             self._driven = False
@@ -208,7 +208,7 @@ class Recorder:
 
     def drop_unfinished(self) -> None:
         with self._lock:
-            self._growing = GrowingRows()
+            self._growing = GenerationBuffer()
 
     def so_far(self) -> Activations:
         with self._lock:

@@ -24,7 +24,7 @@ from hookscope.hooks.prepare import prepare
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.units import head_size
 from hookscope.model.blocks import Blocks, Stack, find_stack
-from hookscope.model.loading import Source
+from hookscope.model.loading import ModelSource
 from hookscope.model.spec import refuse_learnt_tokens
 from hookscope.store.activations import Activations, require_states
 
@@ -133,7 +133,7 @@ def ablate(
     if not isinstance(to, Activations) and not (isinstance(to, str) and to == "zero"):
         raise HookscopeError(f"to= is 'zero', or for a mean what extract(..., sites={site!r}) gave, not {to!r:.60}.")
     if isinstance(to, Activations):
-        require_states(to, Source(model, None, Options(blocks=blocks)).identity, "to=")
+        require_states(to, ModelSource(model, None, Options(blocks=blocks)).identity, "to=")
     for unit in units if isinstance(units, Iterable) and not isinstance(units, str) else [units]:
         layer, index = find_unit(unit, stack.depth)
         by_layer.setdefault(layer, []).append(index)

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Unpack
 
+from hookscope.api.extraction import check_token_choice, run_extraction
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers
 from hookscope.core.options import Extracting, Options
 from hookscope.core.rows import Record
 from hookscope.core.sites import SiteNames
-from hookscope.model.loading import Model, Source
+from hookscope.model.loading import Model, ModelSource
 from hookscope.store.activations import Activations
-from hookscope.store.extraction import check_token_choice, run_extraction
 from hookscope.text.prompts import zip_prompts
 
 
@@ -46,5 +46,5 @@ def extract(
     settings = Options(layers=layers, chat=chat, out=out, sites=sites, tokens=tokens, **options)
     check_token_choice(settings, spans is not None)
     return run_extraction(
-        Source(model, tokenizer, settings), zip_prompts(prompts, spans=spans, records=records), settings
+        ModelSource(model, tokenizer, settings), zip_prompts(prompts, spans=spans, records=records), settings
     )

@@ -26,7 +26,7 @@ from hookscope.engine.watched import Watched
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.interventions import Intervention
 from hookscope.model.head import require_head
-from hookscope.model.loading import Model, Source
+from hookscope.model.loading import Model, ModelSource
 from hookscope.text.encoding import Encoder
 from hookscope.text.prompts import zip_prompts
 from hookscope.text.replies import ReplyReader
@@ -95,7 +95,7 @@ def generate(
         raise HookscopeError(f"stop= is a text that is not empty, or a list of those, not {stop!r:.80}.")
     new_sampler = partial(_sampler, temperature, top_k, top_p, seed)
     new_sampler()  # which checks its arguments
-    source = Source(model, tokenizer, settings)
+    source = ModelSource(model, tokenizer, settings)
     require_head(source.outline)
     watchers = Watchers(source, probes, on_token)
     interventions = active_interventions(source.outline)

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 import torch
 
+from hookscope.api.extraction import check_token_choice, run_extraction
 from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers
@@ -13,9 +14,8 @@ from hookscope.core.options import Extracting, Options
 from hookscope.core.rows import Record
 from hookscope.core.sites import SiteNames
 from hookscope.model.head import require_head
-from hookscope.model.loading import Model, Source
+from hookscope.model.loading import Model, ModelSource
 from hookscope.store.activations import Activations
-from hookscope.store.extraction import check_token_choice, run_extraction
 from hookscope.text.prompts import zip_prompts
 
 
@@ -49,7 +49,7 @@ def gradients(
     if answers is None:
         raise HookscopeError("A gradient is that of an answer's log-probability. Give an answer for each prompt.")
     with torch.inference_mode(False):  # weights that were loaded under it could not join a graph
-        source = Source(model, tokenizer, settings)
+        source = ModelSource(model, tokenizer, settings)
         require_head(source.outline)
         rows = zip_prompts(prompts, answers=answers, against=against, spans=spans, records=records)
         return run_extraction(source, rows, settings, gradient_of="answer" if against is None else "difference")

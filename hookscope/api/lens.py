@@ -17,7 +17,7 @@ from hookscope.core.options import Opening, Options, check_count
 from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import distributions
 from hookscope.model.head import require_head
-from hookscope.model.loading import Model, Source
+from hookscope.model.loading import Model, ModelSource
 from hookscope.store.activations import Activations, read_vectors, require_run, require_states
 
 
@@ -91,7 +91,7 @@ def logit_lens(
     require_run(acts, "The lens")
     check_count("top", top)
     settings = Options(**options)
-    source = Source(model, tokenizer, settings)
+    source = ModelSource(model, tokenizer, settings)
     require_head(source.outline)
     if "resid" not in acts.sites:
         raise HookscopeError(
@@ -137,7 +137,7 @@ def _read_layer(engine: Engine, states: torch.Tensor, followed: np.ndarray | Non
     return [np.concatenate(column) for column in zip(*parts)]
 
 
-def _first_tokens(source: Source, answers: Iterable[Any], rows: int) -> np.ndarray:
+def _first_tokens(source: ModelSource, answers: Iterable[Any], rows: int) -> np.ndarray:
     answers = [answers] * rows if isinstance(answers, str | int) else list(answers)
     if len(answers) != rows:
         raise HookscopeError(f"There are {len(answers)} answers for {rows} rows. Give one for each.")

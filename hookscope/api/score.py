@@ -11,7 +11,7 @@ from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import Scores, score_rows
 from hookscope.hooks.harness import active_interventions
 from hookscope.model.head import require_head
-from hookscope.model.loading import Model, Source
+from hookscope.model.loading import Model, ModelSource
 from hookscope.text.encoding import Encoder
 from hookscope.text.prompts import zip_prompts
 
@@ -41,7 +41,7 @@ def score(
     settings = Options(chat=chat, **options)
     if answers is None:
         raise HookscopeError("Row 0: there is no answer to score. Give one for each prompt.")
-    source = Source(model, tokenizer, settings)
+    source = ModelSource(model, tokenizer, settings)
     require_head(source.outline)
     interventions = active_interventions(source.outline)
     rows = Encoder(source, settings, interventions).rows(zip_prompts(prompts, answers=answers, against=against))

@@ -19,7 +19,7 @@ from hookscope.engine.watched import States, Watched
 from hookscope.hooks.model_lock import ModelLock
 from hookscope.hooks.sites import Sites
 from hookscope.model import fingerprints
-from hookscope.model.loading import Source
+from hookscope.model.loading import ModelSource
 
 if TYPE_CHECKING:
     from hookscope.analysis.probes import Probe
@@ -30,7 +30,7 @@ OnToken = Callable[[int, int, dict[str, np.ndarray]], Any]
 class Watchers:
     """Checked before the weights load. Then it sees each step's states, and `made` gets each token that they gave."""
 
-    def __init__(self, source: Source, probes: Mapping[str, "Probe"] | None, on_token: OnToken | None) -> None:
+    def __init__(self, source: ModelSource, probes: Mapping[str, "Probe"] | None, on_token: OnToken | None) -> None:
         if on_token is not None and not callable(on_token):
             raise HookscopeError(f"on_token= is a function of (row, token_id, readings), not {on_token!r:.60}.")
         self.probes = {} if probes is None else _checked(probes, source)
@@ -89,7 +89,7 @@ class Watchers:
         self._latest = {row: {name: values[n] for name, values in readings.items()} for n, row in enumerate(numbers)}
 
 
-def _checked(probes: Any, source: Source) -> dict[str, "Probe"]:
+def _checked(probes: Any, source: ModelSource) -> dict[str, "Probe"]:
     from hookscope.analysis.probes import Probe, require_fit  # scikit-learn takes a second to import
 
     if not isinstance(probes, Mapping) or not all(isinstance(probe, Probe) for probe in probes.values()):
@@ -101,7 +101,7 @@ def _checked(probes: Any, source: Source) -> dict[str, "Probe"]:
     return dict(probes)
 
 
-def _target(probe: "Probe", source: Source) -> dict[Key, str | None]:
+def _target(probe: "Probe", source: ModelSource) -> dict[Key, str | None]:
     if probe.site == ATTENTION:
         raise HookscopeError("A probe on the site 'attention' needs a span, so it cannot watch generate. Use resid.")
     return Sites(source.outline, probe.site, [probe.layer]).targets

@@ -48,7 +48,7 @@ class Case:
 
 
 @dataclass
-class Measurement:
+class Cost:
     way: str
     tokens: int
     peak_bytes: int | None = None  # above the loaded model; None if memory ran out
@@ -56,9 +56,7 @@ class Measurement:
     error: float | None = None  # the worst vector's relative distance from the first way's
 
 
-def measure(
-    case: Case, limit: int | None = None, python: str = sys.executable
-) -> tuple[Measurement, np.ndarray | None]:
+def measure(case: Case, limit: int | None = None, python: str = sys.executable) -> tuple[Cost, np.ndarray | None]:
     """The figures and the vectors. A process that grows past `limit` bytes is stopped before the machine suffers."""
     limit = limit or int(0.95 * psutil.virtual_memory().available)
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w+") as log:
@@ -77,12 +75,12 @@ def measure(
         log.seek(0)
         last = (log.read().strip().splitlines() or [""])[-1]
         if stopped or child.returncode == -9 or "MemoryError" in last or "can't allocate memory" in last:
-            return Measurement(case.way, case.tokens), None
+            return Cost(case.way, case.tokens), None
         if child.returncode:
             raise HookscopeError(f"Measuring {case.way!r} at {case.tokens:,} tokens failed: {last}")
         figures = json.loads((Path(folder) / "figures.json").read_text())
         vectors = Path(folder) / "vectors.npy"
-        return Measurement(case.way, case.tokens, **figures), np.load(vectors) if vectors.exists() else None
+        return Cost(case.way, case.tokens, **figures), np.load(vectors) if vectors.exists() else None
 
 
 def worst_error(vectors: np.ndarray, reference: np.ndarray) -> float:

@@ -13,19 +13,17 @@ import psutil
 from rich.table import Table
 from rich.text import Text
 
-from hookscope.bench.cases import Case, Measurement, measure, worst_error
+from hookscope.bench.cases import Case, Cost, measure, worst_error
 from hookscope.core.progress import bar
 from hookscope.store.files import write_bytes, write_json
 
 TOLERANCES = {"float64": 1e-4, "float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}
 _COLORS = {"usual": "#D55E00", "headless": "#E69F00", "hooks": "#CC79A7", "capture": "#56B4E9", "extract": "#0072B2"}
 
-Measure = Callable[[Case], tuple[Measurement, np.ndarray | None]]
+Measure = Callable[[Case], tuple[Cost, np.ndarray | None]]
 
 
-def sweep(
-    case: Case, ways: Sequence[str], lengths: Sequence[int], repeats: int, one: Measure = measure
-) -> list[Measurement]:
+def sweep(case: Case, ways: Sequence[str], lengths: Sequence[int], repeats: int, one: Measure = measure) -> list[Cost]:
     """Ways take turns, so that a slow spell of the machine hits them alike."""
     results = []
     with bar(True, "Measuring", len(ways) * sum(lengths) * repeats, "tokens") as advance:
@@ -46,7 +44,7 @@ def title(case: Case) -> str:
     return f"{case.model or shape}, {case.dtype}, {case.device}"
 
 
-def table(case: Case, results: list[Measurement]) -> Table:
+def table(case: Case, results: list[Cost]) -> Table:
     shown = Table("Way", title=Text(title(case)), caption="Peak memory above the loaded model. Median (least-most).")
     for column in ("Tokens", "Peak MiB", "Seconds", "Worst error"):
         shown.add_column(column, justify="right")
@@ -62,7 +60,7 @@ def table(case: Case, results: list[Measurement]) -> Table:
     return shown
 
 
-def save(case: Case, results: list[Measurement], folder: Path) -> None:
+def save(case: Case, results: list[Cost], folder: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import StrMethodFormatter
 
@@ -93,7 +91,7 @@ def save(case: Case, results: list[Measurement], folder: Path) -> None:
     write_bytes(folder / "bench.png", picture.getvalue())
 
 
-def _finished(results: list[Measurement], way: str, tokens: int) -> list[Measurement]:
+def _finished(results: list[Cost], way: str, tokens: int) -> list[Cost]:
     return [run for run in results if (run.way, run.tokens) == (way, tokens) and run.peak_bytes is not None]
 
 

@@ -22,7 +22,7 @@ from hookscope.core.layers import format_layers
 from hookscope.core.memory import format_bytes, peak_resident
 from hookscope.core.options import Options
 from hookscope.core.progress import bar
-from hookscope.store.team import launched_team
+from hookscope.store.distributed import launched_processes
 from hookscope.text.readers import read_prompts
 
 
@@ -31,23 +31,23 @@ def capture(args: Namespace) -> None:
     found = itertools.islice(read_prompts(args.input, args.text_column, args.span_column, args.format), args.limit)
     first = next(found)  # a missing file or column shows before torch is imported
 
-    from hookscope.model.loading import Source
-    from hookscope.store.extraction import check_token_choice, run_extraction
+    from hookscope.api.extraction import check_token_choice, run_extraction
+    from hookscope.model.loading import ModelSource
     from hookscope.text.prompts import Prompt
 
     check_token_choice(options, args.span_column is not None)
-    with launched_team(options.device, args.input) as team:
-        options.device = team.device
+    with launched_processes(options.device, args.input) as processes:
+        options.device = processes.device
         prompts = (Prompt(*row, settings=row[2]) for row in itertools.chain([first], found))
-        acts = run_extraction(Source(args.model, args.tokenizer, options), prompts, options, team)
-    if team.leads:
+        acts = run_extraction(ModelSource(args.model, args.tokenizer, options), prompts, options, processes)
+    if processes.leads:
         cost = [("Time", f"{time.perf_counter() - start:,.1f} s"), ("Peak memory", _peak_memory())]
         show([*_summary(args.out, acts.manifest), *cost])
 
 
 def inspect(args: Namespace) -> None:
     from hookscope.store.manifest import read_manifest
-    from hookscope.store.upkeep import verify
+    from hookscope.store.verify import verify
 
     manifest, faults = read_manifest(args.run), verify(args.run) if args.verify else []
     if args.json:
@@ -63,9 +63,9 @@ def inspect(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
-    from hookscope.store import upkeep
+    from hookscope.store.export import export as export_run
 
-    rows = upkeep.export(hookscope.load(args.run), args.out, args.overwrite)
+    rows = export_run(hookscope.load(args.run), args.out, args.overwrite)
     show([("Tensors", f"{args.out} ({format_bytes(args.out.stat().st_size)})"), ("Rows", rows)])
 
 
@@ -106,7 +106,7 @@ def _write_report(args: Namespace) -> None:
 
 
 def probe(args: Namespace) -> None:
-    from hookscope.report.probes import write_probes
+    from hookscope.pipelines.probes import write_probes
 
     tests = list(dict.fromkeys(args.test))
     files = [("Every layer", args.run / "probe.csv"), ("Plot", args.run / "probe.png")]
@@ -138,11 +138,11 @@ def _tested(found: "hookscope.Probe", tested: Any, test: Path, measure: str) -> 
 
 
 def check(args: Namespace) -> None:
-    from hookscope.bench.check import described, outcomes
-    from hookscope.bench.trials import TRIALS, Subject
-    from hookscope.model.loading import Source
+    from hookscope.check.outcomes import described, outcomes
+    from hookscope.check.trials import TRIALS, Subject
+    from hookscope.model.loading import ModelSource
 
-    source = Source(args.model, None, Options(**chosen_options(args)))
+    source = ModelSource(args.model, None, Options(**chosen_options(args)))
     subject = Subject(source, {"plan": args.plan, "chunk_tokens": args.chunk_tokens, "blocks": args.blocks})
     show(described(subject))
     table, found = Table("Call", "Case", "Result", "Relative error, or why"), []

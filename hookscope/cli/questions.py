@@ -11,9 +11,9 @@ from hookscope.cli.parser import chosen_options
 from hookscope.cli.printing import printable, show, show_findings
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Options
-from hookscope.store.team import launched_team
+from hookscope.store.distributed import launched_processes
 from hookscope.study import DEFAULT_MODEL
-from hookscope.text.questions import Columns
+from hookscope.tasks.columns import Columns
 from hookscope.text.readers import parse_json, read_text
 
 _STUDY_FLAGS = ("max_new_tokens", "limit", "causal", "seed", "format", "system", "distractors", "report")
@@ -25,29 +25,29 @@ def study(args: Namespace) -> None:
     options |= {name: getattr(args, name) for name in (*_STUDY_FLAGS, *_COLUMN_FLAGS)}
     models = args.model or [DEFAULT_MODEL]
     from hookscope.model.compat import kernels_compiled_on_use
-    from hookscope.report.run_study import Observer
+    from hookscope.pipelines.study import Observer
 
     class Printer(Observer):
         def columns_found(self, columns: Columns) -> None:
-            if self.team.leads:
+            if self.processes.leads:
                 show([("Columns", _columns_line(columns))])
                 print()
 
         def model_begun(self, name: str) -> None:
-            if self.team.leads:
+            if self.processes.leads:
                 show([("Model", name)])
 
         def found(self, findings: Sequence[Any]) -> None:
             show_findings(findings)
 
     printer = Printer()
-    with launched_team(args.device, args.tasks) as team, kernels_compiled_on_use():
-        printer.command, printer.team, options["device"] = args.typed, team, team.device
+    with launched_processes(args.device, args.tasks) as processes, kernels_compiled_on_use():
+        printer.command, printer.processes, options["device"] = args.typed, processes, processes.device
         model = models if len(models) > 1 else models[0]
         result = hookscope.run_study(
             model, args.tasks, conditions=conditions, progress=True, observer=printer, **options
         )
-    if team.leads:
+    if processes.leads:
         show([("Report", result.report)] if args.report else [("Tables", result.folder)])
 
 
@@ -76,27 +76,27 @@ def _attribute_one(args: Namespace) -> None:
 
 
 def _attribute_file(args: Namespace) -> None:
-    from hookscope.text.logs import read_tasks_or_logs
-    from hookscope.text.tasks import sample
+    from hookscope.tasks.logs import read_tasks_or_logs
+    from hookscope.tasks.tasks import sample
 
     tasks = read_tasks_or_logs(args.tasks, args.format, Columns(*(getattr(args, name) for name in _COLUMN_FLAGS)))
     from hookscope.explain.batch import attribute_tasks
-    from hookscope.explain.stored import AttributionFolder, Settings
-    from hookscope.model.loading import Source
+    from hookscope.explain.stored import AttributionFolder, AttributionSettings
+    from hookscope.model.loading import ModelSource
     from hookscope.report.attributions import write_attributions
 
     options = Options(**chosen_options(args), progress=True)
-    settings = Settings(**{name: getattr(args, name) for name in Settings.__struct_fields__})
+    settings = AttributionSettings(**{name: getattr(args, name) for name in AttributionSettings.__struct_fields__})
     with (
-        launched_team(options.device, args.tasks) as team,
-        AttributionFolder(args.out, overwrite=options.overwrite, resume=True, team=team) as run,
+        launched_processes(options.device, args.tasks) as processes,
+        AttributionFolder(args.out, overwrite=options.overwrite, resume=True, processes=processes) as run,
     ):
-        if team.leads:
+        if processes.leads:
             show([("Columns", tasks[0].found_in)])
-        options.device = team.device
-        source = Source(args.model, None, options)
+        options.device = processes.device
+        source = ModelSource(args.model, None, options)
         attribute_tasks(source, sample(tasks, args.limit, args.seed), settings, options, run, args.typed)
-        if team.leads:
+        if processes.leads:
             show_attributions(run.folder, write_attributions(run.folder))
 
 

@@ -21,7 +21,7 @@ from hookscope.engine.linear import fastest_linear
 from hookscope.engine.metrics import Metric
 from hookscope.engine.mixers.routing import AttentionCall, attention_routed, handled_by, positions_as_cache
 from hookscope.engine.proof import BLOCK_WISE, sample_rows
-from hookscope.engine.shelf import Shelf
+from hookscope.engine.spill import Spill
 from hookscope.hooks.placed import PlacedEdit
 from hookscope.hooks.step import Read, Step
 from hookscope.model import compat, quantisers
@@ -78,8 +78,8 @@ class Zeros:
 class Backward:
     """Some tokens' way up through the blocks, and a gradient's way down, for a model without an `obstacle`.
 
-    with differentiating(), Shelf() as shelf:
-        backward = Backward(engine, ids, positions, chunks, attend, shelf)
+    with differentiating(), Spill() as spill:
+        backward = Backward(engine, ids, positions, chunks, attend, spill)
         backward.down(backward.from_head(tokens, metric), read)
 
     `attend` gets the chunks of each block in order on the way up, and in reverse on the way down.
@@ -92,12 +92,12 @@ class Backward:
         positions: np.ndarray,
         chunks: Sequence[Range],
         attend: Attend,
-        shelf: Shelf,
+        spill: Spill,
         edits: Sequence[PlacedEdit] = (),
         advance: Callable[[float], None] = lambda _share: None,
     ) -> None:
         """Runs the way up. `advance` gets shares of the whole work."""
-        self._engine, self._model, self._shelf, self._attend = engine, engine.model, shelf, attend
+        self._engine, self._model, self._spill, self._attend = engine, engine.model, spill, attend
         self._positions, self._chunks, self._advance = positions, chunks, advance
         self._edits = edits
         self._edits_of = [[edit.within(np.arange(*chunk)) for edit in edits] for chunk in chunks]
@@ -109,7 +109,7 @@ class Backward:
             stream = torch.cat([embedded for embedded, _ in found])
             del found
             for n, block in enumerate(stack.blocks):
-                shelf.put(n, stream)
+                spill.put(n, stream)
                 with compat.weights_held(block):
                     for c, (start, stop) in enumerate(chunks):
                         output = self._through(n, c, stream[start:stop])
@@ -153,7 +153,7 @@ class Backward:
         blocks = range(min(by_block, default=stack.depth) if read else 0, stack.depth)
         with attention_routed(self._model), torch.enable_grad():
             for n in reversed(blocks):
-                inputs = self._shelf.get(n)
+                inputs = self._spill.get(n)
                 with compat.weights_held(stack.blocks[n]):
                     for c, (start, stop) in reversed(list(enumerate(self._chunks))):
                         own = slice(start, stop)

@@ -19,10 +19,10 @@ from hookscope.core.rows import Row
 from hookscope.core.sites import FINAL, RESID
 from hookscope.engine.blockwise import Blockwise, Prefill, Traits
 from hookscope.engine.job import Advance, HookedModel, Job, Readout, Unsupported, no_progress
+from hookscope.engine.kv_cache import KVCache
 from hookscope.engine.padded import run_padded
-from hookscope.engine.past import Past
 from hookscope.engine.proof import BLOCK_WISE, COUPLED, PADDED, Proof, mismatch, prove, sample_rows
-from hookscope.engine.shelf import Shelf
+from hookscope.engine.spill import Spill
 from hookscope.engine.spot_checks import DisprovedWarning, SpotChecks
 from hookscope.engine.stages import Sizes
 from hookscope.engine.tree import split_by_size
@@ -59,7 +59,7 @@ class Engine:
         self._harness, self._plan, self._sizes, self._driving = harness, plan, sizes, driving
         self._facts = _facts_about(stack)
         self._spot_checks: SpotChecks = self._facts.setdefault(SpotChecks, SpotChecks())
-        self._past: Past | None = None
+        self._past: KVCache | None = None
         self._plans_run: set[str] = set()
         self._why_padded = "it was asked for" if plan == PADDED else _disproved.get(stack.blocks[0])
         edited = {key: name for one in active_interventions(stack) for key, name in one.targets.items()}
@@ -169,13 +169,13 @@ class Engine:
         return Sites.of(self.model.stack, self.last_layer.targets | sites.targets) if sites else self.last_layer
 
     @contextmanager
-    def keeping(self, row: Row) -> Iterator[Past]:
+    def keeping(self, row: Row) -> Iterator[KVCache]:
         """Keep the keys and values of this row's next run, so that later rows run only from where they differ from it.
 
         For runs up to the last layer, on a model whose blocks hand on nothing but the stream and have no state.
         """
         budget = 0 if len(row.ids) > _LONG_PAST and input_device(self.model.stack).type == "cpu" else None
-        with Shelf(budget) as shelf, replaced(self, "_past", past := Past(row, shelf)):
+        with Spill(budget) as spill, replaced(self, "_past", past := KVCache(row, spill)):
             yield past
 
     def prefill(

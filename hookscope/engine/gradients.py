@@ -18,10 +18,10 @@ from hookscope.core.sites import RESID
 from hookscope.engine.backward import Backward, Zeros, differentiating, obstacle, passes_gradients
 from hookscope.engine.engine import Engine
 from hookscope.engine.job import Advance, Job, Readout, no_progress
-from hookscope.engine.metrics import Answers
+from hookscope.engine.metrics import AnswerMetric
 from hookscope.engine.mixers.differentiable import ChunkedAttention
 from hookscope.engine.proof import BLOCK_WISE, attempt, sample_rows, tolerance
-from hookscope.engine.shelf import Shelf
+from hookscope.engine.spill import Spill
 from hookscope.engine.stages import even_ranges
 from hookscope.engine.tree import Tree
 from hookscope.hooks.interventions import Fork, Intervention, IsRandom, place_all
@@ -97,15 +97,15 @@ class Gradients:
         placements = [Placement(row, path) for (row, _), path in zip(sides, tree.paths)]
         edits, knock_outs = place_all(job.interventions, placements, len(tree))
         pick = job.pick([path for (_, sign), path in zip(sides, tree.paths) if sign > 0])
-        read, metric = Read(job.readout.sites.keys, pick, job.readout.sink), Answers(sides, tree.paths)
+        read, metric = Read(job.readout.sites.keys, pick, job.readout.sink), AnswerMetric(sides, tree.paths)
         tokens, chunks = sum(len(row.ids) for row in job.rows), even_ranges(len(tree), chunk)
 
         def advance(share: float) -> None:
             job.advance(share * tokens)
 
-        with Shelf() as shelf:
-            attend = ChunkedAttention(tree, knock_outs, shelf)
-            backward = Backward(self._engine, tree.ids, tree.positions, chunks, attend, shelf, edits, advance)
+        with Spill() as spill:
+            attend = ChunkedAttention(tree, knock_outs, spill)
+            backward = Backward(self._engine, tree.ids, tree.positions, chunks, attend, spill, edits, advance)
             backward.down(backward.from_head(metric.tokens, metric, read), read)
 
     def _by_autograd(self, job: Job) -> None:
@@ -126,7 +126,7 @@ class Gradients:
                 if logits is None:
                     raise no_head(model.stack)
                 step.require_filled(whole_pass=True)
-                terms = Answers(sides, [path] * len(sides))(logits[0, -count:], np.arange(count))
+                terms = AnswerMetric(sides, [path] * len(sides))(logits[0, -count:], np.arange(count))
                 found = torch.autograd.grad(terms.sum(), list(zeros.zeros.values()), materialize_grads=True)
             totals = {key: totals.get(key, 0) + gradient for key, gradient in zip(zeros.zeros, found)}
         for key, gradient in totals.items():

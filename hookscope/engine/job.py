@@ -7,7 +7,7 @@ import numpy as np
 
 from hookscope.core.positions import Path, Pick, Placement, slot_offsets
 from hookscope.core.rows import Row
-from hookscope.engine.past import Past
+from hookscope.engine.kv_cache import KVCache
 from hookscope.hooks.interventions import Fork, Intervention
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Sink
@@ -49,7 +49,7 @@ class Job:
     readout: Readout
     interventions: Sequence[Intervention] = ()
     advance: Advance = no_progress
-    past: Past | None = None  # for the block-wise plan
+    past: KVCache | None = None  # for the block-wise plan
 
     @classmethod
     def of(

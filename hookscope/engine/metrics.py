@@ -18,7 +18,7 @@ def log_probabilities(logits: Tensor) -> Tensor:
     return widened(logits).log_softmax(-1)
 
 
-class Answers:
+class AnswerMetric:
     """The metric of some rows together: each answer's log-probability, less that of its rival."""
 
     def __init__(self, sides: Sequence[tuple[Row, int]], paths: Sequence[Path]) -> None:

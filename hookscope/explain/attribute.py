@@ -8,7 +8,7 @@ from hookscope.core.keywords import public
 from hookscope.core.options import MAX_NEW_TOKENS, Attributing, Options
 from hookscope.explain.explainer import Explainer
 from hookscope.explain.result import Attribution
-from hookscope.model.loading import Model, Source
+from hookscope.model.loading import Model, ModelSource
 from hookscope.text.sources import SENTENCES, Context
 
 
@@ -55,7 +55,7 @@ def attribute(
             raise HookscopeError(f"Source {number} of the context is empty. Fill it in, or remove it.")
     place = "The prompt" if context is None else "The question"
     given = None if context is None else Context.before(question, context, place, system, language, tools)
-    source = Source(model, tokenizer, settings := Options(**options))
+    source = ModelSource(model, tokenizer, settings := Options(**options))
     explainer = Explainer(source, settings, method, by_layer, max_new_tokens, chat, language)
     if given is None:
         asked = explainer.whole(question, answer, place, sources, system, tools)

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from hookscope.api.generate import end_tokens
+from hookscope.api.spool import ids_digest
 from hookscope.core.errors import HookscopeError, redone_if_disproved
 from hookscope.core.options import Options
 from hookscope.core.progress import Advance
@@ -18,14 +19,20 @@ from hookscope.engine.engine import distrust
 from hookscope.explain.explainer import Explainer, NothingToExplain
 from hookscope.explain.question import Question
 from hookscope.explain.result import Attribution
-from hookscope.explain.stored import AttributionFolder, Saved, Settings, Setup, piece_path, read_setup
-from hookscope.model.loading import Source, loading_dtype
+from hookscope.explain.stored import (
+    AttributionFolder,
+    AttributionSettings,
+    AttributionSetup,
+    Saved,
+    piece_path,
+    read_setup,
+)
+from hookscope.model.loading import ModelSource, loading_dtype
 from hookscope.store.files import DamagedFile, read_json, reading, write_json
 from hookscope.store.folder import Piece, digest, require_trusted
-from hookscope.store.spool import ids_digest
-from hookscope.text.logs import Log
+from hookscope.tasks.logs import Log
+from hookscope.tasks.tasks import DEFAULT_CONTEXT, Task
 from hookscope.text.sources import SENTENCES, Context
-from hookscope.text.tasks import DEFAULT_CONTEXT, Task
 
 
 @dataclass
@@ -42,9 +49,9 @@ class Explained:
 
 
 def attribute_tasks(
-    source: Source,
+    source: ModelSource,
     tasks: Sequence[Task],
-    settings: Settings,
+    settings: AttributionSettings,
     options: Options,
     run: AttributionFolder,
     command: str | None,
@@ -57,7 +64,7 @@ def attribute_tasks(
     # Every task is checked before the weights are loaded.
     prompts = [_digest(explainer, task, settings) for task in tasks]
     texts = [(task.name, task.prompt, _context_of(task), task.answers, task.grader) for task in tasks]
-    setup = Setup(
+    setup = AttributionSetup(
         model=source.exact_about,
         dtype=options.dtype,
         template_args=options.template_args,
@@ -78,13 +85,18 @@ def attribute_tasks(
         date=date.isoformat(),
         command=command,
     )
-    if run.team.leads:
+    if run.processes.leads:
         run.check(msgspec.to_builtins(setup))
     redone_if_disproved(partial(_explain_all, source, explainer, tasks, setup, run, options.progress))
 
 
 def _explain_all(
-    source: Source, explainer: Explainer, tasks: Sequence[Task], setup: Setup, run: AttributionFolder, progress: bool
+    source: ModelSource,
+    explainer: Explainer,
+    tasks: Sequence[Task],
+    setup: AttributionSetup,
+    run: AttributionFolder,
+    progress: bool,
 ) -> None:
     @cache
     def load() -> None:
@@ -104,7 +116,7 @@ def _explain_all(
         run.work(lambda: pieces, progress, "Attributing", "tasks")
 
 
-def read_results(folder: Path) -> tuple[Setup, list[Explained]]:
+def read_results(folder: Path) -> tuple[AttributionSetup, list[Explained]]:
     """The tasks that are finished."""
     setup = read_setup(folder)
     require_trusted(folder)
@@ -117,7 +129,7 @@ def _context_of(task: Task) -> Any:
     return list(filter(None, task.passages or ())) or task.context
 
 
-def _digest(explainer: Explainer, task: Task, settings: Settings) -> Any:
+def _digest(explainer: Explainer, task: Task, settings: AttributionSettings) -> Any:
     try:
         question = _question(explainer, task, settings)
     except NothingToExplain:
@@ -125,7 +137,7 @@ def _digest(explainer: Explainer, task: Task, settings: Settings) -> Any:
     return ids_digest([question.row()]), digest(question.sources.places)
 
 
-def _question(explainer: Explainer, task: Task, settings: Settings) -> Question:
+def _question(explainer: Explainer, task: Task, settings: AttributionSettings) -> Question:
     if settings.explain == "answer" and task.gold is None:
         raise HookscopeError(f"{task.place}: --explain answer needs an answer. Fill it in, or use --explain reply.")
     answer = task.gold if settings.explain == "answer" else None
@@ -139,7 +151,7 @@ def _question(explainer: Explainer, task: Task, settings: Settings) -> Question:
     return explainer.with_context(context, answer, task.place)
 
 
-def _explain(explainer: Explainer, task: Task, setup: Setup) -> Saved:
+def _explain(explainer: Explainer, task: Task, setup: AttributionSetup) -> Saved:
     logged = explainer.before_reply(task.conversation, task.place)[1] if isinstance(task, Log) else None
     text, cut_off, found, why_not = (logged or "").strip(), None, None, None
     try:
@@ -156,7 +168,7 @@ def _explain(explainer: Explainer, task: Task, setup: Setup) -> Saved:
     return Saved(setup.digests()[0], *own, found, why_not, cut_off, outcome, logged is not None)
 
 
-def _is_done(folder: Path, number: int, setup: Setup) -> bool:
+def _is_done(folder: Path, number: int, setup: AttributionSetup) -> bool:
     try:
         _read(folder, number, setup)
     except DamagedFile:
@@ -164,7 +176,7 @@ def _is_done(folder: Path, number: int, setup: Setup) -> bool:
     return True
 
 
-def _read(folder: Path, number: int, setup: Setup) -> Explained:
+def _read(folder: Path, number: int, setup: AttributionSetup) -> Explained:
     saved, found = read_json(path := piece_path(folder, number), Saved), None
     with reading(path):
         if saved.setup_sha256 not in setup.digests():

@@ -12,18 +12,19 @@ import numpy as np
 from hookscope.api.generate import Reply, reply_to
 from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.options import METHODS, Options, check_count
-from hookscope.engine import screen
+from hookscope.engine import gradient_estimate
 from hookscope.engine.engine import Engine
 from hookscope.engine.proof import BLOCK_WISE
 from hookscope.explain import citations, search
-from hookscope.explain.ablations import Ablation, Ablations
+from hookscope.explain.deletions import Deletions, SourceDeletion
 from hookscope.explain.question import AS_WRITTEN, CHAT, JOINED, Question
-from hookscope.explain.result import Attribution, sentence_ranges, tokens_within
+from hookscope.explain.result import Attribution
 from hookscope.explain.screened import ScreenedSearch
+from hookscope.explain.source_scores import sentence_ranges, tokens_within
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.knockouts import KnockOut
 from hookscope.model.head import require_head
-from hookscope.model.loading import Source
+from hookscope.model.loading import ModelSource
 from hookscope.text.chats import has_template
 from hookscope.text.conversations import Conversation, is_conversation
 from hookscope.text.decoding import decoded, token_pieces, token_ranges
@@ -47,7 +48,7 @@ class Explainer:
 
     def __init__(
         self,
-        source: Source,
+        source: ModelSource,
         options: Options,
         method: str,
         by_layer: bool,
@@ -146,13 +147,13 @@ class Explainer:
             notes.append(f"The model got as plain text what its chat template has no place for: {', '.join(as_text)}.")
 
         with ExitStack() as kept:
-            ablations = Ablations(self._engine, question, self._interventions)
+            deletions = Deletions(self._engine, question, self._interventions)
             obstacle = self._against_knock_out() or _against_hiding(question)
-            chosen = self._search(question, ablations, sentence_tokens, obstacle, kept, notes)
+            chosen = self._search(question, deletions, sentence_tokens, obstacle, kept, notes)
             found = chosen.run()
             by_layer, control = np.full((len(sources), self._engine.model.stack.depth), np.nan), None
             if self._by_layer:
-                control = _fill_by_layer(by_layer, ablations, found, sources.texts)
+                control = _fill_by_layer(by_layer, deletions, found, sources.texts)
         has_system = isinstance(sources, Context) and len(conversation.messages) > 1
         return Attribution(
             question=question.text,
@@ -160,7 +161,7 @@ class Explainer:
             sources=sources.texts,
             gaps=sources.gaps,
             tokens=token_pieces(text, tokens),
-            logprob=ablations.logprob,
+            logprob=deletions.logprob,
             per_token=found.per_token,
             measured=found.measured,
             ranking=np.array(found.ranking),
@@ -180,14 +181,14 @@ class Explainer:
             token_ranges=tokens,
             sentence_ranges=sentences,
             groups=found.groups,
-            without_system=ablations.losses_in(conversation.with_texts({0: ""})) if has_system else None,
+            without_system=deletions.losses_in(conversation.with_texts({0: ""})) if has_system else None,
             cut_off=question.cut_off,
         )
 
     def _search(
         self,
         question: Question,
-        ablations: Ablations,
+        deletions: Deletions,
         sentences: list[np.ndarray],
         obstacle: str | None,
         kept: ExitStack,
@@ -202,14 +203,14 @@ class Explainer:
             method = search.COARSE_TO_FINE
             notes.append(f"{slowness}. So sources were deleted, first in groups and then singly, without knock-out.")
         elif method in (search.AUTO, search.ESTIMATE):
-            if not (reason := screen.obstacle(self._engine, self._interventions)):
+            if not (reason := gradient_estimate.obstacle(self._engine, self._interventions)):
                 past = kept.enter_context(self._engine.keeping(question.row()))
                 spans = np.array(list(question.layout().spans.values()))
-                run = partial(screen.screen, self._engine, past, spans, interventions=self._interventions)
-                return ScreenedSearch(ablations, count, sentences, method, run)
+                run = partial(gradient_estimate.screen, self._engine, past, spans, interventions=self._interventions)
+                return ScreenedSearch(deletions, count, sentences, method, run)
             method = search.KNOCK_OUT if method == search.ESTIMATE else method
             notes.append(f"The model gives no gradient, since {reason}. So each source was estimated by knock-out.")
-        return search.Search(ablations, count, sentences, method, can_hide=not slowness)
+        return search.Search(deletions, count, sentences, method, can_hide=not slowness)
 
     @property
     def _chats(self) -> bool:
@@ -257,7 +258,7 @@ def _against_hiding(question: Question) -> str | None:
     return None if found else "The chat template does not keep the messages as text"
 
 
-def _fill_by_layer(by_layer: np.ndarray, ablations: Ablations, found: search.Found, texts: list[str]) -> int | None:
+def _fill_by_layer(by_layer: np.ndarray, deletions: Deletions, found: search.Found, texts: list[str]) -> int | None:
     """For the best few and a control, which is returned: of the half that matters least, the nearest in length."""
     best = found.ranking[: max(1, min(citations.FEW, len(texts) - 1))]
     effects = np.abs(found.per_token.sum(1))
@@ -265,6 +266,6 @@ def _fill_by_layer(by_layer: np.ndarray, ablations: Ablations, found: search.Fou
     length = len(texts[best[0]])
     control = min(rest[: (len(rest) + 1) // 2], key=lambda n: abs(len(texts[n]) - length), default=None)
     chosen, blocks = best if control is None else [*best, control], range(by_layer.shape[1])
-    hidden = [Ablation(hidden=frozenset([source]), block=block) for source in chosen for block in blocks]
-    by_layer[chosen] = ablations.by_token(hidden).sum(1).reshape(len(chosen), len(blocks))
+    hidden = [SourceDeletion(hidden=frozenset([source]), block=block) for source in chosen for block in blocks]
+    by_layer[chosen] = deletions.by_token(hidden).sum(1).reshape(len(chosen), len(blocks))
     return control

@@ -4,10 +4,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from hookscope.analysis.plots import NotebookFigure, literal
-from hookscope.explain.result import Attribution
+from hookscope.explain.source_scores import SourceScores
 
 
-def plot_attribution(found: Attribution, shown: list[int]) -> Figure:
+def plot_attribution(found: SourceScores, shown: list[int]) -> Figure:
     heights = [1 + 0.25 * len(shown), *([2.6] if found.layered else [])]
     figure = NotebookFigure(figsize=(8, sum(heights)), layout="constrained")
     panels = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from hookscope.engine.screen import Screened
-from hookscope.explain.ablations import Ablations, deleting
+from hookscope.engine.gradient_estimate import GradientEstimate
 from hookscope.explain.citations import FEW, MATTERS, jointly, singly
+from hookscope.explain.deletions import Deletions, deleting
 from hookscope.explain.search import ESTIMATE, Search
 
-Screen = Callable[[np.ndarray], Screened]  # takes the gates, [variants, tokens, sources]
+Screen = Callable[[np.ndarray], GradientEstimate]  # takes the gates, [variants, tokens, sources]
 # The first estimate is the mean of two: with the gates open, and with a quarter of the attention let through to every
 # source, where one that is read more than enough shows too.
 _OPENINGS = np.log([1, 0.25])
@@ -23,16 +23,16 @@ class ScreenedSearch(Search):
     """
 
     def __init__(
-        self, ablations: Ablations, count: int, sentences: Sequence[np.ndarray], method: str, screen: Screen
+        self, deletions: Deletions, count: int, sentences: Sequence[np.ndarray], method: str, screen: Screen
     ) -> None:
-        super().__init__(ablations, count, sentences, method)
+        super().__init__(deletions, count, sentences, method)
         self._screen = screen
         self._odds: np.ndarray = np.empty(0)
         self._estimates: np.ndarray = np.empty(0)
         self._with_hidden: dict[bytes, np.ndarray] = {}
 
     def _score_each(self) -> None:
-        self._ablations.compute([])
+        self._deletions.compute([])
         found = self._screen(np.tile(_OPENINGS[:, None, None], (1, len(self._all), len(self._sources))))
         self._odds = found.odds[0]
         self._estimates = self._lost(self._odds - found.drops.mean(0))
@@ -98,7 +98,7 @@ class ScreenedSearch(Search):
         """The fewest first sources that seem to matter only together, if their deletion bears that out."""
         for size, estimate in enumerate(joint, 2):
             if self._exceeds_parts(estimate, group := chain[:size], tokens):
-                loss = self._ablations.by_token([deleting(*group)])[0]
+                loss = self._deletions.by_token([deleting(*group)])[0]
                 if self._exceeds_parts(loss, group, tokens):
                     self._measure(group)
                     if self._exceeds_parts(loss, group, tokens):

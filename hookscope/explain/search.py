@@ -1,4 +1,4 @@
-"""Find the sources that an answer rests on, with as few ablations as will do."""
+"""Find the sources that an answer rests on, with as few deletions as will do."""
 
 import itertools
 import math
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hookscope.explain.ablations import Ablation, Ablations, deleting, hiding
 from hookscope.explain.citations import FEW, Group, singly
+from hookscope.explain.deletions import Deletions, SourceDeletion, deleting, hiding
 
 AUTO, DELETE, ESTIMATE, KNOCK_OUT, COARSE_TO_FINE = "auto", "delete", "estimate", "knock-out", "coarse to fine"
 _MATTERS_JOINTLY = 3.0  # nats from one token of the answer: what a group must take to matter only together
@@ -34,12 +34,12 @@ class Search:
     """
 
     def __init__(
-        self, ablations: Ablations, count: int, sentences: Sequence[np.ndarray], method: str, can_hide: bool = True
+        self, deletions: Deletions, count: int, sentences: Sequence[np.ndarray], method: str, can_hide: bool = True
     ) -> None:
-        self._ablations, self._sources, self.method, self._can_hide = ablations, range(count), method, can_hide
+        self._deletions, self._sources, self.method, self._can_hide = deletions, range(count), method, can_hide
         self._sentences, self._all = sentences, np.concatenate(sentences)
         self._deletes = method not in (KNOCK_OUT, ESTIMATE)
-        self._without: Callable[..., Ablation] = deleting if self._deletes else hiding
+        self._without: Callable[..., SourceDeletion] = deleting if self._deletes else hiding
         self._per_token = np.zeros((count, 0))
         self._measured = np.zeros(count, bool)
         self._groups: list[Group] = []
@@ -48,7 +48,7 @@ class Search:
         self._score_each()
         few, together = self._look_at_groups()
         self._measure_until_best_is_known()
-        best, loss = self._by_score()[0], self._ablations.loss(self._without(*together)) if together else None
+        best, loss = self._by_score()[0], self._deletions.loss(self._without(*together)) if together else None
         if loss is not None:
             leads = self._scores[best] > loss
             few = [*([best] if leads else []), *sorted(together, key=lambda source: -self._scores[source]), *few]
@@ -60,18 +60,18 @@ class Search:
             self._delete_in_groups()
             return
         single = deleting if self.method == DELETE else hiding
-        self._ablations.compute([*map(single, self._sources), self._without(*self._sources)])
-        self._per_token = self._ablations.by_token(list(map(single, self._sources)))
+        self._deletions.compute([*map(single, self._sources), self._without(*self._sources)])
+        self._per_token = self._deletions.by_token(list(map(single, self._sources)))
         self._measured[:] = self.method == DELETE
         if self.method == AUTO:  # the best estimate mostly holds, so its pairs go into the same run as its deletion
-            self._ablations.compute([*map(deleting, self._rivals()), *self._pairs(self._by_score()[0]).values()])
+            self._deletions.compute([*map(deleting, self._rivals()), *self._pairs(self._by_score()[0]).values()])
             self._measure(self._rivals())
             self._measure_until_best_is_known()
 
     def _look_at_groups(self) -> tuple[list[int], list[int]]:
         """The best few, and those of the sources that matter only together."""
         few = self._best_few()
-        hints = len(few) > 1 and self._exceeds_parts(self._ablations.by_token([self._pair(*few[:2])])[0], few[:2])
+        hints = len(few) > 1 and self._exceeds_parts(self._deletions.by_token([self._pair(*few[:2])])[0], few[:2])
         together = self._matter_only_together(few[:2]) if hints else []
         if not together and self._much_is_unexplained(few):
             together = self._matter_only_together(self._likeliest_group(few))
@@ -88,7 +88,7 @@ class Search:
     def _measure(self, sources: Iterable[int]) -> None:
         sources = list(dict.fromkeys(sources))
         if sources and self._deletes:
-            self._per_token[sources] = self._ablations.by_token(list(map(deleting, sources)))
+            self._per_token[sources] = self._deletions.by_token(list(map(deleting, sources)))
             self._measured[sources] = True
 
     def _rivals(self) -> list[int]:
@@ -116,8 +116,8 @@ class Search:
         count = len(self._sources)
         size = 1 if count <= _ALL_AT_ONCE else round(math.sqrt(count))
         groups = [list(self._sources[start : start + size]) for start in range(0, count, size)]
-        self._ablations.compute([*(deleting(*group) for group in groups), deleting(*self._sources)])
-        losses = self._ablations.by_token([deleting(*group) for group in groups])
+        self._deletions.compute([*(deleting(*group) for group in groups), deleting(*self._sources)])
+        losses = self._deletions.by_token([deleting(*group) for group in groups])
         sizes = np.array(list(map(len, groups)))
         self._per_token, self._measured = np.repeat(losses / sizes[:, None], sizes, 0), np.repeat(sizes == 1, sizes)
         totals = losses.sum(1)
@@ -127,13 +127,13 @@ class Search:
         self._measure(itertools.chain.from_iterable(groups[n] for n in opened))
         self._measure_until_best_is_known()
 
-    def _pair(self, best: int, other: int) -> Ablation:
+    def _pair(self, best: int, other: int) -> SourceDeletion:
         """Both are gone, in the cheapest way that the method allows."""
         if self.method == KNOCK_OUT or not self._can_hide:
             return self._without(best, other)
-        return Ablation(deleted=frozenset([best]), hidden=frozenset([other]))
+        return SourceDeletion(deleted=frozenset([best]), hidden=frozenset([other]))
 
-    def _pairs(self, best: int) -> dict[int, Ablation]:
+    def _pairs(self, best: int) -> dict[int, SourceDeletion]:
         """The best source with each that it may have masked: its neighbours, and those with any effect of their own."""
         by_effect = np.argsort(-np.abs(self._scores), kind="stable").tolist()
         likely = [best - 1, best + 1, *by_effect] if self._can_hide else self._by_score()
@@ -146,8 +146,8 @@ class Search:
         """The best source, and then those that cost most once it is gone."""
         best = self._by_score()[0]
         pairs = self._pairs(best)
-        self._ablations.compute(pairs.values())
-        return [best, *sorted(pairs, key=lambda other: -self._ablations.loss(pairs[other]))[: FEW - 1]]
+        self._deletions.compute(pairs.values())
+        return [best, *sorted(pairs, key=lambda other: -self._deletions.loss(pairs[other]))[: FEW - 1]]
 
     def _exceeds_parts(self, joint: np.ndarray, group: list[int], tokens: np.ndarray | None = None) -> bool:
         tokens = self._all if tokens is None else tokens
@@ -157,9 +157,9 @@ class Search:
     def _matter_only_together(self, candidates: list[int]) -> list[int]:
         """The fewest first candidates that take far more together than one at a time."""
         groups = [candidates[:size] for size in range(2, len(candidates) + 1)]
-        self._ablations.compute([*(self._without(*group) for group in groups), *map(self._without, candidates)])
+        self._deletions.compute([*(self._without(*group) for group in groups), *map(self._without, candidates)])
         self._measure(candidates)
-        losses = self._ablations.by_token([self._without(*group) for group in groups])
+        losses = self._deletions.by_token([self._without(*group) for group in groups])
         totals = losses.sum(1)
         for group, loss, total in zip(groups, losses, totals):
             if total >= _SIZEABLE * totals.max() and self._exceeds_parts(loss, group):
@@ -174,12 +174,12 @@ class Search:
         """Whether the context as a whole matters, and the best two sources hardly account for it."""
         if len(few) < 2:
             return False
-        whole = self._ablations.by_token([self._without(*self._sources)])[0]
-        return bool(whole.max() >= _MATTERS_JOINTLY and self._ablations.loss(self._pair(*few[:2])) < whole.sum() / 4)
+        whole = self._deletions.by_token([self._without(*self._sources)])[0]
+        return bool(whole.max() >= _MATTERS_JOINTLY and self._deletions.loss(self._pair(*few[:2])) < whole.sum() / 4)
 
     def _likeliest_group(self, few: list[int]) -> list[int]:
         """`few`, or the sources that do most when each is the only one: copies of a fact show there, however many."""
         alone = [self._without(*(other for other in self._sources if other != kept)) for kept in self._sources]
-        sufficient = np.argsort(self._ablations.by_token(alone).sum(1), kind="stable")[:FEW].tolist()
-        losses = self._ablations.by_token([self._without(*few), self._without(*sufficient)]).sum(1)
+        sufficient = np.argsort(self._deletions.by_token(alone).sum(1), kind="stable")[:FEW].tolist()
+        losses = self._deletions.by_token([self._without(*few), self._without(*sufficient)]).sum(1)
         return few if losses[0] > losses[1] else sufficient

@@ -17,7 +17,7 @@ _PIECE = re.compile(r"attribution-\d{6,}\.json")
 _FIRST_IDENTITY = ("model", "dtype", "template_args", "explain", "method", "by_layer", "max_new_tokens", "system")
 
 
-class Settings(msgspec.Struct, kw_only=True):
+class AttributionSettings(msgspec.Struct, kw_only=True):
     """The command's own flags that change the results. A default is what runs without the entry were made with."""
 
     explain: str  # "reply" or "answer"
@@ -29,14 +29,14 @@ class Settings(msgspec.Struct, kw_only=True):
     language: str | None = None
 
 
-class Setup(msgspec.Struct, kw_only=True):
+class AttributionSetup(msgspec.Struct, kw_only=True):
     """attribution.json. What has a default was not in the first release."""
 
     format_version: int = 1
     model: dict[str, Any]
     dtype: str | None
     template_args: dict[str, Any] | None
-    settings: Settings
+    settings: AttributionSettings
     running: dict[str, Any] = {}  # how the model runs, as far as that changes the results
     tasks_sha256: str
     prompts_sha256: str | None = None  # of the tasks' tokens
@@ -83,7 +83,7 @@ class AttributionFolder(RunFolder):
     def _changes(self, stored: dict[str, Any], wanted: Mapping[str, Any]) -> Changes:
         if not wanted:
             return {}
-        then, now = msgspec.convert(stored, Setup), msgspec.convert(wanted, Setup)
+        then, now = msgspec.convert(stored, AttributionSetup), msgspec.convert(wanted, AttributionSetup)
         if not then.running or then.screen != now.screen:
             return {"hookscope's version": ""}
         found = changes(then.identity(), now.identity())
@@ -95,7 +95,7 @@ class AttributionFolder(RunFolder):
         return bool(self._files(_PIECE))
 
     def _has_pieces_of_another(self, wanted: dict[str, Any]) -> bool:
-        own = msgspec.convert(wanted, Setup).digests()
+        own = msgspec.convert(wanted, AttributionSetup).digests()
         for path in self._files(_PIECE):
             with suppress(DamagedFile):
                 if read_json(path, Saved).setup_sha256 not in own:
@@ -106,8 +106,8 @@ class AttributionFolder(RunFolder):
         return stored["date"]
 
 
-def read_setup(folder: Path) -> Setup:
-    setup = read_json(folder / AttributionFolder.SETUP, Setup)
+def read_setup(folder: Path) -> AttributionSetup:
+    setup = read_json(folder / AttributionFolder.SETUP, AttributionSetup)
     if setup.format_version != 1:
         raise HookscopeError(f"{folder} has format version {setup.format_version}. Upgrade hookscope.")
     return setup

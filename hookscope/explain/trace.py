@@ -21,7 +21,7 @@ from hookscope.explain.traced import Trace, largest, mean_over_pairs
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.sites import Sites
 from hookscope.model.head import require_head
-from hookscope.model.loading import Model, Source
+from hookscope.model.loading import Model, ModelSource
 from hookscope.text.decoding import token_labels
 from hookscope.text.encoding import Encoder, require_one_prompt
 from hookscope.text.prompts import Prompt
@@ -69,7 +69,7 @@ def trace(
             raise HookscopeError(f"For trace, {name} is one of {listing(choices)}, not {given!r}.")
     settings = Options(chat=chat, tokens=choice.name, **options)
     with torch.inference_mode(False):  # weights that were loaded under it could not join a graph
-        opened = Source(model, tokenizer, settings)
+        opened = ModelSource(model, tokenizer, settings)
         require_head(opened.outline)
         Sites(opened.outline, site, layers)
         if active_interventions(opened.outline):

@@ -6,15 +6,12 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from rich.cells import cell_len
 
 from hookscope.explain import citations
-
-if TYPE_CHECKING:
-    from hookscope.explain.result import Attribution
+from hookscope.explain.source_scores import SourceScores
 
 FAINTEST, DARKEST = 0.5, 50.0  # nats
 _STEPS, _GLYPHS = (FAINTEST, 1.5, 3.0, 6.0), " ░▒▓█"
@@ -41,7 +38,7 @@ class Sentence:
         return int(self.scores.argmax())
 
 
-def sentences(found: "Attribution") -> Iterator[Sentence]:
+def sentences(found: SourceScores) -> Iterator[Sentence]:
     text, last_characters = "".join(found.tokens), np.array([stop - 1 for _, stop in found.token_ranges])
     parts = zip(found.sentence_ranges, found.sentence_tokens, found.citations, found.by_sentence, found.sentence_groups)
     for (start, stop), tokens, cited, scores, group in parts:
@@ -63,11 +60,11 @@ def tint(nats: float) -> str:
     return f"rgba({'40, 140, 220' if nats > 0 else '230, 120, 20'}, {strength:.2f})"
 
 
-def figure(found: "Attribution", source: int, nats: float, digits: int = 1, about: str = "≈") -> str:
+def figure(found: SourceScores, source: int, nats: float, digits: int = 1, about: str = "≈") -> str:
     return f"{'' if found.measured[source] else about}{nats:z.{digits}f}"
 
 
-def shading(found: "Attribution", sentence: Sentence | None = None) -> dict[int, tuple[str, str]]:
+def shading(found: SourceScores, sentence: Sentence | None = None) -> dict[int, tuple[str, str]]:
     """The colour and figure of each source that has one, for a sentence or the whole answer. No citation, no colour."""
     scores = sentence.scores if sentence else found.scores
     cited = sentence.cited if sentence else [source for own in found.citations for source in own]
@@ -78,7 +75,7 @@ def shading(found: "Attribution", sentence: Sentence | None = None) -> dict[int,
     return marks
 
 
-def turns(found: "Attribution") -> Iterator[tuple[str, list[tuple[int | None, str]], list[str]]]:
+def turns(found: SourceScores) -> Iterator[tuple[str, list[tuple[int | None, str]], list[str]]]:
     """Each message's role, its text in pieces with the number of each that is a source, and its tool calls."""
     own: dict[int, list[tuple[int, int, int]]] = {}
     for source, (number, start, stop) in enumerate(found.places):
@@ -93,7 +90,7 @@ def turns(found: "Attribution") -> Iterator[tuple[str, list[tuple[int | None, st
         yield message["role"], [piece for piece in (*pieces, (None, text[done:])) if piece[1]], calls
 
 
-def remarks(found: "Attribution") -> list[str]:
+def remarks(found: SourceScores) -> list[str]:
     said, best = [], int(found.ranking[0])
     if found.cut_off:
         said.append(CUT_OFF[found.cut_off])
@@ -121,7 +118,7 @@ def one_line(text: str, most: int) -> str:
     return line if len(line) <= most else f"{line[: most - 1]}…"
 
 
-def as_text(found: "Attribution") -> str:
+def as_text(found: SourceScores) -> str:
     lines, roles, shown = [], found.roles, list(sentences(found))
 
     def line(lead: str, sentence: Sentence, source: int) -> str:
@@ -143,7 +140,7 @@ def as_text(found: "Attribution") -> str:
     if any(sentence.cited for sentence in shown):
         scale = "  ".join(map("{} {:g}".format, _GLYPHS[1:], _STEPS))
         key += f"\nWhat a word gains from the first source: {scale} nats or more."
-    return "\n".join([*lines, key, *found.remarks])
+    return "\n".join([*lines, key, *remarks(found) + found.notes])
 
 
 def _shaded(words: list[tuple[str, float]]) -> list[str]:
@@ -158,7 +155,7 @@ def _shaded(words: list[tuple[str, float]]) -> list[str]:
     return [line.rstrip() for pair in lines for line in pair if line.strip()]
 
 
-def _about_system(found: "Attribution") -> str | None:
+def _about_system(found: SourceScores) -> str | None:
     """Names the part of the answer for which the system message most outweighs the best source."""
     if (losses := found.without_system) is None:
         return None

@@ -26,7 +26,7 @@ from hookscope.model.tokenizers import special_ids
 Model = nn.Module | str | Path
 
 
-class Source:
+class ModelSource:
     """A loaded model, a hub name or a folder. `outline` has the model's structure, maybe without weights."""
 
     def __init__(self, model: Model, tokenizer: Any, options: Options) -> None:

@@ -8,17 +8,17 @@ from hookscope.study.result import Result
 
 
 @dataclass
-class Kind:
+class KindOfTask:
     name: str
     tasks: int
     example: str  # its first prompt
 
 
-def kinds_of(result: Result) -> list[Kind]:
+def kinds_of(result: Result) -> list[KindOfTask]:
     """The commonest first. Tasks without kinds are all of one."""
     prompts = [row["prompt"] for row in result.rows["bare"]]
     counts = Counter(result.kind_names).most_common()
-    return [Kind(name, count, prompts[result.kind_names.index(name)]) for name, count in counts]
+    return [KindOfTask(name, count, prompts[result.kind_names.index(name)]) for name, count in counts]
 
 
 def marked_prompt(result: Result, condition: str, n: int) -> tuple[str, str, str]:

@@ -11,7 +11,7 @@ from hookscope.core.layers import Key
 from hookscope.core.rows import Record, check_columns
 from hookscope.store.activations import Activations, join_ids, write_part
 from hookscope.store.files import write_bytes
-from hookscope.store.growing import Vectors
+from hookscope.store.generation_buffer import Vectors
 from hookscope.store.manifest import Manifest
 from hookscope.store.parts import MemoryPart, Part, ShardPart
 from hookscope.store.shards import SHARD_BYTES, SHARD_ROWS, Shard, encode_rows, vector_bytes

@@ -16,8 +16,8 @@ from filelock import FileLock, Timeout
 from hookscope.core.errors import Disproved, HookscopeError, listing
 from hookscope.core.hashing import UNHASHABLE
 from hookscope.core.progress import Advance, bar
+from hookscope.store.distributed import Processes
 from hookscope.store.files import PARTIAL, DamagedFile, names_in, read_json, starts_with_mark, write_json
-from hookscope.store.team import Team
 
 START_ANEW = "Choose another folder, or start anew with --overwrite (overwrite=True)."
 LOCK = re.compile(r"\.lock-\d+")
@@ -50,9 +50,9 @@ class RunFolder(ABC):
     OWN: ClassVar[re.Pattern[str]]  # all else that is ever written. `--overwrite` removes these files and no others.
 
     def __init__(
-        self, folder: str | Path, *, overwrite: bool = False, resume: bool = False, team: Team | None = None
+        self, folder: str | Path, *, overwrite: bool = False, resume: bool = False, processes: Processes | None = None
     ) -> None:
-        self.folder, self.team = Path(folder).expanduser(), team or Team()
+        self.folder, self.processes = Path(folder).expanduser(), processes or Processes()
         self._overwrite, self._resume = overwrite, resume
         self._held, self._locked = ExitStack(), False
         self._disproof: str | None = None
@@ -116,23 +116,23 @@ class RunFolder(ABC):
 
     def date(self, wanted: Setup) -> datetime:
         """The date that chat templates get, in all processes: that of the run to go on with, else now."""
-        stored = self.check(wanted) if self.team.leads else None
+        stored = self.check(wanted) if self.processes.leads else None
         date = stored and self._date_in(stored)
-        return self.team.agreed(datetime.fromisoformat(date) if date else datetime.now().replace(microsecond=0))
+        return self.processes.agreed(datetime.fromisoformat(date) if date else datetime.now().replace(microsecond=0))
 
     def start(self, wanted: Any) -> Any:
         """Take the folder, keeping the pieces of the same run if it has any. Gives the setup that now stands."""
-        if self.team.leads:
+        if self.processes.leads:
             self.check(wanted)
             self.lock()
             setup = self._begin(wanted)
-        self.team.wait()
-        if not self.team.leads:
+        self.processes.wait()
+        if not self.processes.leads:
             self.lock()
             self._overwrite = False
             if (setup := self.check(wanted)) is None:
                 raise HookscopeError(
-                    f"Process {self.team.rank} does not see the run in {self.folder}. Use a folder that all share."
+                    f"Process {self.processes.rank} does not see the run in {self.folder}. Use a folder that all share."
                 )
         return setup
 
@@ -142,20 +142,20 @@ class RunFolder(ABC):
         `pieces` is called twice, so that they need not fit in memory. If any process meets `Disproved`, all raise it,
         and the next `start` drops all that is stored.
         """
-        team, sizes, todo = self.team, [], set()
+        processes, sizes, todo = self.processes, [], set()
         for number, piece in enumerate(pieces()):
             sizes.append(piece.size)
-            if team.takes(number) and not piece.is_done():
+            if processes.takes(number) and not piece.is_done():
                 todo.add(number)
-        done, disproof = max(0, sum(sizes) - team.size * sum(sizes[number] for number in todo)), None
-        with bar(progress and team.leads, title, sum(sizes), unit, done) as advance:
+        done, disproof = max(0, sum(sizes) - processes.size * sum(sizes[number] for number in todo)), None
+        with bar(progress and processes.leads, title, sum(sizes), unit, done) as advance:
             try:
                 for number, piece in enumerate(pieces() if todo else ()):
                     if number in todo:
-                        piece.compute(lambda amount: advance(amount * team.size))
+                        piece.compute(lambda amount: advance(amount * processes.size))
             except Disproved as failure:
                 write_json(self.folder / IN_DOUBT, disproof := str(failure))
-        if disproof := team.first(disproof):
+        if disproof := processes.first(disproof):
             self._disproof = disproof
             raise Disproved(disproof)
         return len(sizes)
@@ -172,8 +172,8 @@ class RunFolder(ABC):
             return
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            others = self._files(LOCK) if self.team.leads else []
-            own = self.folder / f".lock-{self.team.rank}"
+            others = self._files(LOCK) if self.processes.leads else []
+            own = self.folder / f".lock-{self.processes.rank}"
             for path in dict.fromkeys([own, *others]):
                 if path.is_symlink() or (path.exists() and not path.is_file()):
                     raise HookscopeError(f"{path} is a link or a folder, not a lock file. Remove it.")

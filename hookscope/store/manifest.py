@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict, cast
 
 import msgspec
 
-import hookscope
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
 from hookscope.core.sites import HEADS
+from hookscope.core.version import __version__
 from hookscope.store.files import DamagedFile, names_in, reading
 from hookscope.store.folder import Changes, changes, digest
 
@@ -99,7 +99,7 @@ def new_manifest(
         sites[HEADS]["head_size"] = head_size
     versions = {name: _version(name) for name in ("torch", "transformers", "accelerate", "safetensors")}
     start = {"format_version": FORMAT_VERSION, "model": model, "dtype": dtype, "sites": sites}
-    end = {"versions": {"hookscope": hookscope.__version__, **versions}}
+    end = {"versions": {"hookscope": __version__, **versions}}
     return cast(Manifest, start | {"tokens": tokens, "ragged": ragged} | more | end)
 
 
@@ -119,7 +119,7 @@ def read_manifest(folder: Path) -> Manifest:
         if manifest["format_version"] != FORMAT_VERSION:
             raise HookscopeError(
                 f"{folder} has format version {manifest['format_version']!r:.20}, and hookscope "
-                f"{hookscope.__version__} reads version {FORMAT_VERSION}. Upgrade hookscope."
+                f"{__version__} reads version {FORMAT_VERSION}. Upgrade hookscope."
             )
         msgspec.convert(manifest, Manifest)
         if manifest["complete"] and not manifest["shards"]:

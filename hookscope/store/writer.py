@@ -80,7 +80,7 @@ class RunWriter(RunFolder):
 
     def start(self, wanted: Manifest, size: int = 0) -> Manifest:
         """For a run of `size` bytes."""
-        if self.team.leads:
+        if self.processes.leads:
             self.check(wanted)
             existing = next(folder for folder in (self.folder, *self.folder.absolute().parents) if folder.exists())
             free = shutil.disk_usage(existing).free + sum(path.lstat().st_size for path in self.own_files())

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hookscope.core.errors import HookscopeError
-from hookscope.text.tasks import DEFAULT_CONTEXT, Task
-from hookscope.text.wording import contains
+from hookscope.grading.wording import contains
+from hookscope.tasks.tasks import DEFAULT_CONTEXT, Task
 
 _NEAREST = 6  # a control is drawn from this many texts, the nearest in length
 _MOST_TRIED = 1000  # for one context, so that the time grows no faster than the file

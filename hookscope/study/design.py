@@ -11,8 +11,8 @@ from hookscope.core.errors import HookscopeError
 from hookscope.core.rows import Record
 from hookscope.study.controls import Controls, choose_controls, choose_distractors
 from hookscope.study.templates import Template, as_chat, check_templates, fields_of, fill
+from hookscope.tasks.tasks import DEFAULT_CONTEXT, Task
 from hookscope.text.message_formats import Messages
-from hookscope.text.tasks import DEFAULT_CONTEXT, Task
 
 BUILT_IN = ("bare", "context", "control", "control2")
 PLACES = ("first", "middle", "last")  # of the context among its distractors

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from hookscope.api.extraction import run_extraction
 from hookscope.api.generate import end_tokens, reply_to
 from hookscope.core.errors import HookscopeError, first_line, redone_if_disproved
 from hookscope.core.options import Options
@@ -19,11 +20,10 @@ from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import score_rows
 from hookscope.hooks.harness import active_interventions
 from hookscope.model.head import require_head
-from hookscope.model.loading import Source
-from hookscope.store.extraction import run_extraction
+from hookscope.model.loading import ModelSource
+from hookscope.store.distributed import Processes
 from hookscope.store.files import DamagedFile, read_json, write_json
 from hookscope.store.folder import Changes, Piece, changes
-from hookscope.store.team import Team
 from hookscope.store.writer import RunWriter
 from hookscope.study import stored
 from hookscope.study.causal import EDITS, CausalTest
@@ -43,7 +43,7 @@ class Settings:
     max_new_tokens: int
     causal: bool
     command: str | None
-    team: Team
+    processes: Processes
 
 
 def changed_replies(folder: Path, design: Design, settings: Settings, runs_again: bool, **more: Any) -> Changes:
@@ -58,10 +58,10 @@ def changed_replies(folder: Path, design: Design, settings: Settings, runs_again
 
 
 class Measurement:
-    def __init__(self, source: Source, design: Design, settings: Settings, writer: RunWriter) -> None:
+    def __init__(self, source: ModelSource, design: Design, settings: Settings, writer: RunWriter) -> None:
         """Everything that can be wrong with the tasks shows here, before the weights are loaded."""
         require_head(source.outline)
-        self._source, self._settings, self._writer, self._team = source, settings, writer, settings.team
+        self._source, self._settings, self._writer, self._team = source, settings, writer, settings.processes
         self._folder: Path = writer.folder
         self._chat = has_template(source.tokenizer)
         self._interventions = active_interventions(source.outline)
@@ -129,7 +129,7 @@ class Measurement:
 
     def _answer(self, engine: Engine, done: dict[tuple[str, str], stored.Answer]) -> None:
         """The pieces are the same in every attempt, so that a resumed study gives what an unbroken one does."""
-        team, new_tokens = self._team, self._settings.max_new_tokens
+        processes, new_tokens = self._team, self._settings.max_new_tokens
 
         def finished(trials: list[Trial]) -> bool:
             return all(one.key in done and (done[one.key].answer is not None or not new_tokens) for one in trials)
@@ -154,11 +154,11 @@ class Measurement:
                 yield Piece(len(trials), partial(finished, trials), partial(answer, number, trials))
 
         self._writer.work(pieces, self._settings.options.progress, "Answering", "answers")
-        if team.leads:
+        if processes.leads:
             done = {(row.task, row.condition): row for row in stored.read_answers(self._folder, mend=True).rows}
             whole = stored.Answers(new_tokens, [done[trial.key] for trial in self._asked])
             stored.write_whole(self._folder, "answers", whole)
-        team.wait()
+        processes.wait()
 
     def _scored(self, engine: Engine, trials: list[Trial]) -> list[stored.Answer]:
         """An answer and its rivals are scored in one call, so their prompt is computed once."""
@@ -185,7 +185,7 @@ class Measurement:
         return entries
 
     def _edit(self, engine: Engine, layers: list[int]) -> None:
-        team, tasks = self._team, sorted(self._design.tasks, key=lambda task: task.name)
+        processes, tasks = self._team, sorted(self._design.tasks, key=lambda task: task.name)
         earlier = stored.read_causal(self._folder, mend=True)
         done = earlier.tasks if earlier else {}
 
@@ -202,7 +202,7 @@ class Measurement:
 
         pieces = [Piece(1, partial(done.__contains__, task.name), partial(edit, n)) for n, task in enumerate(tasks)]
         self._writer.work(lambda: pieces, self._settings.options.progress, "Editing", "tasks")
-        if team.leads and (whole := stored.read_causal(self._folder, mend=True)):
+        if processes.leads and (whole := stored.read_causal(self._folder, mend=True)):
             whole.tasks = dict(sorted(whole.tasks.items()))
             stored.write_whole(self._folder, "causal", whole)
-        team.wait()
+        processes.wait()

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
+from hookscope.grading.graders import Outcome
 from hookscope.store.files import DamagedFile, names_in, read_json, write_json
-from hookscope.text.graders import Outcome
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hookscope.core.errors import HookscopeError, listing
+from hookscope.tasks.tasks import Task
 from hookscope.text.message_formats import Messages
-from hookscope.text.tasks import Task
 
 Template = str | Messages
 _FIELD = re.compile(r"\{([^{}\n]+)\}")

@@ -14,7 +14,7 @@ from hookscope.core.options import Options
 from hookscope.core.positions import Range, RowInfo, Span, Tokens, checked_span
 from hookscope.core.rows import PREFIX, Row
 from hookscope.core.sites import ATTENTION, site_names
-from hookscope.model.loading import Source
+from hookscope.model.loading import ModelSource
 from hookscope.text.answers import joined_tokens, refuse_missing_space, tokens_after_ids
 from hookscope.text.chats import ChatTemplate
 from hookscope.text.conversations import Conversation, is_conversation
@@ -39,7 +39,7 @@ class Encoder:
 
     def __init__(
         self,
-        source: Source,
+        source: ModelSource,
         options: Options,
         interventions: Sequence[RowCheck] = (),
         date: datetime | None = None,

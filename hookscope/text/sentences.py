@@ -29,7 +29,7 @@ _JSON_START = re.compile(r"""\{\s*["'][^"']*["']\s*:|\[\s*[{"']|^\s*\[(?=-?[\d.]
 _JSON_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[\[\]{},]""")
 
 
-class _Kind(Enum):
+class _LineKind(Enum):
     PROSE = "may go on from the line before"
     ITEM = "starts with a bullet or a label, and may go on in the next line"
     RIGID = "stands by itself"
@@ -48,8 +48,8 @@ def split(text: str, language: str | None = None) -> list[Range]:
     language, pieces = checked_language(language), list[Range]()
     for lines, fenced in _paragraphs(text):
         texts = [text[start:stop] for start, stop in lines]
-        kinds = [_Kind.RIGID] * len(lines) if fenced else _kinds(texts)
-        has_several = kinds.count(_Kind.RIGID) > 1
+        kinds = [_LineKind.RIGID] * len(lines) if fenced else _kinds(texts)
+        has_several = kinds.count(_LineKind.RIGID) > 1
         for first, after in _runs(texts, kinds):
             start, stop = lines[first][0], lines[after - 1][1]
             among_its_like = has_several and stop - start <= 2 * _SHORT
@@ -76,18 +76,22 @@ def _paragraphs(text: str) -> Iterator[tuple[list[Range], bool]]:
         yield lines, fenced
 
 
-def _kinds(lines: list[str]) -> list[_Kind]:
+def _kinds(lines: list[str]) -> list[_LineKind]:
     kinds = [
-        _Kind.RIGID if _RIGID.search(line) and not _is_wordy(line) else _Kind.ITEM if _marker(line) else _Kind.PROSE
+        _LineKind.RIGID
+        if _RIGID.search(line) and not _is_wordy(line)
+        else _LineKind.ITEM
+        if _marker(line)
+        else _LineKind.PROSE
         for line in lines
     ]
     # Wrapping may leave a number, a date or a dash at the start of a line, in the middle of a sentence.
     width = max(map(len, lines))
-    if 3 * sum(kind is not _Kind.PROSE for kind in kinds[1:]) <= max(len(lines), 3):
+    if 3 * sum(kind is not _LineKind.PROSE for kind in kinds[1:]) <= max(len(lines), 3):
         for n in range(1, len(lines)):
             wrapped = _is_full(lines[n - 1], lines[n], width) and not re.search(rf"(:|{_STOP})$", lines[n - 1])
-            if wrapped and kinds[n - 1] is _Kind.PROSE and re.search(rf"{_STOP}$", lines[-1]):
-                kinds[n] = _Kind.PROSE
+            if wrapped and kinds[n - 1] is _LineKind.PROSE and re.search(rf"{_STOP}$", lines[-1]):
+                kinds[n] = _LineKind.PROSE
     return kinds
 
 
@@ -111,7 +115,7 @@ def _is_full(line: str, after: str, width: int) -> bool:
     return width >= 16 and len(line) + 1 + len(after.split()[0]) >= 0.75 * width
 
 
-def _runs(lines: list[str], kinds: list[_Kind]) -> Iterator[Range]:
+def _runs(lines: list[str], kinds: list[_LineKind]) -> Iterator[Range]:
     """The lines that belong together, since only wrapping parts them."""
     width, has_sentences = max(map(len, lines)), re.search(_STOP, "\n".join(lines))
     is_list = (
@@ -120,10 +124,10 @@ def _runs(lines: list[str], kinds: list[_Kind]) -> Iterator[Range]:
 
     def goes_on(n: int) -> bool:
         before, line = lines[n - 1], lines[n]
-        if kinds[n] is not _Kind.PROSE or kinds[n - 1] is _Kind.RIGID or is_list:
+        if kinds[n] is not _LineKind.PROSE or kinds[n - 1] is _LineKind.RIGID or is_list:
             return False
         full, small, words = _is_full(before, line, width), line.lstrip()[0].islower(), len(before.split())
-        if kinds[n - 1] is _Kind.ITEM and _BULLET.match(before):
+        if kinds[n - 1] is _LineKind.ITEM and _BULLET.match(before):
             return words > 3 and (small or line[0].isspace())
         if not has_sentences:
             return full and small and words > 7
@@ -136,13 +140,13 @@ def _runs(lines: list[str], kinds: list[_Kind]) -> Iterator[Range]:
     return itertools.pairwise([0, *(n for n in range(1, len(lines)) if not goes_on(n)), len(lines)])
 
 
-def _cut(run: str, kind: _Kind, among_its_like: bool, language: str) -> list[Range]:
+def _cut(run: str, kind: _LineKind, among_its_like: bool, language: str) -> list[Range]:
     if not among_its_like and "\n" not in run and run.endswith(("}", "]")) and (found := _JSON_START.search(run)):
         prose = [stop for _, stop in _sentences(run, 0, found.start(), language)[:-1]]
         ends = [0, *prose, *_item_ends(run, found.start()), len(run)]
         items = [_trimmed(run, start, stop) for start, stop in itertools.pairwise(ends) if run[start:stop].strip()]
         return [piece for item in items for piece in _of_value(run, item, language)]
-    if (kind is _Kind.RIGID and len(run) <= 2 * _SHORT) or (_BULLET.match(run) and len(run) <= _SHORT):
+    if (kind is _LineKind.RIGID and len(run) <= 2 * _SHORT) or (_BULLET.match(run) and len(run) <= _SHORT):
         return [(0, len(run))]
     if run.startswith(("  ", "\t")) and "\n" not in run and not re.search(_STOP, run):  # code keeps its indentation
         return [(0, len(run))]

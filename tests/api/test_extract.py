@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 import hookscope
 from hookscope import HookscopeError
 from hookscope.engine.blockwise import Blockwise
-from hookscope.model.loading import Source
+from hookscope.model.loading import ModelSource
 
 
 def test_text_is_tokenised_as_given(model, tokenizer, saved):
@@ -164,7 +164,7 @@ def test_a_value_that_is_not_finite_is_reported_with_row_and_layer(model):
     ],
 )
 def test_bad_input_is_refused_before_the_weights_load(saved, tmp_path, monkeypatch, prompts, options, message):
-    monkeypatch.setattr(Source, "stack", property(lambda _: pytest.fail("the weights were loaded")))
+    monkeypatch.setattr(ModelSource, "stack", property(lambda _: pytest.fail("the weights were loaded")))
     with pytest.raises(HookscopeError, match=message):
         hookscope.extract(saved, prompts, out=tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()

@@ -4,7 +4,7 @@ from support import FAMILIES, HIDDEN, PADDED, blinded, blocks_of, changed, footp
 
 import hookscope
 from hookscope import HookscopeError
-from hookscope.engine import shelf
+from hookscope.engine import spill
 from hookscope.engine.mixers import differentiable
 
 CLOSE = 1e-3
@@ -35,7 +35,7 @@ def by_autograd(model, modules, against=RIVALS):
 
 @pytest.mark.parametrize("family", [*FAMILIES, "gemma4"])
 def test_every_family_matches_autograd(family, monkeypatch):
-    monkeypatch.setattr(shelf, "_ON_CPU", 5000)
+    monkeypatch.setattr(spill, "_ON_CPU", 5000)
     model = gemma4() if family == "gemma4" else tiny(family)
     grads = hookscope.gradients(model, PROMPTS, ANSWERS, RIVALS, tokens="all", layers="1--1", chunk_tokens=11)
     for found, expected in zip(

@@ -8,18 +8,18 @@ from support import blocks_of, footprint, gemma4, logprobs_of, random_ids, tiny,
 import hookscope
 from hookscope.core.options import Options
 from hookscope.core.rows import Row
-from hookscope.engine import screen, shelf
+from hookscope.engine import gradient_estimate, spill
 from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import score_rows
 from hookscope.engine.mixers import kernels
-from hookscope.model.loading import Source
+from hookscope.model.loading import ModelSource
 
 PROMPT, ANSWER, SPANS = random_ids(30), random_ids(7), np.array([[2, 9], [22, 26], [26, 29], [0, 0]])
 CONTEXT = " ".join(f"Fact {n} holds." for n in range(9))
 
 
 def engine_on(model):
-    return Engine.on(Source(model, None, Options()).stack)
+    return Engine.on(ModelSource(model, None, Options()).stack)
 
 
 def by_autograd(model, gates):
@@ -52,10 +52,10 @@ def test_the_screen_is_autograds(family, monkeypatch):
     gates = -np.random.default_rng(0).uniform(0, 2, (2, len(ANSWER), len(SPANS)))
     gates[1, 3:, 1] = -np.inf
     with engine_on(model) as engine:
-        assert screen.obstacle(engine, ()) is None
+        assert gradient_estimate.obstacle(engine, ()) is None
         with engine.keeping(row) as past:
             engine.last_states([row])
-            found = screen.screen(engine, past, SPANS, gates)
+            found = gradient_estimate.screen(engine, past, SPANS, gates)
     for variant in range(2):
         odds, drops = by_autograd(tiny(family, "eager"), gates[variant])
         assert found.odds[variant] == pytest.approx(odds, abs=1e-4)
@@ -65,7 +65,7 @@ def test_the_screen_is_autograds(family, monkeypatch):
 @pytest.mark.parametrize("budget", [0, 1 << 20], ids=["on disk", "in memory"])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
 def test_rows_run_from_where_they_leave_the_kept_one(family, budget, monkeypatch):
-    monkeypatch.setattr(shelf, "_ON_CPU", budget)
+    monkeypatch.setattr(spill, "_ON_CPU", budget)
     model, prompts = tiny(family), [PROMPT[:20] + PROMPT[25:], PROMPT[:4] + PROMPT[6:], PROMPT[1:], PROMPT[:20], PROMPT]
     with engine_on(model) as engine:
         score_rows(engine, [row := Row.of(0, PROMPT, ANSWER)])
@@ -95,7 +95,7 @@ def test_an_estimate_costs_the_prompt_once_whatever_the_sources(model, tokenizer
 
 def test_a_long_answer_is_screened_in_chunks(model, tokenizer, monkeypatch):
     whole = estimate(model, tokenizer, answer="Fact 3 holds, and so does fact 4.")
-    monkeypatch.setattr(screen, "_CHUNK", 16)
+    monkeypatch.setattr(gradient_estimate, "_CHUNK", 16)
     chunked = estimate(model, tokenizer, answer=whole.answer)
     assert np.corrcoef(chunked.per_token.ravel(), whole.per_token.ravel())[0, 1] > 0.8
     assert chunked.per_token[:, -1] == pytest.approx(whole.per_token[:, -1], abs=0.02)
@@ -127,7 +127,7 @@ def test_an_edit_reaches_the_kept_rows_and_the_screen(model, tokenizer, tokens):
 def test_other_models_keep_the_other_ways(tokenizer, monkeypatch):
     assert estimate(tiny("lfm2"), tokenizer).method == "coarse to fine"
     assert estimate(gemma4(), tokenizer).method == "knock-out"
-    real = screen.GatedAttention.__call__
-    monkeypatch.setattr(screen.GatedAttention, "__call__", lambda *args: 1.01 * real(*args))
+    real = gradient_estimate.GatedAttention.__call__
+    monkeypatch.setattr(gradient_estimate.GatedAttention, "__call__", lambda *args: 1.01 * real(*args))
     found = estimate(tiny(), tokenizer)
     assert found.method == "knock-out" and "differed from autograd's" in found.notes[0]

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from hookscope.engine.screen import Screened
+from hookscope.engine.gradient_estimate import GradientEstimate
 from hookscope.explain import citations, search
-from hookscope.explain.ablations import Ablations
+from hookscope.explain.deletions import Deletions
 from hookscope.explain.screened import ScreenedSearch
 
 COUNT = 30
@@ -13,7 +13,7 @@ NOISE = np.random.default_rng(0).normal(0, 0.1, COUNT)
 METHODS = [search.AUTO, search.DELETE, search.KNOCK_OUT, search.COARSE_TO_FINE]
 
 
-class Planted(Ablations):
+class Planted(Deletions):
     """The answer loses 10 nats once all of `holders` are gone. Hiding `decoy` looks worse than deleting it is."""
 
     def __init__(self, holders, decoy=None):
@@ -68,7 +68,7 @@ def test_few_deletions_are_made(method, most):
     assert len({one.deleted for one in planted.asked if one.deleted}) <= most
 
 
-class Sentences(Ablations):
+class Sentences(Deletions):
     """Each token is a sentence, which loses 10 nats once all of its holders are gone. Its log-odds are very low."""
 
     def __init__(self, *holders, sign=1):
@@ -91,7 +91,7 @@ class Sentences(Ablations):
             for source in range(COUNT):
                 drop = self._loss(own, hidden | {source}) - before + 0.5 * (source in own - hidden)
                 drops[variant, source, token] = self.sign * drop
-        return Screened(odds, drops)
+        return GradientEstimate(odds, drops)
 
     def _loss(self, holders, gone):
         return 10 * (bool(holders) and holders <= gone) + NOISE[list(gone)].sum()

@@ -22,7 +22,7 @@ from hookscope.engine.blockwise import Blockwise
 from hookscope.hooks.edits import StateEdit
 from hookscope.model import compat
 from hookscope.store import folder
-from hookscope.store.team import launched_team
+from hookscope.store.distributed import launched_processes
 
 
 @pytest.mark.parametrize("precision", ["tf32", "ieee"])
@@ -119,7 +119,7 @@ def test_processes_on_a_mac_meet_over_the_cpu(monkeypatch):
     monkeypatch.setattr("accelerate.PartialState", state)
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("mps"))
-    with launched_team("mps", "in.txt") as team:
+    with launched_processes("mps", "in.txt") as team:
         assert (team.rank, team.size, team.device) == (1, 2, "mps")
 
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from support import branching, padded
 
 import hookscope
-from hookscope.store.extraction import _Extraction
+from hookscope.api.extraction import _Extraction
 
 PROMPTS = branching()
 

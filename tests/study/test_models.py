@@ -8,7 +8,7 @@ from support import TASKS, read_csv
 
 import hookscope
 from hookscope import HookscopeError
-from hookscope.report.run_study import Observer
+from hookscope.pipelines.study import Observer
 
 
 @pytest.fixture

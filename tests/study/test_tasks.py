@@ -1,9 +1,9 @@
 import pytest
 from support import TASKS
 
-from hookscope.model.loading import Source
+from hookscope.model.loading import ModelSource
 from hookscope.study.controls import choose_controls
-from hookscope.text.tasks import read_tasks, sample
+from hookscope.tasks.tasks import read_tasks, sample
 
 PASSAGES = [
     {
@@ -53,6 +53,6 @@ def test_shipped_text_stands_in_where_contexts_are_few():
     ],
 )
 def test_a_bad_task_is_refused_by_row_before_the_model_loads(cli, tmp_path, monkeypatch, row, message):
-    monkeypatch.setattr(Source, "__init__", lambda *_: pytest.fail("the model was opened"))
+    monkeypatch.setattr(ModelSource, "__init__", lambda *_: pytest.fail("the model was opened"))
     (tmp_path / "tasks.csv").write_text(f"task,prompt,answer,grader\na,How?,1,number\n{row}\n")
     assert f"line 3: {message}" in cli("study", tmp_path / "tasks.csv", "--out", tmp_path / "run", fails=True)

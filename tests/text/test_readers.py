@@ -7,8 +7,8 @@ import pyarrow.parquet
 import pytest
 
 from hookscope import HookscopeError
+from hookscope.tasks.tasks import read_tasks
 from hookscope.text import readers
-from hookscope.text.tasks import read_tasks
 
 CLEAN = [{"prompt": "Café, 1", "id": "007"}, {"prompt": "NA", "id": "null"}]
 TABLE = 'prompt,id\n"Café, 1",007\nNA,null\n'

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from hookscope.core.positions import Indices
 from hookscope.engine.mixers import kernels
 from hookscope.engine.mixers.routing import AttentionCall
-from hookscope.engine.shelf import Shelf
+from hookscope.engine.spill import Spill
 from hookscope.engine.tree import Tree
 from hookscope.hooks.placed import PlacedKnockOut
 
@@ -47,8 +47,8 @@ def plain_attention(call: AttentionCall, keys: Tensor, values: Tensor, mask: Ten
 class ChunkedAttention:
     """Over a tree whose chunks run in order without gradients, and then in reverse with them."""
 
-    def __init__(self, tree: Tree, knock_outs: Sequence[PlacedKnockOut], shelf: Shelf) -> None:
-        self._tree, self._knock_outs, self._shelf = tree, knock_outs, shelf
+    def __init__(self, tree: Tree, knock_outs: Sequence[PlacedKnockOut], spill: Spill) -> None:
+        self._tree, self._knock_outs, self._spill = tree, knock_outs, spill
         self._positions, self._end = Indices(tree.positions), Indices(tree.end)
         self._of_block: dict[tuple[int, int], Tensor] = {}  # by call, and 0 for keys or 1 for values
         self._gradients: dict[tuple[int, int], Tensor] = {}
@@ -67,16 +67,16 @@ class ChunkedAttention:
     def _with_earlier(self, block: int, name: tuple[int, int], own: Tensor, first: int, start: int) -> Tensor:
         """The keys or values from token `first` up to the chunk's end."""
         size, stop = len(self._tree), start + own.shape[1]
-        if (block, name) in self._shelf:  # on the way down
+        if (block, name) in self._spill:  # on the way down
             if stop == size:
-                self._of_block[name] = self._shelf.get((block, name))
+                self._of_block[name] = self._spill.get((block, name))
                 self._gradients[name] = kernels.widened(torch.zeros_like(self._of_block[name]))
             return _Joined.apply(own, self._of_block[name][:, first:stop], self._gradients[name][:, first:stop])
         if start == 0:
             self._of_block[name] = own.new_empty(len(own), size, own.shape[2])
         self._of_block[name][:, start:stop] = own
         if stop == size:
-            self._shelf.put((block, name), self._of_block[name])
+            self._spill.put((block, name), self._of_block[name])
         return self._of_block[name][:, first:stop]
 
     def _mask(self, block: int, start: int, stop: int, call: AttentionCall) -> tuple[int, Tensor]:

@@ -1,7 +1,7 @@
 """Attention of a row's last tokens, with a gate added to their scores for each span, and the gradient at the gates.
 
-Keys and values before a chunk are constants from a `Past`. A chunk holds its tokens once for each variant of the gates.
-Scores exist for some queries at a time, and the way down computes them again.
+Keys and values before a chunk are constants from a `KVCache`. A chunk holds its tokens once for each variant of the
+gates. Scores exist for some queries at a time, and the way down computes them again.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from hookscope.core.positions import Indices
+from hookscope.engine.kv_cache import KVCache
 from hookscope.engine.mixers import kernels
 from hookscope.engine.mixers.routing import AttentionCall
-from hookscope.engine.past import Past
 from hookscope.model import compat
 
 # Gets a variant's number, some of its tokens, and two tensors of [heads, tokens, spans]: the gradient at the gate, and
@@ -26,7 +26,7 @@ Record = Callable[[int, slice, Tensor, Tensor], None]
 class GatedAttention:
     """For `Backward`. `gates` is [variants, tokens, spans], for the tokens from the position `first` on."""
 
-    def __init__(self, past: Past, spans: np.ndarray, gates: np.ndarray, first: int, record: Record) -> None:
+    def __init__(self, past: KVCache, spans: np.ndarray, gates: np.ndarray, first: int, record: Record) -> None:
         self._past, self._first, self.record = past, first, record
         self.variants, self.bounds = len(gates), Indices(spans.T)
         owners = np.full(first + gates.shape[1], len(spans))  # the last gate is that of all other keys, and stays open
@@ -37,12 +37,12 @@ class GatedAttention:
     def __call__(self, block: int, number: int, start: int, call: AttentionCall) -> Tensor:
         before = start // self.variants
         keys, values = self._past.get(block, number, self._first + before)
-        chunk = _Chunk(self, call, before, kernels.widened(keys[:, 0]), kernels.widened(values[:, 0]))
+        chunk = _ScanChunk(self, call, before, kernels.widened(keys[:, 0]), kernels.widened(values[:, 0]))
         return _Attend.apply(call.query, call.key, call.value, chunk).transpose(0, 1)
 
 
 @dataclass
-class _Chunk:
+class _ScanChunk:
     """Tensors have the key heads first. The heads of a group count as more queries of one head."""
 
     owner: GatedAttention
@@ -95,7 +95,7 @@ class _Attend(torch.autograd.Function):
     """All tensors are [heads, tokens, width]."""
 
     @staticmethod
-    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, chunk: _Chunk) -> Tensor:
+    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, chunk: _ScanChunk) -> Tensor:
         context.chunk = chunk
         context.save_for_backward(query, key, value)
         with compat.autocast_off(query.device):
@@ -107,7 +107,7 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, above: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        chunk: _Chunk = context.chunk
+        chunk: _ScanChunk = context.chunk
         query, key, value = map(kernels.widened, context.saved_tensors)
         to_query, to_key, to_value = map(torch.zeros_like, (query, key, value))
         length = chunk.keys.shape[1]

@@ -21,7 +21,7 @@ def windows(rows: Iterable[Row], shard_rows: int | None, vector_bytes: int, pool
         yield list(_bounded(window, vector_bytes, pooled))
 
 
-class _Part:
+class _OpenPart:
     def __init__(self) -> None:
         self.rows: list[Row] = []
         self._keys: list[SortKey] = []  # sorted
@@ -50,12 +50,12 @@ class _Part:
 
 
 def _bounded(rows: Iterable[Row], vector_bytes: int, pooled: bool) -> Iterator[list[Row]]:
-    part = _Part()
+    part = _OpenPart()
     for row in rows:
         output_bytes = vector_bytes * (1 if pooled else row.wanted[1] - row.wanted[0])
         if not part.add(row, output_bytes):
             yield part.rows
-            part = _Part()
+            part = _OpenPart()
             part.add(row, output_bytes)
     if part.rows:
         yield part.rows

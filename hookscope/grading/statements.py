@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from hookscope.grading.wording import plain, spaced_words
 from hookscope.text.thoughts import split_thought
-from hookscope.text.wording import plain, spaced_words
 
 Words = tuple[str, ...]
 
@@ -46,7 +46,7 @@ def places_of(part: Sequence[str], whole: Sequence[str]) -> list[int]:
     return [n for n in range(len(whole) - len(part) + 1) if tuple(whole[n : n + len(part)]) == tuple(part)]
 
 
-class Question:
+class AskedFor:
     """A prompt, with the part of it that asks."""
 
     def __init__(self, text: str) -> None:
@@ -69,7 +69,7 @@ class Statement:
     """A sentence of a reply, or a clause of one."""
 
     text: str
-    question: Question
+    question: AskedFor
     finished: bool = True  # False where the reply was cut off inside it
     in_echo: bool = False  # a clause of a sentence that repeats the question
 
@@ -126,7 +126,7 @@ class Statement:
         return [Statement(part, self.question, self.finished, self.echoes) for part in _CLAUSE_END.split(self.text)]
 
 
-def statements(reply: str, question: Question, cut_off: bool) -> list[Statement]:
+def statements(reply: str, question: AskedFor, cut_off: bool) -> list[Statement]:
     """The reply's sentences, without the numbers of a list. Digits at the very end of a cut reply may lack more."""
     in_number = cut_off and reply.removesuffix(",")[-1:].isdigit()
     parts = _SENTENCE_END.split(reply.rstrip("0123456789.,") if in_number else reply)

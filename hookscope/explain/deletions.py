@@ -16,7 +16,7 @@ from hookscope.text.conversations import Conversation
 
 
 @dataclass(frozen=True)
-class Ablation:
+class SourceDeletion:
     """Sources by their numbers. Those that are hidden stay in the prompt, and are knocked out from `block` on."""
 
     deleted: frozenset[int] = frozenset()
@@ -24,29 +24,29 @@ class Ablation:
     block: int = 0
 
 
-def deleting(*sources: int) -> Ablation:
-    return Ablation(deleted=frozenset(sources))
+def deleting(*sources: int) -> SourceDeletion:
+    return SourceDeletion(deleted=frozenset(sources))
 
 
-def hiding(*sources: int) -> Ablation:
-    return Ablation(hidden=frozenset(sources))
+def hiding(*sources: int) -> SourceDeletion:
+    return SourceDeletion(hidden=frozenset(sources))
 
 
-class Ablations:
+class Deletions:
     """Each is computed once. Those that are asked for together share their text, so ask for many at a time."""
 
     def __init__(self, engine: Engine, question: Question, interventions: Sequence[Intervention] = ()) -> None:
         self._engine, self._question, self._interventions = engine, question, interventions
-        self._logprobs: dict[Ablation, np.ndarray] = {}
+        self._logprobs: dict[SourceDeletion, np.ndarray] = {}
 
     @property
     def logprob(self) -> float:
         """Of the answer, with the whole context."""
         self.compute([])
-        return float(self._logprobs[Ablation()].sum())
+        return float(self._logprobs[SourceDeletion()].sum())
 
-    def compute(self, ablations: Iterable[Ablation]) -> None:
-        new = [one for one in dict.fromkeys([Ablation(), *ablations]) if one not in self._logprobs]
+    def compute(self, deletions: Iterable[SourceDeletion]) -> None:
+        new = [one for one in dict.fromkeys([SourceDeletion(), *deletions]) if one not in self._logprobs]
         if new:
             closed = {one: self._closed_ranges(one) for one in new}
             new.sort(key=lambda one: (one.block, -len(closed[one])))
@@ -54,44 +54,44 @@ class Ablations:
             knock_outs = self._knock_outs(new, closed)
             self._logprobs |= zip(new, self._scored(rows, knock_outs))
 
-    def by_token(self, ablations: Sequence[Ablation]) -> np.ndarray:
-        """The nats that each ablation takes from each of the answer's tokens, [ablations, tokens]."""
-        self.compute(ablations)
-        return self._logprobs[Ablation()] - np.stack([self._logprobs[one] for one in ablations])
+    def by_token(self, deletions: Sequence[SourceDeletion]) -> np.ndarray:
+        """The nats that each deletion takes from each of the answer's tokens, [deletions, tokens]."""
+        self.compute(deletions)
+        return self._logprobs[SourceDeletion()] - np.stack([self._logprobs[one] for one in deletions])
 
-    def loss(self, ablation: Ablation) -> float:
-        return float(self.by_token([ablation]).sum())
+    def loss(self, deletion: SourceDeletion) -> float:
+        return float(self.by_token([deletion]).sum())
 
     def losses_in(self, conversation: Conversation) -> np.ndarray:
         """The same for another prompt altogether, [tokens]."""
         self.compute([])
-        return self._logprobs[Ablation()] - self._scored([self._question.row_of(conversation)], [])[0]
+        return self._logprobs[SourceDeletion()] - self._scored([self._question.row_of(conversation)], [])[0]
 
     def _scored(self, rows: list[Row], knock_outs: list[KnockOut]) -> list[np.ndarray]:
         return score_rows(self._engine, rows, [*self._interventions, *knock_outs]).per_token
 
-    def _closed_ranges(self, ablation: Ablation) -> list[Range]:
+    def _closed_ranges(self, deletion: SourceDeletion) -> list[Range]:
         """The hidden sources' tokens. Neighbours become one range."""
-        if not ablation.hidden:
+        if not deletion.hidden:
             return []
-        spans, ranges = self._question.layout(ablation.deleted).spans, list[Range]()
-        for source in sorted(ablation.hidden, key=spans.__getitem__):
+        spans, ranges = self._question.layout(deletion.deleted).spans, list[Range]()
+        for source in sorted(deletion.hidden, key=spans.__getitem__):
             start, stop = spans[source]
             if start < stop:
-                joins = ranges and (start <= ranges[-1][1] or self._question.sources.follows(source, ablation.hidden))
+                joins = ranges and (start <= ranges[-1][1] or self._question.sources.follows(source, deletion.hidden))
                 ranges.append((ranges.pop()[0] if joins else start, stop))
         return ranges
 
-    def _knock_outs(self, ablations: list[Ablation], closed: dict[Ablation, list[Range]]) -> list[KnockOut]:
-        """A knock-out closes one range in each of some consecutive rows, which the ablations' order provides."""
+    def _knock_outs(self, deletions: list[SourceDeletion], closed: dict[SourceDeletion, list[Range]]) -> list[KnockOut]:
+        """A knock-out closes one range in each of some consecutive rows, which the deletions' order provides."""
         served: dict[tuple[int, int], list[int]] = {}  # by the block and the range's place in its row
-        for number, ablation in enumerate(ablations):
-            for place in range(len(closed[ablation])):
-                served.setdefault((ablation.block, place), []).append(number)
+        for number, deletion in enumerate(deletions):
+            for place in range(len(closed[deletion])):
+                served.setdefault((deletion.block, place), []).append(number)
         return [
             KnockOut(
-                spans=[closed[ablations[n]][place] for n in numbers],
-                since=[self._question.layout(ablations[n].deleted).question_start for n in numbers],
+                spans=[closed[deletions[n]][place] for n in numbers],
+                since=[self._question.layout(deletions[n].deleted).question_start for n in numbers],
                 layers=range(block + 1, self._engine.model.stack.depth + 1),
                 rows=range(numbers[0], numbers[-1] + 1),
             )

@@ -10,8 +10,8 @@ from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.options import MAX_NEW_TOKENS, Options, Studying, check_count
 from hookscope.core.sites import ATTENTION, SiteNames, site_names
-from hookscope.model.loading import Model, Source
-from hookscope.store.team import Team
+from hookscope.model.loading import Model, ModelSource
+from hookscope.store.distributed import Processes
 from hookscope.store.writer import RunWriter
 from hookscope.study import DEFAULT_MODEL
 from hookscope.study.design import Design
@@ -19,15 +19,15 @@ from hookscope.study.findings import Finding, all_findings, quick_findings
 from hookscope.study.measure import Measurement, Settings
 from hookscope.study.models import ModelFolders, name_and_revision
 from hookscope.study.studies import Comparison, Study
-from hookscope.text.questions import Columns
-from hookscope.text.tasks import TaskSource, read_tasks, sample
+from hookscope.tasks.columns import Columns
+from hookscope.tasks.tasks import TaskSource, read_tasks, sample
 
 
 class Observer:
     """Hears of a study's progress. The command line prints it."""
 
     command: str | None = None
-    team = Team()
+    processes = Processes()
 
     def columns_found(self, columns: Columns) -> None:
         pass
@@ -99,7 +99,7 @@ def run_study(
     if causal and len({task.cluster for task in design.tasks}) < 2:
         raise HookscopeError("--causal takes its mean shifts from other passages' tasks. Give at least two.")
 
-    settings = Settings(chosen, max_new_tokens, causal, observer.command, observer.team)
+    settings = Settings(chosen, max_new_tokens, causal, observer.command, observer.processes)
     with ModelFolders(out, overwrite=chosen.overwrite, resume=True) as folders:
         if isinstance(model, list | tuple) or folders.exist:
             models = list(model) if isinstance(model, list | tuple) else [model]
@@ -126,12 +126,12 @@ def _study(
     from hookscope.report.build import write_study_report, write_tables
 
     model, revision = name_and_revision(model)
-    source = Source(model, tokenizer, replace(settings.options, revision=revision or settings.options.revision))
-    with RunWriter(folder, overwrite=settings.options.overwrite, resume=True, team=settings.team) as writer:
+    source = ModelSource(model, tokenizer, replace(settings.options, revision=revision or settings.options.revision))
+    with RunWriter(folder, overwrite=settings.options.overwrite, resume=True, processes=settings.processes) as writer:
         Measurement(source, design, settings, writer).run()
         del source
         gc.collect()  # the weights go before the report, or the next model, takes their room
-        if not settings.team.leads:
+        if not settings.processes.leads:
             return None
         study = Study(writer.folder, probed=report)
         write_tables(study)
@@ -153,16 +153,19 @@ def _compare(
 ) -> Comparison | None:
     from hookscope.report.build import write_comparison
 
-    team, tokenizers = settings.team, tokenizer if isinstance(tokenizer, list | tuple) else [tokenizer] * len(models)
+    processes, tokenizers = (
+        settings.processes,
+        tokenizer if isinstance(tokenizer, list | tuple) else [tokenizer] * len(models),
+    )
     if not models or len(tokenizers) != len(models):
         raise HookscopeError("Give at least one model, and one tokenizer for all or one for each.")
-    planned = team.agreed(folders.plan(models, design, settings) if team.leads else None)
+    planned = processes.agreed(folders.plan(models, design, settings) if processes.leads else None)
     for model, own_tokenizer, (name, folder) in zip(models, tokenizers, planned.items()):
         observer.model_begun(name)
         _study(model, own_tokenizer, design, settings, folder, report, lambda _findings: None)
-        if team.leads:
+        if processes.leads:
             folders.add(name, folder)
-    if not team.leads:
+    if not processes.leads:
         return None
     comparison = Comparison(folders.folder, probed=report)
     observer.found(comparison.summary())

@@ -9,8 +9,8 @@ from typing import Any
 
 from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.rows import Record, check_columns
-from hookscope.text.graders import GRADERS, Outcome, default_grader, final_answer, grade, objection
-from hookscope.text.questions import NAMES, Columns, answers_of, passages_of, rivals_of, text_of, value_in
+from hookscope.grading.graders import GRADERS, Outcome, default_grader, final_answer, grade, objection
+from hookscope.tasks.columns import NAMES, Columns, answers_of, passages_of, rivals_of, text_of, value_in
 from hookscope.text.readers import read_records
 
 DATA = Path(__file__).parent / "data"

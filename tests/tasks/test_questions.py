@@ -11,10 +11,10 @@ import pytest
 from support import write_lines
 
 from hookscope import HookscopeError
+from hookscope.grading.graders import grade
+from hookscope.tasks.columns import Columns
+from hookscope.tasks.tasks import read_tasks
 from hookscope.text import readers
-from hookscope.text.graders import grade
-from hookscope.text.questions import Columns
-from hookscope.text.tasks import read_tasks
 
 RETRIEVED = {
     "question": "Who runs the mill?",

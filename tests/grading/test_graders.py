@@ -1,8 +1,8 @@
 import pytest
 
 from hookscope import HookscopeError
-from hookscope.text.graders import grade, objection
-from hookscope.text.tasks import read_tasks
+from hookscope.grading.graders import grade, objection
+from hookscope.tasks.tasks import read_tasks
 
 CASES = {
     "number": [

@@ -20,7 +20,7 @@ class Vectors:
 
 
 @dataclass
-class GrowingRows:
+class GenerationBuffer:
     rows: list[np.ndarray] = field(default_factory=list)  # for each step, the rows that took part
     steps: list[Vectors] = field(default_factory=list)  # and a vector for each of those
 

@@ -22,13 +22,13 @@ from hookscope.core.rows import Row
 from hookscope.engine import backward
 from hookscope.engine.backward import Backward, differentiating
 from hookscope.engine.engine import Engine
+from hookscope.engine.kv_cache import KVCache
 from hookscope.engine.mixers import kernels
 from hookscope.engine.mixers.differentiable import plain_attention
 from hookscope.engine.mixers.gated import GatedAttention, Record
 from hookscope.engine.mixers.routing import AttentionCall, attention_routed, handled_by
-from hookscope.engine.past import Past
 from hookscope.engine.proof import attempt, sample_rows, tolerance
-from hookscope.engine.shelf import Shelf
+from hookscope.engine.spill import Spill
 from hookscope.engine.stages import even_ranges
 from hookscope.hooks.interventions import Intervention, place_all
 from hookscope.model.calls import logits_in, run_model
@@ -38,7 +38,7 @@ _LEAST_REST = 0.05  # of a head's attention, which bounds the first correction
 
 
 @dataclass
-class Screened:
+class GradientEstimate:
     """For each variant of the gates."""
 
     odds: np.ndarray  # [variants, tokens]: the log-odds of each of the answer's tokens
@@ -46,8 +46,8 @@ class Screened:
 
 
 def screen(
-    engine: Engine, past: Past, spans: np.ndarray, gates: np.ndarray, interventions: Sequence[Intervention] = ()
-) -> Screened:
+    engine: Engine, past: KVCache, spans: np.ndarray, gates: np.ndarray, interventions: Sequence[Intervention] = ()
+) -> GradientEstimate:
     """For `past.row`, with `spans`, [spans, 2], in its prompt. `gates` is [variants, the answer's tokens, spans]."""
     drops: dict[torch.device, Tensor] = {}
 
@@ -57,7 +57,7 @@ def screen(
         drops[gradient.device][variant, tokens] += (gradient / (1 - share).clamp_(min=_LEAST_REST)).sum(0)
 
     odds = _up_and_down(engine, past, spans, gates, record, interventions)
-    return Screened(odds, np.sum([own.cpu().double().numpy() for own in drops.values()], 0).swapaxes(1, 2))
+    return GradientEstimate(odds, np.sum([own.cpu().double().numpy() for own in drops.values()], 0).swapaxes(1, 2))
 
 
 def obstacle(engine: Engine, interventions: Sequence[Intervention]) -> str | None:
@@ -76,7 +76,7 @@ def log_odds(logits: Tensor, targets: np.ndarray) -> Tensor:
 
 def _up_and_down(
     engine: Engine,
-    past: Past,
+    past: KVCache,
     spans: np.ndarray,
     gates: np.ndarray,
     record: Record,
@@ -95,9 +95,9 @@ def _up_and_down(
         odds[variant[places], tokens[places]] = terms.detach().cpu().numpy()
         return terms
 
-    with differentiating(), Shelf() as shelf:
+    with differentiating(), Spill() as spill:
         attend, chunks = GatedAttention(past, spans, gates, first, record), np.multiply(ranges, variants).tolist()
-        way = Backward(engine, row.ids[first + tokens], first + tokens, chunks, attend, shelf, edits)
+        way = Backward(engine, row.ids[first + tokens], first + tokens, chunks, attend, spill, edits)
         way.down(way.from_head(np.arange(len(tokens)), metric))
     return odds
 

@@ -1,36 +1,13 @@
-"""Verify a run, and export it."""
+"""Join a run's shards into one safetensors file."""
 
 import json
 from pathlib import Path
 
 from hookscope.core.errors import HookscopeError
-from hookscope.store.activations import Activations, copy_tensors, join_ids, join_offsets, load
+from hookscope.store.activations import Activations, copy_tensors, join_ids, join_offsets
 from hookscope.store.files import atomic, make_folder
-from hookscope.store.manifest import NAME, read_manifest
-from hookscope.store.shards import Shard, TensorFile, encode_rows, shards_in
-
-
-def verify(folder: Path) -> list[str]:
-    """What is wrong with a run's shards: missing, cut or altered."""
-    manifest, present = read_manifest(folder), shards_in(folder)
-    expected = dict(enumerate(manifest["shards"])) if manifest["complete"] else {one.number: None for one in present}
-    faults = [f"{shard.path} is not part of this run." for shard in present if shard.number not in expected]
-    for number, entry in expected.items():
-        shard = Shard(folder, number)
-        try:
-            found = shard.describe(verify=True)
-        except HookscopeError as error:
-            faults.append(str(error))
-            continue
-        if entry is not None and found != entry:
-            path = shard.rows_path if found["rows_sha256"] != entry["rows_sha256"] else shard.path
-            faults.append(f"{path} was altered or replaced: it does not match the manifest.")
-    if not faults:
-        try:
-            load(folder, partial=True)
-        except HookscopeError as error:
-            faults.append(str(error))
-    return faults
+from hookscope.store.manifest import NAME
+from hookscope.store.shards import TensorFile, encode_rows
 
 
 def export(acts: Activations, path: Path, overwrite: bool) -> Path:

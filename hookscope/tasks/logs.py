@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from hookscope.core.errors import HookscopeError
+from hookscope.tasks.columns import NAMES, Columns
+from hookscope.tasks.tasks import KNOWN_COLUMNS, Task, tasks_of
 from hookscope.text.conversations import COLUMNS, REQUEST_COLUMN, Conversation, is_conversation, is_request
-from hookscope.text.questions import NAMES, Columns
 from hookscope.text.readers import fold, messages_in, missing_column, read_records
-from hookscope.text.tasks import KNOWN_COLUMNS, Task, tasks_of
 
 _FLAG = "--prompt-column"
 

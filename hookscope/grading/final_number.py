@@ -2,15 +2,15 @@
 
 import re
 
-from hookscope.text.statements import Question, Statement, content, declared
-from hookscope.text.wording import Number, numbers_in, plain
+from hookscope.grading.statements import AskedFor, Statement, content, declared
+from hookscope.grading.wording import Number, numbers_in, plain
 
 _EQUALS = "=|≈"
 _LINKS = rf"{_EQUALS}|\b(?:is|are|equals?|gives?|costs?|be|get|so)\b"
 _CIRCUMSTANCE = re.compile(r"\b(?:in|over|across|during|after|per) $")  # as the second of "24 points in 3 games"
 
 
-def final_numbers(said: list[Statement], question: Question, cut_off: bool) -> list[Number]:
+def final_numbers(said: list[Statement], question: AskedFor, cut_off: bool) -> list[Number]:
     """None where the reply has not got to an answer, and several where it leaves open which one it means."""
     for text in declared("\n".join(one.text for one in said)):
         if numbers := numbers_in(_main_part(text)) or numbers_in(text):

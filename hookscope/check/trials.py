@@ -24,7 +24,7 @@ from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.sites import Sites
 from hookscope.model import compat
 from hookscope.model.calls import input_device, logits_in, run_model
-from hookscope.model.loading import Source
+from hookscope.model.loading import ModelSource
 
 Ids = list[int]
 Vectors = Mapping[Any, Tensor]  # each is [vectors, width]
@@ -34,7 +34,7 @@ Vectors = Mapping[Any, Tensor]  # each is [vectors, width]
 class Subject:
     """The model under check. `options` go to every call that runs the engine."""
 
-    source: Source
+    source: ModelSource
     options: dict[str, Any]
 
     def __post_init__(self) -> None:

@@ -12,12 +12,12 @@ from hookscope.core.errors import HookscopeError
 _ON_CPU, _ON_ACCELERATOR = 48 << 20, 1 << 30
 
 
-class Shelf:
+class Spill:
     """They stay where they are while they fit a budget of bytes, and go to a temporary file beyond it.
 
-    with Shelf() as shelf:
-        shelf.put("stream", stream)    # a copy
-        shelf.get("stream")
+    with Spill() as spill:
+        spill.put("stream", stream)    # a copy
+        spill.get("stream")
     """
 
     def __init__(self, budget: int | None = None) -> None:

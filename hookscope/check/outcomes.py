@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 import transformers
 
-from hookscope.bench.trials import TRIALS, Subject
+from hookscope.check.trials import TRIALS, Subject
 from hookscope.core.errors import Disproved, HookscopeError, HookscopeWarning, first_line
 from hookscope.engine.engine import Engine
 from hookscope.engine.proof import COARSE, EXACT, Distance, distance

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from hookscope.api.spool import Spool, ids_digest
+from hookscope.api.windows import windows
 from hookscope.core.errors import HookscopeError, redone_if_disproved
 from hookscope.core.hashing import value_hash
 from hookscope.core.layers import Key
@@ -28,15 +30,13 @@ from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers
 from hookscope.model import fingerprints
 from hookscope.model.calls import input_device
-from hookscope.model.loading import Source
+from hookscope.model.loading import ModelSource
 from hookscope.store.activations import Activations, first_non_finite, load
+from hookscope.store.distributed import Processes
 from hookscope.store.folder import Piece
 from hookscope.store.manifest import Manifest, new_manifest
 from hookscope.store.parts import MemoryPart
 from hookscope.store.shards import TensorFile, dtype_name, vector_bytes
-from hookscope.store.spool import Spool, ids_digest
-from hookscope.store.team import Team
-from hookscope.store.windows import windows
 from hookscope.store.writer import RunWriter
 from hookscope.text.encoding import Encoder
 from hookscope.text.prompts import Prompt
@@ -56,10 +56,10 @@ def check_token_choice(options: Options, has_spans: bool) -> None:
 
 
 def run_extraction(
-    source: Source,
+    source: ModelSource,
     prompts: Iterable[Prompt],
     options: Options,
-    team: Team | None = None,
+    processes: Processes | None = None,
     writer: RunWriter | None = None,
     today: datetime | None = None,
     **own_options: Any,
@@ -72,7 +72,9 @@ def run_extraction(
     Sites(source.outline, options.sites, options.layers)
     with ExitStack() as held:
         if writer is None and options.out is not None:
-            writer = held.enter_context(RunWriter(options.out, overwrite=options.overwrite, resume=True, team=team))
+            writer = held.enter_context(
+                RunWriter(options.out, overwrite=options.overwrite, resume=True, processes=processes)
+            )
         with ModelLock.of(source.outline).held():  # while another thread runs the model, it is not as it came
             about = source.exact_about if writer else source.about
         if writer:
@@ -82,7 +84,7 @@ def run_extraction(
         encoder = Encoder(source, options, interventions, today)
         rows = held.enter_context(closing(Spool(prompts, encoder, options.progress, source.spec.rope_threshold)))
         described = _described_input(options, encoder, rows, own_options)
-        if writer and writer.team.leads:
+        if writer and writer.processes.leads:
             writer.check(described | {"tokens": encoder.tokens.name})
 
         def extract() -> Activations:
@@ -183,10 +185,10 @@ class _Extraction:
 
         writer.start(self._manifest, vector_bytes(self._manifest) * self._rows.vectors)
         shards = writer.work(pieces, self._options.progress, "Capturing", "tokens")
-        if writer.team.leads:
+        if writer.processes.leads:
             writer.manifest = self._with_plan_taken(writer.manifest)
             writer.finish(shards)
-        writer.team.wait()
+        writer.processes.wait()
 
     def _with_plan_taken(self, manifest: Manifest) -> Manifest:
         """Gradients may have changed theirs on the way."""

@@ -6,15 +6,15 @@ import numpy as np
 from torch import Tensor
 
 from hookscope.core.rows import Row
-from hookscope.engine.shelf import Shelf
+from hookscope.engine.spill import Spill
 from hookscope.hooks.interventions import Fork
 
 
-class Past:
+class KVCache:
     """The first run of `row` by itself fills it. All runs must have the same edits, but for those that fork."""
 
-    def __init__(self, row: Row, shelf: Shelf) -> None:
-        self.row, self._shelf = row, shelf
+    def __init__(self, row: Row, spill: Spill) -> None:
+        self.row, self._spill = row, spill
         self.length = 0  # of the start that is kept and that no edit has set apart
 
     def is_filled_by(self, rows: Sequence[Row]) -> bool:
@@ -32,7 +32,7 @@ class Past:
     def put(self, block: int, call: int, keys: Tensor, values: Tensor) -> None:
         """Each is [key heads, 1, tokens, width]. `call` counts the calls of a block that attends more than once."""
         for name, tensor in ("keys", keys), ("values", values):
-            self._shelf.put((name, block, call), tensor)
+            self._spill.put((name, block, call), tensor)
 
     def get(self, block: int, call: int, tokens: int) -> tuple[Tensor, Tensor]:
-        return tuple(self._shelf.get((name, block, call))[:, :, :tokens] for name in ("keys", "values"))  # type: ignore[return-value]
+        return tuple(self._spill.get((name, block, call))[:, :, :tokens] for name in ("keys", "values"))  # type: ignore[return-value]

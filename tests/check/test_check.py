@@ -5,7 +5,7 @@ import re
 import pytest
 from support import tiny
 
-from hookscope.bench import check, trials
+from hookscope.check import outcomes, trials
 from hookscope.cli import main
 from hookscope.engine import decoders
 from hookscope.engine.mixers import kernels
@@ -25,7 +25,7 @@ def results(output):
 
 
 def only(monkeypatch, *calls):
-    monkeypatch.setattr(check, "TRIALS", {key: one for key, one in trials.TRIALS.items() if key[0] in calls})
+    monkeypatch.setattr(outcomes, "TRIALS", {key: one for key, one in trials.TRIALS.items() if key[0] in calls})
 
 
 def test_every_call_is_exact_in_float32(cli, saved):
@@ -54,7 +54,7 @@ def test_a_kernel_that_fails_at_one_size(saved, dtype, on_cpu, monkeypatch, caps
     real = getattr(kernels, name)
     monkeypatch.setattr(kernels, "on_cpu", lambda _: on_cpu)
     monkeypatch.setattr(kernels, name, lambda call, q, *rest: real(call, q.roll(int(q.shape[2] == 65), 2), *rest))
-    monkeypatch.setattr(check, "TRIALS", {key: one for key, one in trials.TRIALS.items() if "tile" in key[1]})
+    monkeypatch.setattr(outcomes, "TRIALS", {key: one for key, one in trials.TRIALS.items() if "tile" in key[1]})
     assert main(["check", "--model", str(saved), "--dtype", dtype]) == 1
     output, error = capsys.readouterr()
     assert results(output) == {"extract": {"WRONG"}} and "Do not trust these calls in this set-up: extract" in error

@@ -2,8 +2,8 @@
 
 import re
 
-from hookscope.text.statements import ENDINGS, FILLER, Statement, content, stem
-from hookscope.text.wording import spaced_words
+from hookscope.grading.statements import ENDINGS, FILLER, Statement, content, stem
+from hookscope.grading.wording import spaced_words
 
 _DENIED_BEFORE = re.compile(
     r" (?:not|never|\w+n t|than|instead of|unlike|besides|(?:aside|apart) from)(?: (?:be|the|an?|in|on|at|by))* $"

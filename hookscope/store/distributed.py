@@ -11,7 +11,7 @@ from hookscope.core.errors import HookscopeError
 
 
 @dataclass
-class Team:
+class Processes:
     rank: int = 0
     size: int = 1
     device: str | None = None
@@ -41,9 +41,9 @@ class Team:
 
 
 @contextmanager
-def launched_team(device: str | None, input_file: str | None) -> Iterator[Team]:
+def launched_processes(device: str | None, input_file: str | None) -> Iterator[Processes]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Team(device=device)
+        yield Processes(device=device)
         return
     if input_file == "-":
         raise HookscopeError("Several processes cannot share standard input. Save it to a file first.")
@@ -56,5 +56,5 @@ def launched_team(device: str | None, input_file: str | None) -> Iterator[Team]:
     # Processes meet only between the phases of the work, which may be days apart.
     state = PartialState(cpu=device == "cpu" or accelerator is None or on_mac, timeout=timedelta(days=14))
     own = "cpu" if state.device.type == "cpu" else str(state.device)
-    yield Team(state.process_index, state.num_processes, device if on_mac else own, state.wait_for_everyone)
+    yield Processes(state.process_index, state.num_processes, device if on_mac else own, state.wait_for_everyone)
     state.destroy_process_group()

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Literal
 
-from hookscope.text.final_number import final_numbers
-from hookscope.text.mentions import names, names_another
-from hookscope.text.statements import Question, Statement, content, declared, first_answer, statements
-from hookscope.text.wording import as_number, contains, plain
+from hookscope.grading.final_number import final_numbers
+from hookscope.grading.mentions import names, names_another
+from hookscope.grading.statements import AskedFor, Statement, content, declared, first_answer, statements
+from hookscope.grading.wording import as_number, contains, plain
 
 Outcome = Literal["right", "wrong", "unclear"]
 
@@ -17,12 +17,12 @@ _OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
 
 
 @dataclass
-class _Case:
+class _Grading:
     """A reply, with all that its grade depends on."""
 
     reply: str
     expected: str
-    question: Question
+    question: AskedFor
     rivals: Sequence[str]
     cut_off: bool
 
@@ -49,14 +49,14 @@ def grade(
     kept = first_answer(reply).strip()
     cut_off = cut_off and reply.rstrip().endswith(kept)  # else it had finished, and went on to another question
     found = {
-        GRADERS[grader or default_grader(answer)](_Case(kept, answer, Question(question), rivals, cut_off))
+        GRADERS[grader or default_grader(answer)](_Grading(kept, answer, AskedFor(question), rivals, cut_off))
         for answer in answers
         if kept
     }
     return "right" if "right" in found else "wrong" if found == {"wrong"} else "unclear"
 
 
-def _number(case: _Case, tolerance: float) -> Outcome:
+def _number(case: _Grading, tolerance: float) -> Outcome:
     wanted, given = as_number(case.expected), final_numbers(case.said, case.question, case.cut_off)
     if wanted is None or not given:
         return case.without_answer
@@ -64,7 +64,7 @@ def _number(case: _Case, tolerance: float) -> Outcome:
     return "right" if all(hits) else "unclear" if any(hits) else "wrong"
 
 
-def _support(case: _Case, sentence: Statement, answer: str) -> float | None:
+def _support(case: _Grading, sentence: Statement, answer: str) -> float | None:
     """How well the sentence puts this forward as the answer; None if it does not."""
     if not names(sentence, answer):
         return None
@@ -83,7 +83,7 @@ def _support(case: _Case, sentence: Statement, answer: str) -> float | None:
     return max((part.overlap for part in parts), default=None)
 
 
-def _choice_in(case: _Case, sentence: Statement) -> Outcome | None:
+def _choice_in(case: _Grading, sentence: Statement) -> Outcome | None:
     """Whether the sentence puts the answer forward or a rival; None for neither."""
     rivals = [*(case.rivals or case.question.suggested), *filter(None, [_OPPOSITES.get(case.expected.lower())])]
     ours = _support(case, sentence, case.expected)
@@ -99,7 +99,7 @@ def _choice_in(case: _Case, sentence: Statement) -> Outcome | None:
     return "right" if ours > theirs else "unclear"
 
 
-def _contains(case: _Case) -> Outcome:
+def _contains(case: _Grading) -> Outcome:
     """A declared answer counts first, then a conclusion, then the first sentence that answers."""
     if re.fullmatch("[A-Zai]", case.expected):
         return _choice(case)
@@ -131,7 +131,7 @@ def _contains(case: _Case) -> Outcome:
     return outcome
 
 
-def _exact(case: _Case) -> Outcome:
+def _exact(case: _Grading) -> Outcome:
     def bare(text: str) -> str:
         return " ".join(plain(text).split()).strip("\"'“”").rstrip(".!").strip("\"'“”")
 
@@ -151,7 +151,7 @@ def _options(text: str) -> dict[str, str]:
     return {letter.lower(): re.split(r"\n|[.?!] ", rest.strip())[0] for letter, rest in zip(parts[::2], parts[1::2])}
 
 
-def _choice(case: _Case) -> Outcome:
+def _choice(case: _Grading) -> Outcome:
     """The marked letter, else a leading one, else the only one named, else an option's text. "A" is a word too."""
     alone = r"\W*(?:option |choice )?\(?([a-z])(?:[).:,}]|\s*$|(?<![ai]) | (?:because|since|is)\b)"
     wanted, listed = _letter(case.expected) or "", list(_options(case.reply))[:2] == ["a", "b"]
@@ -166,17 +166,17 @@ def _choice(case: _Case) -> Outcome:
         return "unclear" if len(letters) > 1 else "right" if letters == {wanted} else "wrong"
     options = _options(case.question.text)
     if len(text := options.pop(wanted, "")) > 1:
-        found_as_text = _contains(_Case(case.reply, text, case.question, list(options.values()), case.cut_off))
+        found_as_text = _contains(_Grading(case.reply, text, case.question, list(options.values()), case.cut_off))
         named_any = any(names(one, option) for one in case.said for option in (text, *options.values()))
         return found_as_text if named_any else "unclear"
     return "unclear"
 
 
-def _regex(case: _Case) -> Outcome:
+def _regex(case: _Grading) -> Outcome:
     return "right" if re.search(case.expected, case.reply) else "unclear" if case.cut_off else "wrong"
 
 
-GRADERS: dict[str, Callable[[_Case], Outcome]] = {
+GRADERS: dict[str, Callable[[_Grading], Outcome]] = {
     "number": partial(_number, tolerance=1e-12),
     "approx": partial(_number, tolerance=0.01),
     "contains": _contains,

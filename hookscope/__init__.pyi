@@ -1,0 +1,37 @@
+# The public names. lazy-loader reads this file, and imports each on its first use.
+from .analysis.drift import drift as drift
+from .analysis.probes import Probe as Probe
+from .analysis.probes import load_probe as load_probe
+from .analysis.probes import probe as probe
+from .analysis.projections import project as project
+from .api.capture import capture as capture
+from .api.edits import ablate as ablate
+from .api.edits import edit as edit
+from .api.edits import knock_out as knock_out
+from .api.edits import patch as patch
+from .api.edits import steer as steer
+from .api.extract import extract as extract
+from .api.generate import Reply as Reply
+from .api.generate import generate as generate
+from .api.gradients import gradients as gradients
+from .api.lens import Lens as Lens
+from .api.lens import logit_lens as logit_lens
+from .api.score import score as score
+from .core.errors import HookscopeError as HookscopeError
+from .core.errors import HookscopeWarning as HookscopeWarning
+from .core.sites import Site as Site
+from .engine.logprobs import Scores as Scores
+from .explain.attribute import attribute as attribute
+from .explain.result import Attribution as Attribution
+from .explain.trace import trace as trace
+from .explain.traced import Trace as Trace
+from .pipelines.study import run_study as run_study
+from .store.activations import Activations as Activations
+from .store.activations import concat as concat
+from .store.activations import load as load
+from .study.studies import Comparison as Comparison
+from .study.studies import Study as Study
+from .study.studies import load_study as load_study
+
+__version__: str
+__all__: list[str]

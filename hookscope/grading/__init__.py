@@ -1,0 +1,1 @@
+"""Grade a reply against its expected answers, by rules."""

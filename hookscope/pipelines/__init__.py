@@ -1,0 +1,1 @@
+"""Whole jobs, from the input to its tables and pages."""

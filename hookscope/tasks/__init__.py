@@ -1,0 +1,1 @@
+"""Files of questions or logs in, checked tasks out."""
