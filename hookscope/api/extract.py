@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from hookscope.api.extraction import check_token_choice, run_extraction
 from hookscope.core.keywords import public
@@ -28,7 +28,7 @@ def extract(
     tokens: str | int = "last",
     spans: Iterable[str | tuple[int, int]] | None = None,
     records: Iterable[Record] | None = None,
-    **options: Unpack[Extracting],
+    **options: Extracting,
 ) -> Activations:
     """Each prompt's hidden states, equal to those of that prompt run alone.
 

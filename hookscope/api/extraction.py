@@ -22,7 +22,7 @@ from hookscope.core.sites import ATTENTION, site_names
 from hookscope.engine.engine import Engine, distrust
 from hookscope.engine.gradients import AUTOGRAD, Gradients
 from hookscope.engine.job import Advance, Readout
-from hookscope.engine.proof import BLOCK_WISE, PADDED, Proof, tolerance
+from hookscope.engine.proof import BLOCK_WISE, PADDED, Proof
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.model_lock import ModelLock
@@ -30,6 +30,7 @@ from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers
 from hookscope.model import fingerprints
 from hookscope.model.calls import input_device
+from hookscope.model.comparison import tolerance
 from hookscope.model.loading import ModelSource
 from hookscope.store.activations import Activations, first_non_finite, load
 from hookscope.store.distributed import Processes
@@ -101,7 +102,7 @@ def run_extraction(
                         "values": engine.signature(
                             source.stack.depth if options.gradients else sites.deepest, interventions
                         ),
-                        "tolerance": 10 * tolerance(engine.model),
+                        "tolerance": 10 * tolerance(source.stack),
                     }
                 manifest = new_manifest(
                     about,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -74,7 +74,7 @@ def generate(
     seed: int | None = None,
     probes: Mapping[str, "Probe"] | None = None,
     on_token: OnToken | None = None,
-    **options: Unpack[Running],
+    **options: Running,
 ) -> list[Reply]:
     """A reply to each prompt, in their order, as if each had run alone.
 

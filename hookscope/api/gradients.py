@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 
@@ -34,7 +34,7 @@ def gradients(
     tokens: str | int = "last",
     spans: Iterable[str | tuple[int, int]] | None = None,
     records: Iterable[Record] | None = None,
-    **options: Unpack[Extracting],
+    **options: Extracting,
 ) -> Activations:
     """The gradient of each answer's log-probability, less its rival's, at the states that `extract` would give.
 

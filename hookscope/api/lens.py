@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -77,7 +77,7 @@ def logit_lens(
     tokenizer: Any = None,
     top: int = 5,
     keep_logits: bool = False,
-    **options: Unpack[Opening],
+    **options: Opening,
 ) -> Lens:
     """Put each layer's states through the model's own final norm, head, scale and cap.
 

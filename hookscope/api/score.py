@@ -1,7 +1,7 @@
 """`score`: how likely a model finds given answers."""
 
 from collections.abc import Iterable
-from typing import Any, Unpack
+from typing import Any
 
 from hookscope.core.errors import HookscopeError, redone_if_disproved
 from hookscope.core.keywords import public
@@ -25,7 +25,7 @@ def score(
     against: Iterable[Any] | None = None,
     tokenizer: Any = None,
     chat: bool = False,
-    **options: Unpack[Running],
+    **options: Running,
 ) -> Scores:
     """The log-probability of each answer after its prompt, in total and by token.
 

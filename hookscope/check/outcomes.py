@@ -1,4 +1,4 @@
-"""`hookscope check`: each public call against the plain forward, on the user's own model and machine."""
+"""Run each trial, and judge how far its result lies from the plain forward's."""
 
 import warnings
 from collections.abc import Iterator
@@ -10,10 +10,10 @@ import transformers
 from hookscope.check.trials import TRIALS, Subject
 from hookscope.core.errors import Disproved, HookscopeError, HookscopeWarning, first_line
 from hookscope.engine.engine import Engine
-from hookscope.engine.proof import COARSE, EXACT, Distance, distance
 from hookscope.engine.spot_checks import DisprovedWarning
 from hookscope.hooks.sites import Sites
 from hookscope.model import compat, quantisers
+from hookscope.model.comparison import COARSE, EXACT, Distance, distance
 
 _SENSITIVE = (
     "Changing the last bit of the embeddings moves some of this model's own results by over 10%, so a fault could "
@@ -52,13 +52,11 @@ def described(subject: Subject) -> list[tuple[str, str]]:
 
 
 def outcomes(subject: Subject) -> Iterator[Outcome]:
-    with Engine.on(subject.stack) as engine:
-        model = engine.model
     for (call, case), comparisons in TRIALS.items():
         outcome = Outcome(call, case)
         with warnings.catch_warnings(record=True, action="always", category=HookscopeWarning) as caught:
             try:
-                distances = [distance(model, found, plain) for found, plain in comparisons(subject)]
+                distances = [distance(subject.stack, found, plain) for found, plain in comparisons(subject)]
                 outcome.result, outcome.detail = _judged(distances)
                 if any(one.allowed > 2 * COARSE for one in distances):
                     outcome.warnings.append(_SENSITIVE)

@@ -2,14 +2,13 @@
 
 import argparse
 import json
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import hookscope
-from hookscope.core.options import DTYPES, MAX_NEW_TOKENS, METHODS, Attributing, Opening, Options, Studying
+from hookscope.core.options import DTYPES, MAX_NEW_TOKENS, METHODS, Attributing, Opening, Options, Studying, options_of
 from hookscope.study import DEFAULT_MODEL
 from hookscope.text.readers import FORMATS
 
@@ -72,7 +71,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     check = command("check", "try each call on your model and machine, against the model's plain forward")
     check.add_argument("--model", required=True, help="a name on the Hugging Face hub, a folder or a GGUF file")
-    _add_options(check, Opening.__annotations__)
+    _add_options(check, Opening)
 
     bench = command("bench", "measure peak memory and time against context length")
     add, either = bench.add_argument, bench.add_mutually_exclusive_group().add_argument
@@ -115,7 +114,7 @@ def _add_study(study: argparse.ArgumentParser) -> None:
     add("--no-report", dest="report", action="store_false", help="findings and tables only, without probe and page")
     add("--sites", action=_Once, default="resid,final", help="as for capture (default: %(default)s)")
     add("--tokens", default="last", choices=("last", "mean"), help="default: %(default)s")
-    _add_options(study, Studying.__annotations__)
+    _add_options(study, Studying)
 
 
 def _add_attribute(attribute: argparse.ArgumentParser) -> None:
@@ -142,7 +141,7 @@ def _add_attribute(attribute: argparse.ArgumentParser) -> None:
     add("--language", metavar="CODE", help="for cutting sentences, such as de (default: en)")
     add("--by-layer", action="store_true", help="also find the blocks in which the best sources are read")
     _add_question_flags(attribute, "in a reply")
-    _add_options(attribute, (*Attributing.__annotations__, "overwrite"))
+    _add_options(attribute, Attributing, "overwrite")
 
 
 def _add_question_flags(parser: argparse.ArgumentParser, about_tokens: str) -> None:
@@ -162,10 +161,11 @@ def chosen_options(args: argparse.Namespace) -> dict[str, Any]:
     return {option.name: getattr(args, option.name) for option in fields(Options) if option.name in args}
 
 
-def _add_options(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
+def _add_options(parser: argparse.ArgumentParser, call: Any = None, *more: str) -> None:
+    """Those that the Python call takes, and `more`. Without a call, all."""
     for option in fields(Options):
-        if option.metadata and (names is None or option.name in names):
-            settings: dict[str, Any] = dict(option.metadata, default=option.default, dest=option.name)
+        if option.metadata.get("flag") and (call is None or option in options_of(call) or option.name in more):
+            settings: dict[str, Any] = dict(option.metadata["flag"], default=option.default, dest=option.name)
             if settings.get("action") == "both":
                 settings["action"] = argparse.BooleanOptionalAction
             elif settings.get("action") == "pairs":

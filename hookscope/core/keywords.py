@@ -4,11 +4,11 @@ import difflib
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast, get_args
+from typing import Any, TypeVar, cast
 
 from hookscope.core.edit_scope import one_call
 from hookscope.core.errors import HookscopeError
-from hookscope.core.options import Options
+from hookscope.core.options import options_of
 
 Call = TypeVar("Call", bound=Callable[..., Any])
 
@@ -20,7 +20,7 @@ class UnknownKeyword(HookscopeError, TypeError):
 def public(function: Call) -> Call:
     """Refuse unknown keywords with the nearest name, and take NumPy's scalars as Python's.
 
-    The keywords of `**options: Unpack[...]` are spelt out in the signature, for `help` and notebooks.
+    The keywords of `**options` are spelt out in the signature, for `help` and notebooks.
     """
     signature = _spelt_out(inspect.signature(function))
 
@@ -41,9 +41,8 @@ def _spelt_out(signature: inspect.Signature) -> inspect.Signature:
     *named, last = signature.parameters.values()
     if last.kind is not last.VAR_KEYWORD:
         return signature
-    (keywords,) = get_args(last.annotation)
-    for name, kind in keywords.__annotations__.items():
-        named.append(inspect.Parameter(name, last.KEYWORD_ONLY, default=getattr(Options, name), annotation=kind))
+    for option in options_of(last.annotation):
+        named.append(inspect.Parameter(option.name, last.KEYWORD_ONLY, default=option.default, annotation=option.type))
     return signature.replace(parameters=named)
 
 

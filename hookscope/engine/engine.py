@@ -21,7 +21,7 @@ from hookscope.engine.blockwise import Blockwise, Prefill, Traits
 from hookscope.engine.job import Advance, HookedModel, Job, Readout, Unsupported, no_progress
 from hookscope.engine.kv_cache import KVCache
 from hookscope.engine.padded import run_padded
-from hookscope.engine.proof import BLOCK_WISE, COUPLED, PADDED, Proof, mismatch, prove, sample_rows
+from hookscope.engine.proof import BLOCK_WISE, COUPLED, PADDED, Proof, prove, sample_rows
 from hookscope.engine.spill import Spill
 from hookscope.engine.spot_checks import DisprovedWarning, SpotChecks
 from hookscope.engine.stages import Sizes
@@ -34,6 +34,7 @@ from hookscope.hooks.step import Buffers, first_output
 from hookscope.model import compat, fingerprints
 from hookscope.model.blocks import Stack
 from hookscope.model.calls import input_device, logits_in, run_model
+from hookscope.model.comparison import distance
 from hookscope.model.head import Head, no_head
 from hookscope.model.spec import ModelSpec, refuse_learnt_tokens
 
@@ -297,7 +298,8 @@ class Engine:
         for number, head in enumerate(heads):
             # These errors mean that the head needs more of its blocks than the stream.
             with suppress(TypeError, AttributeError, LookupError, RuntimeError):
-                if not mismatch(self.model, {key: head.logits(outputs[head.entry])}, {key: expected[0]}):
+                found = {key: head.logits(outputs[head.entry])}
+                if not distance(self.model.stack, found, {key: expected[0]}).is_wrong:
                     return number
         raise HookscopeError(
             f"The logits of {type(self.model.stack.model).__name__} follow neither from its last layer's states nor "

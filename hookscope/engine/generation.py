@@ -17,12 +17,13 @@ from hookscope.engine.decoders import CacheDecoder, Decoder, RerunDecoder, TreeD
 from hookscope.engine.engine import Engine
 from hookscope.engine.job import Advance, forks_of, no_progress
 from hookscope.engine.logprobs import not_finite
-from hookscope.engine.proof import BLOCK_WISE, COARSE, PADDED, attempt, mismatch, sample_rows
+from hookscope.engine.proof import BLOCK_WISE, PADDED, attempt, sample_rows
 from hookscope.engine.tree import split_by_size
 from hookscope.engine.watched import Watched
 from hookscope.hooks.interventions import Intervention, IsRandom
 from hookscope.model import compat, quantisers
 from hookscope.model.calls import logits_in, run_model
+from hookscope.model.comparison import COARSE, distance
 from hookscope.model.head import no_head
 
 # Generating holds every block's keys and values: for this many tokens in a prefill, and in a batch.
@@ -190,7 +191,7 @@ def _works(engine: Engine, way: Way) -> bool:
             for step, kept in enumerate([list(range(len(live))), [len(live) - 1]]):
                 found.append(decoder.advance(kept, np.repeat(added[step], len(kept))))
                 expected += [plain[live[n]][0, step - 2] for n in kept]  # type: ignore[index]
-        wrong = mismatch(model, {key: torch.cat(found)}, {key: torch.stack(expected)}, allowed)
+        wrong = distance(model.stack, {key: torch.cat(found)}, {key: torch.stack(expected)}, allowed).objection
         if wrong and way is Way.TREE:  # although the prefill is proven
             message = f"hookscope's fast decoder is not used for this model, since {wrong}. A slower one is."
             warnings.warn(f"{message} The results are right. Please report this.", HookscopeWarning, stacklevel=2)

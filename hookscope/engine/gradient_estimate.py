@@ -27,11 +27,12 @@ from hookscope.engine.mixers import kernels
 from hookscope.engine.mixers.differentiable import plain_attention
 from hookscope.engine.mixers.gated import GatedAttention, Record
 from hookscope.engine.mixers.routing import AttentionCall, attention_routed, handled_by
-from hookscope.engine.proof import attempt, sample_rows, tolerance
+from hookscope.engine.proof import attempt, sample_rows
 from hookscope.engine.spill import Spill
 from hookscope.engine.stages import even_ranges
 from hookscope.hooks.interventions import Intervention, place_all
 from hookscope.model.calls import logits_in, run_model
+from hookscope.model.comparison import gradient_distance
 
 _CHUNK = 128  # of the answer's tokens. A gradient does not pass from one chunk to those before it.
 _LEAST_REST = 0.05  # of a head's attention, which bounds the first correction
@@ -45,7 +46,7 @@ class GradientEstimate:
     drops: np.ndarray  # [variants, spans, tokens]: how far they would fall with a span's gate closed
 
 
-def screen(
+def estimate(
     engine: Engine, past: KVCache, spans: np.ndarray, gates: np.ndarray, interventions: Sequence[Intervention] = ()
 ) -> GradientEstimate:
     """For `past.row`, with `spans`, [spans, 2], in its prompt. `gates` is [variants, the answer's tokens, spans]."""
@@ -127,6 +128,4 @@ def _against_autograd(engine: Engine) -> str | None:
         assert logits is not None
         expected = torch.autograd.grad(log_odds(logits[0, -3:], row.answer).sum(), gates[::-1][:count])
     ours, theirs = (torch.cat([one.cpu().double().flatten() for one in own]) for own in (found[:count], expected))
-    if (ours - theirs).norm() <= 5 * tolerance(model) * theirs.norm():
-        return None
-    return f"its gradient by blocks differed from autograd's by {(ours - theirs).norm() / theirs.norm():.1e}"
+    return gradient_distance(model.stack, ours, theirs).objection

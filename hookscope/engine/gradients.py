@@ -20,7 +20,7 @@ from hookscope.engine.engine import Engine
 from hookscope.engine.job import Advance, Job, Readout, no_progress
 from hookscope.engine.metrics import AnswerMetric
 from hookscope.engine.mixers.differentiable import ChunkedAttention
-from hookscope.engine.proof import BLOCK_WISE, attempt, sample_rows, tolerance
+from hookscope.engine.proof import BLOCK_WISE, attempt, sample_rows
 from hookscope.engine.spill import Spill
 from hookscope.engine.stages import even_ranges
 from hookscope.engine.tree import Tree
@@ -29,6 +29,7 @@ from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers, Read, Step
 from hookscope.model.blocks import Stack
 from hookscope.model.calls import Argument, input_device, logits_in, run_model
+from hookscope.model.comparison import gradient_distance
 from hookscope.model.head import no_head
 
 AUTOGRAD = "autograd"
@@ -143,10 +144,8 @@ class Gradients:
         found, expected = Buffers(len(ids)), Buffers(len(ids))
         self._block_wise(Job.of([row], Readout(sites, found)), 7)
         self._by_autograd(Job.of([row], Readout(sites, expected)))
-        ours, theirs = (buffers.drain()[sites.keys[0]].double() for buffers in (found, expected))
-        if (ours - theirs).norm() <= 5 * tolerance(model) * theirs.norm():
-            return None
-        return f"its gradient by blocks differed from autograd's by {(ours - theirs).norm() / theirs.norm():.1e}"
+        ours, theirs = (buffers.drain()[sites.keys[0]] for buffers in (found, expected))
+        return gradient_distance(model.stack, ours, theirs).objection
 
 
 def _lies_after(intervention: Intervention, sites: Sites, stack: Stack) -> bool:

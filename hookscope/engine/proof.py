@@ -26,18 +26,10 @@ from hookscope.engine.stages import Sizes
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers
-from hookscope.model import compat, fingerprints, quantisers
-from hookscope.model.blocks import stream_in, with_stream_in
-from hookscope.model.calls import input_device
+from hookscope.model import compat, quantisers
+from hookscope.model.comparison import distance
 
 BLOCK_WISE, PADDED = "block-wise", "padded"
-# In float32 the proof bounds the worst vector's error. In half precision batching alone moves single vectors
-# by some percent, so there it bounds the mean.
-EXACT = 1e-4
-_LOOSE = {torch.bfloat16: 0.05, torch.float16: 0.01}
-# Where rounding tips a choice, of an expert or of one of few quantised values, the model is this far from itself.
-COARSE = 0.25
-_TIMES_A_NUDGE = 5
 # With `sample_rows`: two chunks, a branch inside a tile, and segments of one token and of several.
 SMALL = Sizes(chunk=11, narrow=11, tile=11)
 
@@ -73,7 +65,7 @@ def prove(model: HookedModel, sites: Sites, why_padded: str | None = None) -> Pr
     def objection(run: Callable[[Job], None]) -> str | None:
         def compare() -> str | None:
             found.update(_states(rows, checked_sites, run))
-            return mismatch(model, found, alone)
+            return distance(model.stack, found, alone).objection
 
         return attempt(compare)
 
@@ -125,78 +117,6 @@ def attempt(compare: Callable[[], str | None]) -> str | None:
             stacklevel=2,
         )
         return f"a test run failed ({first_line(error)})"
-
-
-def tolerance(model: HookedModel) -> float:
-    """The relative error that rounding explains."""
-    return max([EXACT, *(_LOOSE.get(dtype, 0) for dtype in _dtypes(model))])
-
-
-def _dtypes(model: HookedModel) -> set[torch.dtype]:
-    """The floats that the blocks compute in."""
-    device = input_device(model.stack)
-    dtypes = {weight.dtype for weight in model.stack.blocks[0].parameters() if weight.is_floating_point()}
-    if autocast := fingerprints.autocast_dtype(device):
-        dtypes.add(getattr(torch, autocast))
-    if compat.rounds_float32_products(device):
-        dtypes.add(torch.float16)  # which has as many digits as TF32
-    return dtypes
-
-
-def mismatch(
-    model: HookedModel, found: Mapping[Key, Tensor], expected: Mapping[Key, Tensor], allowed: float | None = None
-) -> str | None:
-    allowed = allowed or tolerance(model)
-    for key, wanted in expected.items():
-        errors = _errors(found[key], wanted)
-        error = float(errors.max() if allowed == EXACT else errors.mean())
-        if error > allowed:
-            return f"a test input differed from the plain forward by {error:.1e} at {key[0]}.{key[1]}"
-    return None
-
-
-@dataclass(frozen=True)
-class Distance:
-    """Of the worst vector from the plain forward's, relative to its length."""
-
-    error: float
-    allowed: float
-
-    @property
-    def is_wrong(self) -> bool:
-        return self.error > self.allowed
-
-
-def distance(model: HookedModel, found: Mapping[Any, Tensor], plain: Callable[[], Mapping[Any, Tensor]]) -> Distance:
-    """For real work, on which some models make much of a rounding error.
-
-    So before a result is called wrong, `plain` runs again with the last bit of the embeddings changed. An error may be
-    some times as large as what that does.
-    """
-
-    def worst(given: Mapping[Any, Tensor]) -> float:
-        return max(float(_errors(given[key], wanted).max()) for key, wanted in expected.items())
-
-    def nudge(_block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        state = stream_in(args, kwargs)
-        step = max(torch.finfo(dtype).eps for dtype in (state.dtype, *_dtypes(model)) if dtype.itemsize > 1)
-        signs = torch.arange(state.shape[-1], device=state.device) % 2 * 2 - 1
-        return with_stream_in(args, kwargs, state + state * signs * step)
-
-    expected, allowed = plain(), tolerance(model)
-    if allowed > EXACT and any("expert" in name for block in model.stack.blocks for name, _ in block.named_modules()):
-        allowed = COARSE
-    if (error := worst(found)) > allowed:
-        with hooked(model.stack.blocks[0].register_forward_pre_hook(nudge, with_kwargs=True)):
-            allowed = max(allowed, min(_TIMES_A_NUDGE * worst(plain()), 1))
-    return Distance(error, allowed)
-
-
-def _errors(found: Tensor, expected: Tensor) -> Tensor:
-    """For each vector. Where the plain forward itself is not finite, anything will do."""
-    found, expected = found.cpu().double(), expected.cpu().double()
-    errors = ((found - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num(torch.inf, torch.inf)
-    return errors.where(expected.isfinite().all(1) & (found != expected).any(1), 0)
 
 
 def plain_states(

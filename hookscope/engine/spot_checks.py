@@ -17,10 +17,11 @@ from hookscope.core.layers import Key
 from hookscope.core.positions import Pick, slot_offsets
 from hookscope.engine.job import HookedModel, Job
 from hookscope.engine.mixers import kernels
-from hookscope.engine.proof import distance, plain_states
+from hookscope.engine.proof import plain_states
 from hookscope.hooks.step import Buffers, Sink
 from hookscope.model import compat
 from hookscope.model.calls import input_device
+from hookscope.model.comparison import distance
 
 _SHARE_OF_TIME = 0.05
 _PROVEN_TOKENS = 32  # a job of this size has no shape that the proof lacks
@@ -73,7 +74,7 @@ class SpotChecks:
         start, readout = time.perf_counter(), sample.readout
         try:
             apart = distance(
-                model,
+                model.stack,
                 found,
                 lambda: plain_states(model, sample.rows, readout.sites, sample.interventions, readout.pooled),
             )

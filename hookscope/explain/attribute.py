@@ -1,7 +1,7 @@
 """`attribute`: which parts of a prompt each sentence of a reply rests on, and in which blocks they are read."""
 
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Any
 
 from hookscope.core.errors import HookscopeError, redone_if_disproved
 from hookscope.core.keywords import public
@@ -28,7 +28,7 @@ def attribute(
     chat: bool | None = None,
     system: str | None = None,
     max_new_tokens: int = MAX_NEW_TOKENS,
-    **options: Unpack[Attributing],
+    **options: Attributing,
 ) -> Attribution:
     """Say which parts of a prompt each sentence of a reply rests on.
 

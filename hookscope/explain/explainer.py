@@ -19,7 +19,7 @@ from hookscope.explain import citations, search
 from hookscope.explain.deletions import Deletions, SourceDeletion
 from hookscope.explain.question import AS_WRITTEN, CHAT, JOINED, Question
 from hookscope.explain.result import Attribution
-from hookscope.explain.screened import ScreenedSearch
+from hookscope.explain.screen import Screen
 from hookscope.explain.source_scores import sentence_ranges, tokens_within
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.knockouts import KnockOut
@@ -206,8 +206,9 @@ class Explainer:
             if not (reason := gradient_estimate.obstacle(self._engine, self._interventions)):
                 past = kept.enter_context(self._engine.keeping(question.row()))
                 spans = np.array(list(question.layout().spans.values()))
-                run = partial(gradient_estimate.screen, self._engine, past, spans, interventions=self._interventions)
-                return ScreenedSearch(deletions, count, sentences, method, run)
+                run = partial(gradient_estimate.estimate, self._engine, past, spans, interventions=self._interventions)
+                screen = Screen(run, sum(map(len, sentences)), count)
+                return search.Search(deletions, count, sentences, method, screen=screen)
             method = search.KNOCK_OUT if method == search.ESTIMATE else method
             notes.append(f"The model gives no gradient, since {reason}. So each source was estimated by knock-out.")
         return search.Search(deletions, count, sentences, method, can_hide=not slowness)

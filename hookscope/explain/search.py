@@ -2,18 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from hookscope.explain.citations import FEW, Group, singly
+from hookscope.explain.citations import FEW, MATTERS, Group, jointly, singly
 from hookscope.explain.deletions import Deletions, SourceDeletion, deleting, hiding
+from hookscope.explain.screen import Screen
 
 AUTO, DELETE, ESTIMATE, KNOCK_OUT, COARSE_TO_FINE = "auto", "delete", "estimate", "knock-out", "coarse to fine"
 _MATTERS_JOINTLY = 3.0  # nats from one token of the answer: what a group must take to matter only together
 _SIZEABLE = 0.5  # of the best score: an estimate above that is worth a deletion
 _PARTNERS, _DELETED_PARTNERS = 16, 4  # sources that are tried beside the best: by knock-out, and where there is none
+_WORTH_A_DOUBT = 1.0  # nats
 _ALL_AT_ONCE = 8  # up to this many sources, a search in groups saves nothing
 
 
@@ -30,17 +32,25 @@ class Found:
 class Search:
     """First a score for each source by itself; then a look at what the best few do together.
 
+    Each score starts as an estimate, from the `screen` if there is one, and the leading ones are then measured.
     `sentences` has the numbers of each sentence's tokens in the answer.
     """
 
     def __init__(
-        self, deletions: Deletions, count: int, sentences: Sequence[np.ndarray], method: str, can_hide: bool = True
+        self,
+        deletions: Deletions,
+        count: int,
+        sentences: Sequence[np.ndarray],
+        method: str,
+        can_hide: bool = True,
+        screen: Screen | None = None,
     ) -> None:
         self._deletions, self._sources, self.method, self._can_hide = deletions, range(count), method, can_hide
         self._sentences, self._all = sentences, np.concatenate(sentences)
+        self._screen = screen
         self._deletes = method not in (KNOCK_OUT, ESTIMATE)
         self._without: Callable[..., SourceDeletion] = deleting if self._deletes else hiding
-        self._per_token = np.zeros((count, 0))
+        self._per_token: np.ndarray = np.zeros((count, 0))
         self._measured = np.zeros(count, bool)
         self._groups: list[Group] = []
 
@@ -56,6 +66,14 @@ class Search:
         return Found(self._per_token, self._measured, ranking, sorted(together), loss, self._groups)
 
     def _score_each(self) -> None:
+        if self._screen:
+            self._deletions.compute([])  # which fills the cache that the screen reads
+            self._screen.run()
+            self._per_token = self._screen.losses.copy()
+            for rivals in self._rivals(), []:
+                self._measure([*rivals, *self._doubtful(self._screen)])
+                self._measure_until_best_is_known()
+            return
         if self.method == COARSE_TO_FINE:
             self._delete_in_groups()
             return
@@ -70,6 +88,8 @@ class Search:
 
     def _look_at_groups(self) -> tuple[list[int], list[int]]:
         """The best few, and those of the sources that matter only together."""
+        if self._screen:
+            return ([], []) if self.method == ESTIMATE else self._groups_by_screen(self._screen)
         few = self._best_few()
         hints = len(few) > 1 and self._exceeds_parts(self._deletions.by_token([self._pair(*few[:2])])[0], few[:2])
         together = self._matter_only_together(few[:2]) if hints else []
@@ -110,6 +130,46 @@ class Search:
                 return
             self._measure(sources)
             count *= 2
+
+    def _doubtful(self, screen: Screen) -> Iterator[int]:
+        """A gradient may have the sign of a large effect wrong. So a source is in doubt if its size passes the best."""
+        for tokens in self._all, *self._sentences:
+            sizes = np.where(self._measured, 0, np.abs(screen.losses[:, tokens]).sum(1))
+            if sizes.max() > max(self._per_token[:, tokens].sum(1).max(), _WORTH_A_DOUBT):
+                yield int(sizes.argmax())
+
+    def _groups_by_screen(self, screen: Screen) -> tuple[list[int], list[int]]:
+        """A further screen, with the best sources hidden, shows those that they mask.
+
+        Where the sentences rest on a few different sources already, the whole answer needs no such screen.
+        """
+        few, together = list[int](), list[int]()
+        if len({cited[0] for tokens in self._sentences if (cited := singly(self._per_token, tokens))}) < FEW:
+            ((few, joint),) = screen.chains([self._all], self._by_score()[:1])
+            together = self._group_among(few, joint, self._all)
+
+        # Where a sentence lost little without the source that it seemed to rest on, another may have stood in.
+        weak = [
+            tokens
+            for tokens in self._sentences
+            if self._per_token[:, tokens].sum(1).max() < 2 * MATTERS
+            and not jointly(self._per_token, tokens, self._groups)
+        ]
+        firsts = [int(screen.losses[:, tokens].sum(1).argmax()) for tokens in weak]
+        for tokens, (chain, joint) in zip(weak, screen.chains(weak, firsts)):
+            self._group_among(chain, joint, tokens)
+        return few, together
+
+    def _group_among(self, chain: list[int], joint: list[np.ndarray], tokens: np.ndarray) -> list[int]:
+        """The fewest first sources that seem to matter only together, if their deletion bears that out."""
+        for size, estimate in enumerate(joint, 2):
+            if self._exceeds_parts(estimate, group := chain[:size], tokens):
+                loss = self._deletions.by_token([deleting(*group)])[0]
+                if self._exceeds_parts(loss, group, tokens):
+                    self._measure(group)
+                    if self._exceeds_parts(loss, group, tokens):
+                        return self._keep(group, loss)
+        return []
 
     def _delete_in_groups(self) -> None:
         """A source that is never deleted alone gets an equal share of what its group takes."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,7 +45,7 @@ def trace(
     layers: Layers = None,
     tokenizer: Any = None,
     chat: bool = False,
-    **options: Unpack[Running],
+    **options: Running,
 ) -> Trace:
     """Activation patching: how the answer's log-probability after `target` changes with one thing from `source`.
 

@@ -19,9 +19,10 @@ from hookscope.hooks.harness import Harness
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.knockouts import KnockOut
 from hookscope.hooks.step import Buffers, Read, Step
-from hookscope.model import compat
+from hookscope.model import compat, quantisers
 from hookscope.model.blocks import Stack
 from hookscope.model.calls import run_model
+from hookscope.model.comparison import COARSE, distance
 from hookscope.model.spec import ModelSpec
 
 # For each model, the attention implementations that are known to obey a closed mask.
@@ -109,9 +110,9 @@ def _prepare_knock_out(harness: Harness, stack: Stack) -> None:
     knock_out = KnockOut(spans=(1, 2), layers=range(1, stack.depth + 1), rows=range(2))
     plain = _last_states(harness, stack, ids, [key])[key].double()
     closed = _last_states(harness, stack, np.concatenate([ids, ids]), [key], [knock_out])[key].double()
-    leak, damage = (closed[0] - closed[1]).norm(), (closed[2:] - plain).norm()
-    rounding = 0.05 if any(weight.dtype.itemsize < 4 for weight in stack.blocks[0].parameters()) else 1e-4
-    if not (leak < 0.1 * (plain[0] - plain[1]).norm() and damage < rounding * plain.norm()):
+    leaks = not (closed[0] - closed[1]).norm() < 0.1 * (plain[0] - plain[1]).norm()
+    allowed = COARSE if quantisers.has_quantised_blocks(stack) else None
+    if leaks or distance(stack, {key: closed[2:]}, {key: plain}, allowed).is_wrong:  # the rows without a knock-out
         raise HookscopeError(f"{refusal}: its blocks do not obey the attention mask that they are given.")
     _obeying[stack.model].add(implementation)
 

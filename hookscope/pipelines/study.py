@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
@@ -62,7 +62,7 @@ def run_study(
     report: bool = True,
     progress: bool = False,
     observer: Observer | None = None,
-    **options: Unpack[Studying],
+    **options: Studying,
 ) -> Any:
     """Measure how context changes a model's states, and write a run with tables and report.html.
 

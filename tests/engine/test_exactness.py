@@ -1,6 +1,7 @@
 """Both plans against each prompt run alone, and proof that these comparisons can fail."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -112,7 +113,7 @@ def wrong_token(monkeypatch):
 class TestFaults:
     def test_turn_the_comparison_red(self, model, fault, monkeypatch):
         fault(monkeypatch)
-        monkeypatch.setattr(proof, "mismatch", lambda *_: None)
+        monkeypatch.setattr(proof, "distance", lambda *_: mock.Mock(objection=None))
         assert worst(hookscope.extract(model, branching()).tensor(), alone(model, branching())) > 100 * EXACT
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -1,5 +1,7 @@
 """Blocks that are not plain attention: recurrent, indexed, chunked, or with keys from another block."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -88,7 +90,7 @@ def test_shared_text_passes_a_recurrent_block_once(family):
 @pytest.mark.parametrize("family", FORGETFUL)
 class TestBlocksThatForgetTheirState:
     def test_would_be_silently_wrong(self, family, monkeypatch):
-        monkeypatch.setattr(proof, "mismatch", lambda *_: None)
+        monkeypatch.setattr(proof, "distance", lambda *_: mock.Mock(objection=None))
         monkeypatch.setattr(recurrent, "_call_doubting", lambda call, state: call(state))
         model = tiny(family, **FORGETFUL[family])
         acts = hookscope.extract(model, branching(), plan="block-wise")

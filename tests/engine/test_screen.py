@@ -55,7 +55,7 @@ def test_the_screen_is_autograds(family, monkeypatch):
         assert gradient_estimate.obstacle(engine, ()) is None
         with engine.keeping(row) as past:
             engine.last_states([row])
-            found = gradient_estimate.screen(engine, past, SPANS, gates)
+            found = gradient_estimate.estimate(engine, past, SPANS, gates)
     for variant in range(2):
         odds, drops = by_autograd(tiny(family, "eager"), gates[variant])
         assert found.odds[variant] == pytest.approx(odds, abs=1e-4)
@@ -130,4 +130,4 @@ def test_other_models_keep_the_other_ways(tokenizer, monkeypatch):
     real = gradient_estimate.GatedAttention.__call__
     monkeypatch.setattr(gradient_estimate.GatedAttention, "__call__", lambda *args: 1.01 * real(*args))
     found = estimate(tiny(), tokenizer)
-    assert found.method == "knock-out" and "differed from autograd's" in found.notes[0]
+    assert found.method == "knock-out" and "in its gradient" in found.notes[0]

@@ -6,7 +6,7 @@ import pytest
 from hookscope.engine.gradient_estimate import GradientEstimate
 from hookscope.explain import citations, search
 from hookscope.explain.deletions import Deletions
-from hookscope.explain.screened import ScreenedSearch
+from hookscope.explain.screen import Screen
 
 COUNT = 30
 NOISE = np.random.default_rng(0).normal(0, 0.1, COUNT)
@@ -98,7 +98,9 @@ class Sentences(Deletions):
 
     def cited(self, method=search.AUTO):
         sentences = [np.array([n]) for n in range(len(self.holders))]
-        self.found = found = ScreenedSearch(self, COUNT, sentences, method, self.screen).run()
+        self.found = found = search.Search(
+            self, COUNT, sentences, method, screen=Screen(self.screen, sum(map(len, sentences)), COUNT)
+        ).run()
         groups = [citations.jointly(found.per_token, tokens, found.groups) for tokens in sentences]
         return [
             group.sources if group else citations.singly(found.per_token, own) for group, own in zip(groups, sentences)
