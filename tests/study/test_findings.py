@@ -203,15 +203,17 @@ def test_models_are_compared_at_equal_depth_and_in_standardised_dimensions(plant
 
     found = compared_findings({"deep": plant(states(4, 1, 0)), "flat": plant(states(2, 1, 1000), depth=2)})
     for name, layer in ("deep", 4), ("flat", 2):
+        assert f"at 100% of the depth (layer {layer}), and unrelated text" in found["how_much"].lines[name]
         assert (
-            f"At 100% of the depth (layer {layer}), the standardised cosine distance" in found["how_much"].lines[name]
+            f"standardised cosine distance from the bare prompt's state: {distance:.3g} "
+            in found["how_much"].lines[name]
         )
-        assert f" is {distance:.3g} " in found["how_much"].lines[name]
     deep, flat = found["direction"].lines.values()
     assert deep.replace("layer 4", "layer 2") == flat
     assert found["direction"].agreement.startswith("The models agree at 100% of the depth: their values lie 0.00 apart")
     assert "largest at 25% of the depth (layer 1)" in found["where"].lines["deep"]
-    assert all("agree" in one.agreement for one in found.values())
+    assert found["how_much"].agreement.startswith("The models agree at 100% of the depth")
+    assert found["where"].agreement == "The models agree: their peaks lie 25% of the depth apart, which is within 50%."
 
 
 def test_models_that_differ_are_said_to(plant):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hookscope.study.curves import Reading
-from hookscope.study.findings.finding import Finding, answering, in_words
+from hookscope.study.findings.finding import Finding, Main, Said, Verdict, answering, in_words
 from hookscope.study.replies import Change
 from hookscope.study.result import Result
 
@@ -37,7 +37,7 @@ def cautions(result: Result) -> list[str]:
 
 
 @answering("Does the context help?")
-def _helps(result: Result) -> list[str]:
+def _helps(result: Result) -> Said:
     context, control = result.replies.change("context"), result.replies.change("control")
     points, gain, details = context.accuracy_change, context.logprob_change, []
     if points:
@@ -68,13 +68,15 @@ def _helps(result: Result) -> list[str]:
     for name, field in ("The expected answer's log-probability", "logprob_change"), ("Its margin", "margin_change"):
         if (ours := getattr(context, field)) and (theirs := getattr(control, field)):
             over = " over the best rival" * (field == "margin_change")
-            details.append(
-                f"{name}{over} changes by {ours.in_full} with the context, and by {theirs.in_full} with unrelated text."
-            )
+            both = f"{ours.in_full} with the context, and by {theirs.in_full} with unrelated text"
+            details.append((str if over else Main)(f"{name}{over} changes by {both}."))
     if default := result.setup.default_context:
         lacking = sum(default in row["text"] for row in result.rows["context"])
         details.append(f"{lacking} of {len(result.tasks)} tasks have no context, and got a general instruction as one.")
-    return [plain, *details]
+    more, fewer = "the context brings more", "the context brings fewer"
+    on_replies = [Verdict.on_change(points, more, fewer, "of a change", "right replies")] if points else []
+    on_answer = Verdict.on_change(gain, "it gets likelier", "it gets less likely", "of a change", "the expected answer")
+    return [plain, *details, *on_replies, on_answer]
 
 
 def _likelier(gain: Reading) -> str:
@@ -122,7 +124,7 @@ def _among_clear(result: Result) -> str:
 
 
 @answering("Does it matter where the context stands?")
-def place(result: Result) -> list[str]:
+def place(result: Result) -> Said:
     middle, last = result.replies.change("middle", "first"), result.replies.change("last", "first")
     among = f"Among {result.setup.distractors} other context{'s' * (result.setup.distractors > 1)}"
     sentences = []
@@ -136,7 +138,10 @@ def place(result: Result) -> list[str]:
         sentences += [
             f"{'When' if sentences else f'{among}, when'} the context moves from first place to last, the expected "
             f"answer is {_likelier(gain)}{chance}.",
-            f"Against first place, its log-probability changes by {middle.logprob_change.in_full} in the middle and "
-            f"by {gain.in_full} last.",
+            Main(
+                f"Against first place, the expected answer's log-probability changes by "
+                f"{middle.logprob_change.in_full} in the middle and by {gain.in_full} last."
+            ),
         ]
-    return sentences or [_NO_ANSWERS]
+    clauses = "last place is better than first", "first place is better than last", "that first and last place differ"
+    return [*(sentences or [_NO_ANSWERS]), Verdict.on_change(last.logprob_change, *clauses)]

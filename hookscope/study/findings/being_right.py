@@ -1,7 +1,7 @@
 """Findings on whether the states tell right replies from wrong ones."""
 
 from hookscope.study.curves import Curve
-from hookscope.study.findings.finding import TOO_FEW, answering
+from hookscope.study.findings.finding import NO_EVIDENCE, TOO_FEW, Main, Said, Verdict, View, answering
 from hookscope.study.result import Result
 
 # For each of `Result.outcomes`, what more of it means.
@@ -10,6 +10,7 @@ OUTCOMES = {
     "margin": "a larger margin of the expected answer over its rivals",
     "gain": "a larger gain in the expected answer's log-probability",
 }
+_TOPICS = {"right": "being right", "margin": "the margin", "gain": "the gain"}
 
 
 def link(correlation: Curve, meaning: str) -> str:
@@ -19,23 +20,29 @@ def link(correlation: Curve, meaning: str) -> str:
         return f"more drift goes with {meaning} at some layers, and less at others"
     if signs:
         return f"{'more' if signs.pop() else 'less'} drift goes with {meaning}"
-    return f"no evidence that drift goes with {meaning}"
+    return f"{NO_EVIDENCE} that drift goes with {meaning}"
 
 
 @answering("Does the change relate to being right?")
-def relates(result: Result) -> list[str]:
-    sentences, tally = [], result.replies.change("context").after
+def relates(result: Result, view: View) -> Said:
+    sentences: Said = []
+    tally = result.replies.change("context").after
     for outcome, meaning in OUTCOMES.items():
-        if (relation := result.relation(outcome)) is None:
+        if (relation := result.relation(outcome, view.metric)) is None:
             continue
         curve, best = relation.correlation, relation.correlation.strongest
         if curve.p is None:
-            sentences.append(f"On drift and {meaning} there are {TOO_FEW}.")
+            sentences.append(Main(f"On drift and {meaning} there are {TOO_FEW}."))
         else:
-            sentences.append(
+            strongest = (
                 f"{link(curve, meaning).capitalize()}: the strongest {'clear ' * bool(curve.significant)}"
-                f"{best.scale.name} is {best}, at {best.point} ({best.p_value}, {relation.tasks} tasks)."
+                f"{best.scale.name} is {best}, at {view.place(best)} ({best.p_value}, {relation.tasks} tasks)."
             )
+            sentences += [
+                Main(strongest),
+                *view.at_equal_depth(curve, "it"),
+                Verdict(link(curve, "it"), _TOPICS[outcome]),
+            ]
     tested = bool(sentences)
     if not tally.graded:
         sentences.append("No answers were graded.")
@@ -59,7 +66,7 @@ def relates(result: Result) -> list[str]:
 
 
 @answering("At which layer does being right become predictable?")
-def predictable(result: Result) -> list[str]:
+def predictable(result: Result) -> Said:
     if (probe := result.probe) is None:
         return ["There are too few clear replies for a probe: it takes 5 right and 5 wrong, with different contexts."]
     best = max(probe.scores.readings, key=lambda one: one.value)

@@ -3,12 +3,69 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
-from typing import ParamSpec
+from typing import ParamSpec, Self
 
 from hookscope.analysis import stats
+from hookscope.study.curves import SHARE, Curve, Reading, point_of
 
+NO_EVIDENCE = "no evidence"
 TOO_FEW = f"too few tasks for a test: it takes {stats.MIN_CLUSTERS} with different contexts"
 P = ParamSpec("P")
+
+
+@dataclass(frozen=True)
+class View:
+    """How a study is read: by itself, or beside other models', which takes one metric and equal depths."""
+
+    metric: str = "cosine"
+    depth: float | None = None  # as a share of the blocks
+    depth_of_edits: float | None = None
+
+    def read(self, curve: Curve, alone: Reading) -> Reading:
+        return alone if self.depth is None else curve.at_depth(self.depth)
+
+    def place(self, reading: Reading) -> str:
+        point = point_of(reading)
+        plain = self.depth is None or point.site == "final"
+        return str(point) if plain else f"{SHARE.write(point.depth)} of the depth ({point})"
+
+    def at_equal_depth(self, curve: Curve, what: str) -> list[str]:
+        """A test looks at all layers, so this adds the figure that can be compared."""
+        if self.depth is None:
+            return []
+        reading = curve.at_depth(self.depth)
+        return [Main(f"At {self.place(reading)}, {what} is {reading.in_full}.")]
+
+
+ALONE = View()
+
+
+class Main(str):
+    """A detail that a comparison of models shows too."""
+
+
+@dataclass
+class Verdict:
+    """What a test shows, as a clause; None where there was no test."""
+
+    clause: str | None
+    topic: str = ""
+
+    @classmethod
+    def on_change(cls, change: Reading | None, more: str, less: str, neither: str, topic: str = "") -> Self:
+        return cls(
+            {1: more, -1: less, 0: f"{NO_EVIDENCE} {neither}", None: None}[change.side if change else None], topic
+        )
+
+
+@dataclass
+class Peak:
+    reading: Reading
+    blocks: int
+
+
+Claim = Verdict | Peak | Reading  # on which models may agree
+Said = list[str | Claim]
 
 
 @dataclass
@@ -17,20 +74,25 @@ class Finding:
     plain: str
     detail: str = ""
     cautions: Sequence[str] = ()  # what limits the answer, and how to mend that
+    brief: str = ""  # `plain`, and the main details
+    claims: Sequence[Claim] = ()
 
     @property
     def text(self) -> str:
         return " ".join(filter(None, [self.plain, self.detail, *self.cautions]))
 
 
-def answering(question: str) -> Callable[[Callable[P, list[str]]], Callable[P, Finding]]:
-    """For a function that gives the plain sentence first, and then any details."""
+def answering(question: str) -> Callable[[Callable[P, Said]], Callable[P, Finding]]:
+    """For a function that gives the plain sentence first, and then any details and claims."""
 
-    def decorate(sentences: Callable[P, list[str]]) -> Callable[P, Finding]:
-        @wraps(sentences)
+    def decorate(say: Callable[P, Said]) -> Callable[P, Finding]:
+        @wraps(say)
         def finding(*args: P.args, **kwargs: P.kwargs) -> Finding:
-            plain, *details = sentences(*args, **kwargs)
-            return Finding(question, plain, " ".join(details))
+            said = say(*args, **kwargs)
+            plain, *details = (one for one in said if isinstance(one, str))
+            brief = " ".join([plain, *(one for one in details if isinstance(one, Main))])
+            claims = [one for one in said if not isinstance(one, str)]
+            return Finding(question, plain, " ".join(details), (), brief, claims)
 
         return finding
 

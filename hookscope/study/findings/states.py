@@ -5,24 +5,28 @@ import itertools
 import numpy as np
 
 from hookscope.study.curves import SHARE, Reading, layers_of, point_of
-from hookscope.study.findings.finding import TOO_FEW, answering
+from hookscope.study.findings.finding import NO_EVIDENCE, TOO_FEW, Main, Peak, Said, Verdict, View, answering
 from hookscope.study.result import Result
 
 _UNMOVED = "The states are the same with and without context after every block held."
 
 
 @answering("How much does context change the states?")
-def how_much(result: Result) -> list[str]:
-    context = result.curve("context").peak
-    control = result.curve("control").at(context.point)
+def how_much(result: Result, view: View) -> Said:
+    curve = result.curve("context", view.metric)
+    context = view.read(curve, curve.peak)
+    control = result.curve("control", view.metric).at(context.point)
     if not context.value:
-        return ["Not at all.", _UNMOVED]
+        return ["Not at all.", Main(_UNMOVED), context]
     ours, theirs = context.as_angle(), control.as_angle()
-    sentences = [
-        f"The context turns the state by about {ours} at {context.point}, and unrelated text by about {theirs}, which "
-        f"is {SHARE.write(theirs.value / ours.value)} as far.",
-        f"Those are the angles of the mean {context.scale.name} from the bare prompt's state: {context.in_full} with "
-        f"the context, and {control.in_full} with unrelated text.",
+    sentences: Said = [
+        f"The context turns the state by about {ours} at {view.place(context)}, and unrelated text by about {theirs}, "
+        f"which is {SHARE.write(theirs.value / ours.value)} as far.",
+        Main(
+            f"Those are the angles of the mean {context.scale.name} from the bare prompt's state: {context.in_full} "
+            f"with the context, and {control.in_full} with unrelated text."
+        ),
+        context,
     ]
     if control.value > context.value:
         sentences.append("Unrelated text can move it further, since distance measures change and not usefulness.")
@@ -32,8 +36,8 @@ def how_much(result: Result) -> list[str]:
 
 
 @answering("Where does it change them most?")
-def where(result: Result) -> list[str]:
-    curve = result.curve("context")
+def where(result: Result, view: View) -> Said:
+    curve = result.curve("context", view.metric)
     inner, peak = curve.after_blocks, curve.peak
     if not peak.value:
         return ["Nowhere.", _UNMOVED]
@@ -42,8 +46,9 @@ def where(result: Result) -> list[str]:
     among = "" if len(inner) == result.blocks else f" of the {len(inner)} layers compared,"
     standardised = result.curve("context", "standardised").peak
     step = max(itertools.pairwise(inner), key=_slope)
-    sentences = [
-        f"The {peak.scale.name} is largest{among and ',' + among} at {peak.point}, where it is {peak}.",
+    sentences: Said = [
+        f"The {peak.scale.name} is largest{among and ',' + among} at {view.place(peak)}, where it is {peak}.",
+        Peak(peak, result.blocks),
         f"Over the model's {result.blocks} blocks it {_course(inner[0], inner[-1])}.",
         *[f"It changes fastest where it {_course(*step)}."] * (len(inner) > 2),
         f"The {standardised.scale.name} is largest at {standardised.point}, where it is {standardised}.",
@@ -67,25 +72,32 @@ def _course(first: Reading, last: Reading) -> str:
 
 
 @answering("Is it the context, or would any text do?")
-def odd_one_out(result: Result) -> list[str]:
-    curve, setup, tasks = result.oddness(), result.setup, len(result.tasks)
+def odd_one_out(result: Result, view: View) -> Said:
+    curve, setup, tasks = result.oddness(view.metric), result.setup, len(result.tasks)
     if curve.p is None:
         one_draw = "Tasks with one context share its two controls, so they count as one draw of texts."
         return [f"There are {TOO_FEW}.", *[one_draw] * bool(result.draws.max() + 1 < tasks)]
     if curve.significant:
         most = curve.strongest
-        sentences = [
+        sentences: Said = [
             f"It is the context: it stands out from unrelated text at {layers_of(curve.significant)}.",
-            f"There it lies further from two unrelated texts than they do from each other: by up to {most} in "
-            f"{most.scale.name}, at {most.point} ({most.p_value}).",
+            Main(
+                f"There it lies further from two unrelated texts than they do from each other: by up to {most} in "
+                f"{most.scale.name}, at {view.place(most)} ({most.p_value})."
+            ),
         ]
     else:
         nearest = curve.readings[int(curve.p.argmin())]
         sentences = [
             "No evidence that the context stands out from unrelated text.",
-            "At no layer does it lie clearly further from two unrelated texts than they do from each other (at best "
-            f"{nearest.p_value}).",
+            Main(
+                "At no layer does it lie clearly further from two unrelated texts than they do from each other (at "
+                f"best {nearest.p_value})."
+            ),
         ]
+    verdict = "the context stands out from unrelated text"
+    sentences += view.at_equal_depth(curve, "the difference")
+    sentences.append(Verdict(verdict if curve.significant else f"{NO_EVIDENCE} that {verdict}"))
     if setup.shipped_controls:
         sentences.append(
             f"For {setup.shipped_controls} of {tasks} tasks the file had no fitting control, and neutral text stood "
@@ -100,20 +112,18 @@ def odd_one_out(result: Result) -> list[str]:
 
 
 @answering("Do the shifts share one direction?")
-def direction(result: Result) -> list[str]:
-    context = result.direction("context").at_depth(1)
+def direction(result: Result, view: View) -> Said:
+    context = result.direction("context", view.metric).at_depth(view.depth or 1)
     if np.isnan(context.value):
         return ["There are too few tasks: it takes two with different contexts."]
-    control = result.direction("control").at(context.point)
+    control = result.direction("control", view.metric).at(context.point)
     standardised = result.direction("context", "standardised").at(context.point)
+    extent = "Mostly" if context.value > 0.6 else "Partly" if context.value > 0.15 else "Hardly"
     return [
-        f"{extent(context)}: at {context.point}, two tasks' shifts have a mean cosine of {context}, where 1 is one "
-        "direction and 0 is none.",
+        f"{extent}: at {view.place(context)}, two tasks' {'standardised ' * (view.metric != 'cosine')}shifts have a "
+        f"mean cosine of {context.in_full if view.depth else context}, where 1 is one direction and 0 is none.",
+        context,
         "A shift is a task's state with the context, less its bare state.",
         f"At that layer the figure is {context.in_full} for the context and {control.in_full} for unrelated text. With "
         f"standardised dimensions the context's is {standardised.in_full}.",
     ]
-
-
-def extent(mean_cosine: Reading) -> str:
-    return "Mostly" if mean_cosine.value > 0.6 else "Partly" if mean_cosine.value > 0.15 else "Hardly"

@@ -1,25 +1,34 @@
 """The finding of `--causal`: how much of the context's effect one vector brings back."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from hookscope.study.curves import layers_of
-from hookscope.study.findings.finding import TOO_FEW, answering
+from hookscope.study.findings.finding import TOO_FEW, Said, View, answering
 from hookscope.study.result import CausalResult, Result
 
 
 @answering("How far does context act as one steering vector?")
-def steers(result: Result, causal: CausalResult) -> list[str]:
+def steers(result: Result, causal: CausalResult, view: View) -> Said:
     curves = causal.restored["kl"]
     if not np.isfinite(curves["context mean"].estimate.mean).all():
         return ["The context does not change the next token, so there is nothing to restore."]
     best = max(curves["context mean"].readings, key=lambda one: one.value)
+    view = replace(view, depth=view.depth_of_edits)
+    compared: Said = [
+        *view.at_equal_depth(curves["context mean"], "the share"),
+        view.read(curves["context mean"], best),
+    ]
     if best.value < 0.005:
-        return ["Not at all: other tasks' mean shift restores none of the context's effect on the next token."]
+        none = "Not at all: other tasks' mean shift restores none of the context's effect on the next token."
+        return [none, *compared]
     own, control, noise = (curves[edit].at(best.point) for edit in ("own", "control mean", "random"))
-    sentences = [
+    sentences: Said = [
         f"Other tasks' mean shift restores up to {best} of the context's effect on the next token, at {best.point}.",
         f"There it restores {best.in_full}, the task's own state {own}, the mean shift of unrelated text {control} and "
         f"a random direction {noise}.",
+        *compared,
     ]
     better = [
         one for one in causal.advantage.significant if one.value > 0 and curves["context mean"].at(one.point).value > 0
