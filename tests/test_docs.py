@@ -10,7 +10,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import pytest
 from huggingface_hub import constants
-from support import tiny
+from support import real_tokenizer, tiny
 from transformers import AutoModelForCausalLM
 
 import hookscope
@@ -60,6 +60,47 @@ def test_a_pages_examples_run(page, tokenizer, cli, tmp_path, monkeypatch):
             for words in commands_in(source):
                 cli(*words, *["--model", tiny_folder("model")] * (words[0] == "study" and "--model" not in words))
     plt.close("all")
+
+
+NUMBER = re.compile(r"(-?\d+(?:\.\d*)?)")
+
+
+def same_output(printed, shown):
+    """Word for word, but that a number with decimals may be off by two in its last place."""
+    ours, theirs = (NUMBER.split(" ".join(text.split())) for text in (printed, shown))
+    if printed.split() and shown.split() and len(ours) == len(theirs):
+        slack = [2.01 * 10.0 ** -len(one.partition(".")[2]) * ("." in one) for one in theirs[1::2]]
+        near = (abs(float(a) - float(b)) <= most for a, b, most in zip(ours[1::2], theirs[1::2], slack))
+        return [one.strip() for one in ours[::2]] == [one.strip() for one in theirs[::2]] and all(near)
+    return False
+
+
+def test_outputs_that_differ_are_told():
+    assert same_output("a  -9.30\n'b' 3", "a -9.29 'b' 3")
+    assert not any(
+        same_output(text, "a -9.29 'b' 3") for text in ("a -9.39 'b' 3", "a -9.29 'c' 3", "a -9.29 'b' 4", "")
+    )
+
+
+@pytest.mark.parametrize("name", ["capture", "own-code", "running", "edits", "input", "analysis", "monitors", "heads"])
+def test_a_pages_examples_print_what_it_shows(name, cli, capsys, tmp_path, monkeypatch):
+    """With the real models."""
+    text, names, compared = (ROOT / "docs" / f"{name}.md").read_text("utf-8"), {}, 0
+    for model in {found[0] for block in BLOCK.finditer(text) for found in HUB_NAME.finditer(block[2])}:
+        real_tokenizer(model)  # which skips where nothing downloads
+    monkeypatch.chdir(shutil.copytree(ROOT / "examples", tmp_path / "examples").parent)
+    for block in BLOCK.finditer(text):
+        if block[1] == "sh":
+            for words in commands_in(block[2]):
+                cli(*words)
+            continue
+        capsys.readouterr()
+        exec(block[2], names)
+        if shown := re.match(r"\s*```text\n(.*?)```", text[block.end() :], re.DOTALL):
+            assert same_output(printed := capsys.readouterr().out, shown[1]), f"{printed}\nis not\n{shown[1]}"
+            compared += 1
+    plt.close("all")
+    assert compared
 
 
 def test_links_lead_somewhere():

@@ -35,7 +35,7 @@ from hookscope.store.activations import Activations, first_non_finite
 from hookscope.store.collector import Collector
 from hookscope.store.generation_buffer import GenerationBuffer, Vectors
 from hookscope.store.manifest import new_manifest
-from hookscope.store.parts import MemoryPart
+from hookscope.store.parts import InMemory
 from hookscope.store.shards import dtype_name
 from hookscope.store.writer import RunWriter
 
@@ -215,7 +215,7 @@ class Recorder:
             if self._growing.steps:
                 rows, vectors = self._growing.joined(self._made_so_far())
                 self._describe(vectors.tensors)
-                part = MemoryPart(vectors.tensors, self._records(rows), vectors.offsets, vectors.ids)
+                part = InMemory(vectors.tensors, self._records(rows), vectors.offsets, vectors.ids)
                 return self._collector.activations(part)
             if not len(self._collector):
                 raise HookscopeError(f"No pass was captured. {self._why_none}")

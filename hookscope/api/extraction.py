@@ -36,7 +36,7 @@ from hookscope.store.activations import Activations, first_non_finite, load
 from hookscope.store.distributed import Processes
 from hookscope.store.folder import Piece
 from hookscope.store.manifest import Manifest, new_manifest
-from hookscope.store.parts import MemoryPart
+from hookscope.store.parts import InMemory, Part
 from hookscope.store.shards import TensorFile, dtype_name, vector_bytes
 from hookscope.store.writer import RunWriter
 from hookscope.text.encoding import Encoder
@@ -174,8 +174,8 @@ class _Extraction:
             for part in (part for window in self._windows() for part in window):
                 records = [row.record for row in part]
                 tensors = self._buffered(part, advance)
-                parts.append(MemoryPart(tensors, records, self._offsets(part), self._ids(part), ids_digest(part)))
-        return Activations(self._with_plan_taken(self._manifest), parts)
+                parts.append(InMemory(tensors, records, self._offsets(part), self._ids(part), ids_digest(part)))
+        return Activations(self._with_plan_taken(self._manifest), list(map(Part, parts)))
 
     def on_disk(self, writer: RunWriter) -> None:
         def pieces() -> Iterator[Piece]:

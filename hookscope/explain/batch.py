@@ -165,25 +165,25 @@ def _explain(explainer: Explainer, task: Task, setup: AttributionSetup) -> Saved
         why_not = str(reason)
     outcome = task.outcome(text, bool(cut_off))
     own = task.name, task.prompt, task.answers, text, bool(cut_off), outcome and outcome == "right"
-    return Saved(setup.digests()[0], *own, found, why_not, cut_off, outcome, logged is not None)
+    return Saved(setup.digest(), *own, found, why_not, cut_off, outcome, logged is not None)
 
 
 def _is_done(folder: Path, number: int, setup: AttributionSetup) -> bool:
     try:
         _read(folder, number, setup)
+        return read_json(piece_path(folder, number), Saved).setup_sha256 == setup.digest()
     except DamagedFile:
         return False
-    return True
 
 
 def _read(folder: Path, number: int, setup: AttributionSetup) -> Explained:
     saved, found = read_json(path := piece_path(folder, number), Saved), None
     with reading(path):
-        if saved.setup_sha256 not in setup.digests():
+        if saved.logged is not None and saved.setup_sha256 != setup.digest():  # the first release hashed otherwise
             raise ValueError("it is from another run")
         if saved.found is not None:
             found = Attribution.from_json(saved.found)
     cut_off = saved.cut_off_by or ("unknown" if saved.cut_off else None)
     outcome = saved.outcome or {True: "right", False: "wrong", None: None}[saved.correct]
     own = saved.task, saved.question, saved.expected, saved.reply
-    return Explained(*own, cut_off, outcome, saved.logged, found, saved.why_not)
+    return Explained(*own, cut_off, outcome, bool(saved.logged), found, saved.why_not)

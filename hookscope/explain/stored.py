@@ -13,8 +13,6 @@ from hookscope.store.files import DamagedFile, read_json
 from hookscope.store.folder import Changes, RunFolder, changes, digest
 
 _PIECE = re.compile(r"attribution-\d{6,}\.json")
-# All that the digests in the first release's files cover.
-_FIRST_IDENTITY = ("model", "dtype", "template_args", "explain", "method", "by_layer", "max_new_tokens", "system")
 
 
 class AttributionSettings(msgspec.Struct, kw_only=True):
@@ -49,11 +47,9 @@ class AttributionSetup(msgspec.Struct, kw_only=True):
         own = {"model": self.model, "dtype": self.dtype, "template_args": self.template_args}
         return own | msgspec.structs.asdict(self.settings) | self.running | {"the tasks_sha256": self.tasks_sha256}
 
-    def digests(self) -> tuple[str, str]:
-        """What a task's file of this run carries; and what it carries if the first release wrote it."""
-        identity = self.identity()
-        first = {name: identity[name] for name in _FIRST_IDENTITY} | {"the tasks": self.tasks_sha256}
-        return digest([identity, self.prompts_sha256]), digest(first)
+    def digest(self) -> str:
+        """What each task's file of this run carries."""
+        return digest([self.identity(), self.prompts_sha256])
 
 
 class Saved(msgspec.Struct):
@@ -70,7 +66,7 @@ class Saved(msgspec.Struct):
     why_not: str | None
     cut_off_by: str | None = None  # this and the rest were not in the first release
     outcome: str | None = None
-    logged: bool = False
+    logged: bool | None = None
 
 
 class AttributionFolder(RunFolder):
@@ -95,10 +91,10 @@ class AttributionFolder(RunFolder):
         return bool(self._files(_PIECE))
 
     def _has_pieces_of_another(self, wanted: dict[str, Any]) -> bool:
-        own = msgspec.convert(wanted, AttributionSetup).digests()
+        own = msgspec.convert(wanted, AttributionSetup).digest()
         for path in self._files(_PIECE):
             with suppress(DamagedFile):
-                if read_json(path, Saved).setup_sha256 not in own:
+                if read_json(path, Saved).setup_sha256 != own:
                     return True
         return False
 

@@ -153,10 +153,8 @@ def _compare(
 ) -> Comparison | None:
     from hookscope.report.build import write_comparison
 
-    processes, tokenizers = (
-        settings.processes,
-        tokenizer if isinstance(tokenizer, list | tuple) else [tokenizer] * len(models),
-    )
+    processes = settings.processes
+    tokenizers = tokenizer if isinstance(tokenizer, list | tuple) else [tokenizer] * len(models)
     if not models or len(tokenizers) != len(models):
         raise HookscopeError("Give at least one model, and one tokenizer for all or one for each.")
     planned = processes.agreed(folders.plan(models, design, settings) if processes.leads else None)

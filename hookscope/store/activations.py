@@ -22,7 +22,7 @@ from hookscope.store.columns import as_text, column_name
 from hookscope.store.files import RUN_AGAIN, DamagedFile
 from hookscope.store.folder import changes, require_trusted
 from hookscope.store.manifest import NAME, Manifest, read_manifest
-from hookscope.store.parts import Part, ShardPart, read_parts, select_rows, source_folders
+from hookscope.store.parts import InShard, Part, read_parts, select_rows, source_folders
 from hookscope.store.shards import Shard, TensorFile, vector_bytes, widths
 from hookscope.store.writer import RunWriter
 
@@ -221,7 +221,7 @@ def load(folder: str | Path, *, partial: bool = False) -> Activations:
             f"The run in {folder} is unfinished. Run its command again to go on, or open the finished part "
             "with load(..., partial=True)."
         )
-    parts = [ShardPart(Shard(folder, number), entry, manifest) for number, entry in enumerate(entries)]
+    parts = [InShard(Shard(folder, number), entry, manifest) for number, entry in enumerate(entries)]
     rows = 0
     for part in parts:
         part.check_header(rows)
@@ -229,7 +229,7 @@ def load(folder: str | Path, *, partial: bool = False) -> Activations:
     stated = {manifest.get("rows"), manifest.get("input", {}).get("rows", rows)}
     if manifest["complete"] and stated != {rows}:
         raise DamagedFile(f"{folder / NAME} is damaged: its shards have {rows:,} rows, which is not all. {RUN_AGAIN}")
-    return Activations(manifest, parts)
+    return Activations(manifest, list(map(Part, parts)))
 
 
 @public
@@ -302,7 +302,7 @@ def one_vector_a_row(acts: Activations, what: str) -> None:
 def check_whole(acts: Activations) -> None:
     """For whoever is about to read most of a run."""
     for part in acts._parts:
-        part.check_whole()
+        part.storage.check_whole()
 
 
 def read_vectors(acts: Activations, key: Key, chosen: np.ndarray | None = None) -> np.ndarray:
@@ -346,7 +346,7 @@ def first_non_finite(key: Key, values: Tensor, slots: np.ndarray, offsets: np.nd
 def copy_tensors(parts: Sequence[Part], file: TensorFile, manifest: Manifest) -> None:
     start = 0
     for part in parts:
-        part.check_whole()
+        part.storage.check_whole()
         for key in widths(manifest):
-            file.write(key, start, part.read(key))
+            file.write(key, start, part.own(part.storage.read(key)))
         start += part.vectors

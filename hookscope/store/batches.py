@@ -14,10 +14,9 @@ from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
 from hookscope.core.rows import PREFIX
 from hookscope.store.manifest import Manifest
-from hookscope.store.parts import MemoryPart, Part, SelectedPart, ShardPart
+from hookscope.store.parts import Part, Storage
 
 PIECE_BYTES, BUFFER_BYTES = 128 << 10, 128 << 20
-Source = MemoryPart | ShardPart
 
 
 def epoch(
@@ -40,7 +39,7 @@ def _vector_bytes(manifest: Manifest, key: Key) -> int:
 
 
 def _batches(
-    sources: list[Source], pieces: np.ndarray, manifest: Manifest, key: Key, size: int, rng: np.random.Generator | None
+    sources: list[Storage], pieces: np.ndarray, manifest: Manifest, key: Key, size: int, rng: np.random.Generator | None
 ) -> Iterator[Tensor]:
     dtype, vector_bytes = getattr(torch, manifest["dtype"]), _vector_bytes(manifest, key)
     for source in sources:
@@ -60,9 +59,9 @@ def _batches(
         yield batch if dtype == torch.float32 else torch.from_numpy(np.empty(batch.shape, np.float32)).copy_(batch)
 
 
-def _kept(source: Source, manifest: Manifest, skip_first: int | None) -> np.ndarray:
+def _kept(source: Storage, manifest: Manifest, skip_first: int | None) -> np.ndarray:
     """A mask of its vectors. A chat's special tokens stay, since its template put them where the model expects them."""
-    offsets, by_default = source.offsets(), skip_first is None and manifest["tokens"] == "all"
+    offsets, by_default = source.offsets, skip_first is None and manifest["tokens"] == "all"
     skipped = 1 if by_default else (skip_first or 0) if manifest["ragged"] else 0
     kept = np.arange(source.vectors) - np.repeat(offsets[:-1], np.diff(offsets)) >= skipped
     if by_default and (ids := source.token_ids()) is not None:
@@ -74,20 +73,16 @@ def _kept(source: Source, manifest: Manifest, skip_first: int | None) -> np.ndar
 
 def _pieces(
     parts: Sequence[Part], manifest: Manifest, skip_first: int | None, longest: int
-) -> tuple[list[Source], np.ndarray]:
+) -> tuple[list[Storage], np.ndarray]:
     """What holds the vectors; and each piece's source, first vector there and length, [pieces, 3]."""
-    sources: dict[int, tuple[int, Source, np.ndarray, np.ndarray]] = {}
+    sources: dict[int, tuple[int, Storage, np.ndarray]] = {}
     pieces = [np.empty((0, 3), np.int32)]
     for part in parts:
-        rows = np.arange(len(part))
-        while isinstance(part, SelectedPart):
-            rows, part = part.chosen[rows], part.whole
-        if id(part) not in sources:
-            sources[id(part)] = len(sources), part, part.offsets(), _kept(part, manifest, skip_first)
-        number, _, offsets, kept = sources[id(part)]
-        sizes = offsets[rows + 1] - offsets[rows]
-        vectors = np.repeat(offsets[rows] - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
-        if not len(vectors := vectors[kept[vectors]]):
+        if id(part.storage) not in sources:
+            sources[id(part.storage)] = len(sources), part.storage, _kept(part.storage, manifest, skip_first)
+        number, _, kept = sources[id(part.storage)]
+        vectors = np.flatnonzero(kept) if part.chosen is None else part.vector_numbers[part.own(kept)]
+        if not len(vectors):
             continue
         apart = np.diff(vectors) != 1  # vectors that follow each other are read as one
         starts, stops = vectors[np.append(True, apart)], vectors[np.append(apart, True)] + 1
@@ -104,7 +99,7 @@ def _fillings(pieces: np.ndarray, capacity: int) -> list[np.ndarray]:
     return np.split(pieces, np.searchsorted(ends, np.linspace(0, total, -(-total // capacity) + 1)[1:-1], "right"))
 
 
-def _fill(buffer: np.ndarray, sources: list[Source], key: Key, pieces: np.ndarray) -> int:
+def _fill(buffer: np.ndarray, sources: list[Storage], key: Key, pieces: np.ndarray) -> int:
     """Put the pieces into the buffer in their order, reading each source from front to back. Counts the vectors."""
     numbers, firsts, lengths = pieces.T
     places, order = lengths.cumsum() - lengths, np.lexsort((firsts, numbers))

@@ -13,7 +13,7 @@ from hookscope.store.activations import Activations, join_ids, write_part
 from hookscope.store.files import write_bytes
 from hookscope.store.generation_buffer import Vectors
 from hookscope.store.manifest import Manifest
-from hookscope.store.parts import MemoryPart, Part, ShardPart
+from hookscope.store.parts import InMemory, InShard, Part, Storage
 from hookscope.store.shards import SHARD_BYTES, SHARD_ROWS, Shard, encode_rows, vector_bytes
 from hookscope.store.writer import RunWriter
 
@@ -22,7 +22,7 @@ class Collector:
     def __init__(self, expected_rows: int | None, writer: RunWriter | None) -> None:
         self.manifest: Manifest  # set before the first rows are added
         self._expected_rows, self._writer = expected_rows, writer
-        self._parts: list[Part] = []
+        self._parts: list[Storage] = []
         self._buffer: dict[Key, Tensor] = {}
         self._records: list[Record] = []
         self._starts = [0]
@@ -75,15 +75,15 @@ class Collector:
             rows, end = part.rows(), end - len(part)
             for n in range(max(0, first - end), len(rows)):
                 rows[n] = {**records[end + n - first], **rows[n]}
-            if isinstance(part, ShardPart):
+            if isinstance(part, InShard):
                 write_bytes(part.shard.rows_path, encode_rows(rows))
                 part.entry = part.shard.describe()
         self._bounds = [len(self)]
 
-    def activations(self, *under_way: MemoryPart) -> Activations:
+    def activations(self, *under_way: InMemory) -> Activations:
         latest = self._open()
         latest.records = list(latest.records)  # later calls must not change what was handed out
-        return Activations(self.manifest, [part for part in (*self._parts, latest, *under_way) if len(part)])
+        return Activations(self.manifest, [Part(part) for part in (*self._parts, latest, *under_way) if len(part)])
 
     def finish(self) -> None:
         """Mark the run on disk as whole."""
@@ -96,9 +96,9 @@ class Collector:
         self._flush()
         self._closed = True
 
-    def _open(self) -> MemoryPart:
+    def _open(self) -> InMemory:
         tensors = {key: values[: self._starts[-1]] for key, values in self._buffer.items()}
-        return MemoryPart(
+        return InMemory(
             tensors, self._records, np.array(self._starts), join_ids(self._token_ids), self._ids.hexdigest()
         )
 
@@ -108,8 +108,8 @@ class Collector:
             if not self._parts:
                 self._writer.start(self.manifest)
             shard = Shard(self._writer.folder.resolve(), len(self._parts))
-            write_part(self._writer, shard.number, len(self) - len(part), part)
-            self._parts.append(ShardPart(shard, shard.describe(), self.manifest))
+            write_part(self._writer, shard.number, len(self) - len(part), Part(part))
+            self._parts.append(InShard(shard, shard.describe(), self.manifest))
         elif len(part):
             self._parts.append(part)
         self._buffer, self._records, self._starts, self._ids = {}, [], [0], hashlib.sha256()

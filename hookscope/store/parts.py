@@ -1,9 +1,10 @@
-"""Some consecutive rows of activations: in memory, or in a shard that is checked as it is read."""
+"""A `Part` is some rows of activations. They lie in memory, or in a shard that is checked as it is read."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,14 +16,15 @@ from hookscope.store.files import RUN_AGAIN, DamagedFile, reading
 from hookscope.store.manifest import Manifest, ShardEntry
 from hookscope.store.shards import Header, Shard, next_sum, tensor_name, tensor_sum, vector_bytes
 
+PerVector = TypeVar("PerVector", Tensor, np.ndarray)
 Pieces = list[list[int]]  # each has its first vector, its length and its place in a buffer of bytes, [vectors, bytes]
 
 
 @dataclass
-class MemoryPart:
+class InMemory:
     tensors: dict[Key, Tensor]
     records: list[Record]
-    starts: np.ndarray  # [rows + 1]
+    offsets: np.ndarray  # [rows + 1]
     ids: np.ndarray | None  # [vectors]
     ids_sha256: str = ""
 
@@ -31,16 +33,13 @@ class MemoryPart:
 
     @property
     def vectors(self) -> int:
-        return int(self.starts[-1])
+        return int(self.offsets[-1])
 
     def read(self, key: Key) -> Tensor:
         return self.tensors[key]
 
     def rows(self) -> list[Record]:
         return self.records
-
-    def offsets(self) -> np.ndarray:
-        return self.starts
 
     def token_ids(self) -> np.ndarray | None:
         return self.ids
@@ -58,7 +57,7 @@ class MemoryPart:
 
 
 @dataclass
-class ShardPart:
+class InShard:
     shard: Shard
     entry: ShardEntry
     manifest: Manifest
@@ -126,6 +125,7 @@ class ShardPart:
             raise DamagedFile(f"{self.shard.rows_path} was altered or replaced. {RUN_AGAIN}")
         return rows
 
+    @cached_property
     def offsets(self) -> np.ndarray:
         return self._read("offsets", len(self) + 1).numpy() if self.manifest["ragged"] else np.arange(len(self) + 1)
 
@@ -146,68 +146,79 @@ class ShardPart:
         return tensor
 
 
-@dataclass
-class SelectedPart:
-    """Some rows of another part, which is read only when they are."""
+Storage = InMemory | InShard
 
-    whole: "Part"
-    chosen: np.ndarray
-    ids_sha256: str = ""
+
+@dataclass
+class Part:
+    """The `chosen` rows of a storage, or all. It is read only when they are."""
+
+    storage: Storage
+    chosen: np.ndarray | None = None
 
     def __len__(self) -> int:
-        return len(self.chosen)
+        return len(self.storage if self.chosen is None else self.chosen)
 
     @property
     def vectors(self) -> int:
-        return len(self.vector_indices)
+        return self.storage.vectors if self.chosen is None else len(self.vector_numbers)
 
-    def read(self, key: Key) -> Tensor:
-        return self.whole.read(key)[self.vector_indices]
-
-    def rows(self) -> list[Record]:
-        rows = self.whole.rows()
-        return [rows[n] for n in self.chosen]
-
-    def offsets(self) -> np.ndarray:
-        return np.concatenate([[0], np.diff(self.whole.offsets())[self.chosen].cumsum()])
-
-    def token_ids(self) -> np.ndarray | None:
-        ids = self.whole.token_ids()
-        return None if ids is None else ids[self.vector_indices]
-
-    def check_whole(self) -> None:
-        self.whole.check_whole()
+    @property
+    def ids_sha256(self) -> str:
+        return self.storage.ids_sha256 if self.chosen is None else ""
 
     @cached_property
-    def vector_indices(self) -> np.ndarray:
-        starts = self.whole.offsets()
-        return np.concatenate([np.arange(starts[n], starts[n + 1]) for n in self.chosen]).astype(np.int64)
+    def vector_numbers(self) -> np.ndarray:
+        """Where its vectors are in the storage."""
+        if self.chosen is None:
+            return np.arange(self.storage.vectors)
+        starts, offsets = self.storage.offsets[self.chosen], self.offsets()
+        return np.repeat(starts - offsets[:-1], np.diff(offsets)) + np.arange(offsets[-1])
 
+    def own(self, values: PerVector) -> PerVector:
+        """Its share of something that the storage has for each vector."""
+        return values if self.chosen is None else values[self.vector_numbers]
 
-Part = MemoryPart | ShardPart | SelectedPart
+    def rows(self) -> list[Record]:
+        rows = self.storage.rows()
+        return rows if self.chosen is None else [rows[n] for n in self.chosen]
+
+    def offsets(self) -> np.ndarray:
+        offsets = self.storage.offsets
+        return (
+            offsets if self.chosen is None else np.append(0, (offsets[self.chosen + 1] - offsets[self.chosen]).cumsum())
+        )
+
+    def token_ids(self) -> np.ndarray | None:
+        ids = self.storage.token_ids()
+        return None if ids is None else self.own(ids)
 
 
 def select_rows(parts: Sequence[Part], rows: np.ndarray) -> list[Part]:
     """The rows in the order given: a part for each stretch of them that lies in one of `parts`."""
     starts = np.cumsum([0, *map(len, parts)])
-    homes = np.searchsorted(starts, rows, side="right") - 1
-    stretches = np.split(np.arange(len(rows)), np.flatnonzero(np.diff(homes)) + 1)
-    return [SelectedPart(parts[homes[own[0]]], rows[own] - starts[homes[own[0]]]) for own in stretches]
+    homes, selected = np.searchsorted(starts, rows, side="right") - 1, []
+    for own in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(homes)) + 1):
+        part, places = parts[homes[own[0]]], rows[own] - starts[homes[own[0]]]
+        selected.append(Part(part.storage, places if part.chosen is None else part.chosen[places]))
+    return selected
+
+
+def by_storage(parts: Sequence[Part]) -> list[tuple[Storage, list[int]]]:
+    """Each storage once, with the numbers of its parts."""
+    found: dict[int, tuple[Storage, list[int]]] = {}
+    for n, part in enumerate(parts):
+        found.setdefault(id(part.storage), (part.storage, []))[1].append(n)
+    return list(found.values())
 
 
 def read_parts(parts: Sequence[Part], key: Key) -> Iterator[tuple[int, Tensor]]:
     """Each part's tensor, with the place of its first vector. A shard that many parts select from is read once."""
-    starts, by_source = np.cumsum([0] + [part.vectors for part in parts]).tolist(), dict[int, list[int]]()
-    for n, part in enumerate(parts):
-        by_source.setdefault(id(getattr(part, "whole", part)), []).append(n)
-    for numbers in by_source.values():
-        first = parts[numbers[0]]
-        tensor = first.whole.read(key) if isinstance(first, SelectedPart) else first.read(key)
-        for n in numbers:
-            part = parts[n]
-            yield starts[n], tensor[part.vector_indices] if isinstance(part, SelectedPart) else tensor
+    starts = np.cumsum([0] + [part.vectors for part in parts]).tolist()
+    for storage, numbers in by_storage(parts):
+        tensor = storage.read(key)
+        yield from ((starts[n], parts[n].own(tensor)) for n in numbers)
 
 
 def source_folders(parts: Sequence[Part]) -> set[Path]:
-    folders = {part.shard.folder for part in parts if isinstance(part, ShardPart)}
-    return folders.union(*(source_folders([part.whole]) for part in parts if isinstance(part, SelectedPart)))
+    return {part.storage.shard.folder for part in parts if isinstance(part.storage, InShard)}

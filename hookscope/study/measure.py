@@ -61,7 +61,7 @@ class Measurement:
     def __init__(self, source: ModelSource, design: Design, settings: Settings, writer: RunWriter) -> None:
         """Everything that can be wrong with the tasks shows here, before the weights are loaded."""
         require_head(source.outline)
-        self._source, self._settings, self._writer, self._team = source, settings, writer, settings.processes
+        self._source, self._settings, self._writer, self._processes = source, settings, writer, settings.processes
         self._folder: Path = writer.folder
         self._chat = has_template(source.tokenizer)
         self._interventions = active_interventions(source.outline)
@@ -71,7 +71,7 @@ class Measurement:
                 "which differ between states, scores and replies, so those would reach the wrong tasks. Give one for "
                 "all rows."
             )
-        earlier = writer.check({}) if self._team.leads else None
+        earlier = writer.check({}) if self._processes.leads else None
         self._design = design
         self._ends = end_tokens(source.outline.model, source.tokenizer)
         if earlier is not None:
@@ -94,10 +94,10 @@ class Measurement:
         settings, options = self._settings, self._settings.options
         prompts = (replace(self._prompt(trial), record=trial.record()) for trial in self._design.trials)
         ours = {"design_sha256": self._design.digest(), "date": self._encoder.date_used}
-        acts = run_extraction(self._source, prompts, options, self._team, self._writer, self._encoder.date, **ours)
+        acts = run_extraction(self._source, prompts, options, self._processes, self._writer, self._encoder.date, **ours)
 
         answers = stored.read_answers(self._folder, mend=True)
-        if self._team.leads:
+        if self._processes.leads:
             setup = stored.Setup(
                 **self._design.about(), chat=self._chat, command=settings.command, end_tokens=self._ends
             )
@@ -129,7 +129,7 @@ class Measurement:
 
     def _answer(self, engine: Engine, done: dict[tuple[str, str], stored.Answer]) -> None:
         """The pieces are the same in every attempt, so that a resumed study gives what an unbroken one does."""
-        processes, new_tokens = self._team, self._settings.max_new_tokens
+        processes, new_tokens = self._processes, self._settings.max_new_tokens
 
         def finished(trials: list[Trial]) -> bool:
             return all(one.key in done and (done[one.key].answer is not None or not new_tokens) for one in trials)
@@ -185,7 +185,7 @@ class Measurement:
         return entries
 
     def _edit(self, engine: Engine, layers: list[int]) -> None:
-        processes, tasks = self._team, sorted(self._design.tasks, key=lambda task: task.name)
+        processes, tasks = self._processes, sorted(self._design.tasks, key=lambda task: task.name)
         earlier = stored.read_causal(self._folder, mend=True)
         done = earlier.tasks if earlier else {}
 

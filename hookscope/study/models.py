@@ -52,7 +52,7 @@ class ModelFolders(RunFolder):
         return {}
 
     def _has_remains(self) -> bool:
-        """Each model's folder still knows what it holds. A study of one model may get company."""
+        """Each model's folder still knows what it holds. A study of one model may get a second."""
         return self.exist or NAME in names_in(self.folder)
 
     def _to_store(self, stored: dict[str, Any] | None, wanted: dict[str, Any]) -> dict[str, Any]:
@@ -84,7 +84,7 @@ class ModelFolders(RunFolder):
         write_json(self.folder / MODELS, msgspec.to_builtins(self._listed))
 
     def _move_single_study(self, folders: dict[str, str], design: Design, settings: Settings) -> None:
-        """A study of one model gets company. It moves into its own folder, the manifest last."""
+        """Move a one-model study into a subfolder, to make room for a second model. The manifest goes last."""
         manifest = read_manifest(self.folder)
         stored = Path(manifest["model"]["name"])
         own = [folder for name, folder in folders.items() if Path(name_and_revision(name)[0]).expanduser() == stored]

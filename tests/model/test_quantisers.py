@@ -99,19 +99,39 @@ def test_layers_that_couple_tokens_get_one_row_at_a_time_and_keep_the_cache(base
         assert (reply.ids, reply.decoder) == (own, "cache-alone")
 
 
+def dequantised(model, base):
+    """A float32 model with the weights that the quantised layers apply, which an identity matrix brings out."""
+    plain = loaded(base, None, torch.float32)
+    for name, layer in plain.model.layers.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            with torch.no_grad():
+                own = model.model.layers.get_submodule(name)(torch.eye(layer.in_features, dtype=model.dtype)[None])
+            layer.weight.data = own[0].T.float()
+    return plain
+
+
+def gradient_by_autograd(model, prompts, answers):
+    """At the last token, [layers, hidden]."""
+    states, embedded = [], model.model.embed_tokens(torch.tensor(prompts))
+    for block in model.model.layers:
+        block.register_forward_hook(lambda _block, _args, out: states.append(out[0] if isinstance(out, tuple) else out))
+    logprob = model(inputs_embeds=embedded).logits[0, -1].log_softmax(-1)[answers[0][0]]
+    return torch.stack([one[0, -1] for one in torch.autograd.grad(logprob, [embedded, *states])])
+
+
 @pytest.mark.parametrize("name", [name for name in QUANTISED if "FP8" not in name])
 def test_a_gradient_is_right_or_refused(name, base):
     """Whether 4 bits have a backward pass depends on the kernel that bitsandbytes picks for the CPU."""
     model, asked = QUANTISED[name](base), ([[5, 6, 7, 8, 9]], [[10]])
-    expected = hookscope.gradients(loaded(base, None), *asked).tensor()
     try:
         found = hookscope.gradients(model, *asked).tensor()
     except HookscopeError as refusal:
         assert "pass no gradient" in str(refusal) and name not in ("torchao int8", "compressed-tensors W4A16")
         explained = hookscope.attribute(model, "Who?", "A cat sat. A cow ran.", " x", tokenizer=byte_tokenizer())
         assert "pass no gradient" in " ".join(explained.notes)
-    else:  # quantising moves a random model far, but a gradient that skips the blocks is 50 times as small
-        assert 0.25 < found.norm() / expected.norm() < 4
+    else:
+        expected = gradient_by_autograd(dequantised(model, base), *asked)
+        assert worst(found[0].flatten()[None], expected.flatten()[None]) < 0.1
 
 
 def test_a_changed_weight_inside_a_tensor_subclass_is_another_run(base, tmp_path):
