@@ -1,6 +1,6 @@
 """Whether two things come from one model: runs, probes, or a model at hand.
 
-An identity is a plain dict: a manifest's `model`, with its `architecture`, `weight_samples` and `dtype`.
+An identity is a plain dict: a manifest's `model`, with its `architecture`, `settings`, `weight_samples` and `dtype`.
 `model/fingerprints.py` takes those. The samples know a model again in another dtype, under a wrapper, or from another
 folder. Older runs and probes have few samples or none, so there the hashes and the name have to do.
 """
@@ -17,7 +17,9 @@ _SMALLEST = 2.0**-24  # that float16 holds
 
 
 def identity_of(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    more = {name: manifest[name] for name in ("architecture", "weight_samples", "dtype") if name in manifest}
+    more = {
+        name: manifest[name] for name in ("architecture", "settings", "weight_samples", "dtype") if name in manifest
+    }
     return dict(manifest["model"]) | more
 
 
@@ -26,6 +28,10 @@ def architecture_difference(one: Identity, other: Identity) -> str | None:
     first, second = (
         {"type": of.get("type"), "depth": of["depth"], **of.get("architecture", {})} for of in (one, other)
     )
+    return _first_change(one, other, first, second)
+
+
+def _first_change(one: Identity, other: Identity, first: Mapping[str, Any], second: Mapping[str, Any]) -> str | None:
     for name, value in first.items():
         if None not in (value, second.get(name)) and value != second[name]:
             return f"{one['name']} and {other['name']} differ in their {name} ({value} and {second[name]})"
@@ -34,14 +40,17 @@ def architecture_difference(one: Identity, other: Identity) -> str | None:
 
 def difference(one: Identity, other: Identity) -> str | None:
     """What keeps them from being one model."""
-    if change := architecture_difference(one, other):
+    settings = (of.get("settings", {}) for of in (one, other))
+    if change := architecture_difference(one, other) or _first_change(one, other, *settings):
         return change
     first, second = (of.get("weight_samples", {}) for of in (one, other))
     common = first.keys() & second.keys()
     if not all(_alike(first[name], second[name], rounded=name[0] != "*") for name in common):
         return f"{one['name']} and {other['name']} differ in their weights"
-    if ADAPTERS in common and len(common) > 1:
-        return None
+    if ADAPTERS in common and len(common) > 1:  # stored runs also have a hash of every byte, which sees the least edit
+        exact = [(of.get("weights_xxh3"), "settings_sha256" in of, of.get("dtype")) for of in (one, other)]
+        differ = exact[0][0] and exact[1][0] and exact[0][1:] == exact[1][1:] and exact[0] != exact[1]
+        return f"{one['name']} and {other['name']} differ in their weights" if differ else None
     return _difference_by_hashes(one, other, samples_agree=bool(common - {ADAPTERS}))
 
 
@@ -52,7 +61,7 @@ def _alike(first: Sequence[float | None], second: Sequence[float | None], rounde
     both = torch.tensor([pair for pair in zip(first, second) if None not in pair], device="cpu").view(-1, 2).T.float()
     if rounded:  # to four digits, as are all but the samples of every block
         return bool((both[0] - both[1]).norm() <= 0.005 * both[0].norm())
-    steps = {_precision(values) for values in both}
+    steps = {_precision(values[::2]) for values in both}  # every second is a mean
     return both[0].allclose(both[1], max(steps) if len(steps) > 1 else 0, _SMALLEST)
 
 

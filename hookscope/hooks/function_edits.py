@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.positions import Pick, Placement, Tokens
 from hookscope.hooks.edits import Edit
 from hookscope.hooks.interventions import IsRandom
 from hookscope.hooks.placed import Placed, PlacedEdit
+
+_SHARED = -1
 
 
 @dataclass(eq=False, kw_only=True)
@@ -62,30 +65,45 @@ class CheckedFunctionEdit(FunctionEdit):
         return replace(self, _recomputed=True, _differentiated=passes_through)
 
     def place(self, placements: Sequence[Placement], size: int) -> Placed:
-        """A token's slot is the number of rows that share it."""
-        tokens, sharers = np.unique(self.tokens_and_slots(placements)[0], return_counts=True)
+        """A token's slot is its row, or `_SHARED`."""
+        own = [self.tokens_and_slots([placement])[0] for placement in placements]
+        tokens, firsts, sharers = np.unique(np.concatenate(own), return_index=True, return_counts=True)
+        rows = np.where(sharers > 1, _SHARED, np.repeat(np.arange(len(own)), list(map(len, own)))[firsts])
         self._reuses_tokens = self._recomputed or bool((sharers > 1).any())
-        return Placed([PlacedEdit(self.key, Pick(tokens, sharers), self.changed)])
+        return Placed([PlacedEdit(self.key, Pick(tokens, rows), self.changed)])
 
     def changed(self, states: Tensor, slots: Tensor) -> Tensor:
+        """The function's first call is the one that counts. Trials come after it."""
         if not self.per_row:
-            self.per_row = self._draws_at_random(states.detach(), slots)
+            given = states.detach().clone()
+            result = self._applied(states)
+            self.per_row = self._draws_at_random(given, slots)
             if self.per_row and self._reuses_tokens:
                 raise IsRandom
+            if not self.per_row or bool((slots == slots[0]).all()):
+                return result
+            states = given if not states.requires_grad else states
+        # A call for each row, since the function may draw once for all the tokens that it gets.
+        order, counts = slots.argsort(stable=True), slots.unique(return_counts=True)[1]
+        return torch.cat([self._applied(states[own]) for own in order.split(counts.tolist())])[order.argsort()]
+
+    def _applied(self, states: Tensor) -> Tensor:
         if not (self._differentiated and states.requires_grad):
-            return super().changed(states.detach(), slots)
-        given = states.detach().clone()
-        with _RefuseNumPy(self._no_gradient):
-            result = super().changed(states, slots)
+            return super().changed(states.detach(), torch.empty(0))
+        given, states = states.detach().clone(), states.clone()
+        with _RefuseNumPy(states, self._no_gradient):
+            result = super().changed(states, torch.empty(0))
         # A constant has no gradient, and `states.detach()` says that none is wanted.
         if not (result.requires_grad or _same(result, given) or _same(result, self._tried(2 * given + 1))):
             raise self._no_gradient()
         return result
 
-    def _draws_at_random(self, states: Tensor, sharers: Tensor) -> bool:
+    def _draws_at_random(self, states: Tensor, rows: Tensor) -> bool:
         """Tried wherever a result serves twice. On its first tokens it is also refused if it mixes them."""
         is_first = not self._tried_tokens_apart and not _same(states[0], states[-1])
-        chosen = states if is_first or self._recomputed else states[sharers > 1] if self._reuses_tokens else states[:0]
+        chosen = (
+            states if is_first or self._recomputed else states[rows == _SHARED] if self._reuses_tokens else states[:0]
+        )
         if not len(chosen):
             return False
         self._tried_tokens_apart |= is_first
@@ -125,14 +143,20 @@ class CheckedFunctionEdit(FunctionEdit):
 
 
 class _RefuseNumPy(TorchFunctionMode):
-    def __init__(self, refusal: Callable[[], HookscopeError]) -> None:
+    """For numbers that were computed from the states. Constants and indices may leave torch."""
+
+    def __init__(self, states: Tensor, refusal: Callable[[], HookscopeError]) -> None:
         super().__init__()
-        self._refusal = refusal
+        self._refusal, self._derived = refusal, WeakTensorKeyDictionary({states: True})
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
-        if function in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
+        derived = any(isinstance(one, Tensor) and one in self._derived for one in args)
+        if derived and function in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
             raise self._refusal()
-        return function(*args, **keywords or {})
+        result = function(*args, **keywords or {})
+        if isinstance(result, Tensor) and result.is_floating_point() and (derived or result.requires_grad):
+            self._derived[result] = True
+        return result
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -1,7 +1,9 @@
 """Take the hashes and samples by which `core/identity.py` tells models apart, and a resumed run knows its own."""
 
 import hashlib
+import itertools
 import json
+import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -25,6 +27,7 @@ _INERT = ("transformers_version", "architectures", "use_cache", "dtype", "torch_
 # What a PEFT layer does with its adapters' weights.
 _ADAPTER_STATE = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
 _ADAPTER_OR_LATER_EXPERT = re.compile(r"lora_|ia3_|experts\.[1-9]")
+_SAMPLED = 512  # numbers of a weight
 _SIZES = ("hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
 
 
@@ -83,7 +86,16 @@ def weights_digest(model: nn.Module) -> str:
 
 def identifying(stack: Stack) -> dict[str, Any]:
     """What a manifest holds of a loaded model, beside its name."""
-    return {"architecture": architecture(stack), "weight_samples": _two_matrices(stack) | _every_block(stack)}
+    samples = _two_matrices(stack) | _every_block(stack)
+    return {"architecture": architecture(stack), "settings": _settings(stack.config), "weight_samples": samples}
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    """Those that users change under the same weights, in a form that all versions of transformers give."""
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    found = {name: getattr(config, name, None) for name in ("hidden_act", "sliding_window", "rope_theta")}
+    found |= {"rope_theta": rope.get("rope_theta", found["rope_theta"]), "rope_factor": rope.get("factor") or 1}
+    return {name: value for name, value in found.items() if isinstance(value, str | int | float)}
 
 
 def architecture(stack: Stack) -> dict[str, Any]:
@@ -103,19 +115,26 @@ def _every_block(stack: Stack) -> dict[str, list[float | None]]:
                 name.replace(".base_layer", ""): weight
                 for name, weight in block.named_parameters()
                 if type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta
-                if not (quantised or _ADAPTER_OR_LATER_EXPERT.search(name)) and weight.numel()
+                if not (quantised or _ADAPTER_OR_LATER_EXPERT.search(name)) and weight.ndim and weight.numel()
             }
             if weights:
-                pairs = torch.stack([_two_numbers(weight).float() for weight in weights.values()])
+                pairs = torch.stack([_two_numbers(weight) for weight in weights.values()])
                 for name, pair in zip(weights, pairs.nan_to_num().tolist()):
                     samples.setdefault(f"*.{name}", list(unknown))[2 * n : 2 * n + 2] = pair
         adapters += _adapter_sums(block)
+    with suppress(AttributeError, NotImplementedError):
+        table = stack.model.get_input_embeddings()  # type: ignore[operator]
+        with compat.weights_held(table):
+            if type(table.weight) is nn.Parameter and not (quantised or table.weight.is_meta):
+                samples["*.embeddings"] = _two_numbers(table.weight).nan_to_num().tolist()
     return samples | {ADAPTERS: adapters}
 
 
 def _two_numbers(weight: Tensor) -> Tensor:
+    """Its last number, which also shows its precision; and the mean size of some from all its rows and columns."""
     flat = weight.detach().reshape(-1)
-    return torch.stack([flat[len(flat) // 3], flat[-1]]).cpu()
+    stride = next(n for n in itertools.count(len(flat) // _SAMPLED + 1) if math.gcd(n, weight.shape[-1]) == 1)
+    return torch.stack([flat[-1].cpu().double(), flat[::stride].cpu().double().abs().mean()])
 
 
 def _adapter_sums(block: nn.Module) -> list[float]:

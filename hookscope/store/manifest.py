@@ -70,6 +70,7 @@ class Manifest(TypedDict):
     autocast: NotRequired[str | None]
     signature: NotRequired[Signature]
     architecture: NotRequired[dict[str, int]]
+    settings: NotRequired[dict[str, Any]]
     weight_samples: NotRequired[dict[str, list[float | None]]]
     special_ids: NotRequired[list[int]]
     input: NotRequired[dict[str, Any]]

@@ -68,7 +68,12 @@ def refuse_missing_space(text: Text, answer: str, place: str) -> None:
     prompt, tokenizer = text.tokenizer.unescaped(text.text[-80:]), text.tokenizer.inner
     join = prompt[-1:] + answer[:1]
     unspaced = any(unicodedata.east_asian_width(one) == "W" or "\u0e00" <= one <= "\u109f" for one in join)
-    if not join.isalnum() or unspaced or join.isdigit():
+    if (
+        not join.isalnum()
+        or unspaced
+        or join[0].isdigit()
+        and (join[1].isdigit() or re.match(r"(st|nd|rd|th|s)\b", answer))
+    ):
         return
     last, first = prompt.split()[-1][-20:], re.split(r"\W", answer)[0][:20]
     alone, joined, spaced = (

@@ -23,6 +23,7 @@ REQUEST_COLUMN = "input"  # in a request to OpenAI's Responses API
 _SYSTEM = ("system", "gen_ai.system_instructions", "system_instructions")
 _TOOLS = ("tools", "functions", "gen_ai.tool.definitions")
 _REPLIES = ("output", "gen_ai.output.messages", "output_messages")
+_POINTERS = ("previous_response_id", "conversation", "prompt")  # to what a server holds
 BESIDE = (*_SYSTEM, *_TOOLS, *_REPLIES, "input", "instructions")  # the others that may hold a part of it
 
 
@@ -34,30 +35,35 @@ class Conversation:
     @classmethod
     def of(cls, value: Any, place: str, row: Mapping[str, Any] | None = None) -> Self:
         """From a list of messages, or an object that has one. The object, or else `row`, may add system and tools."""
+        requested = isinstance(value, Mapping) and _column_in(value) == REQUEST_COLUMN
         if isinstance(value, Mapping):
             row, value = value, _messages_in(value)
         row, value, messages = row or {}, plain(value), Messages()
         if not isinstance(value, list | tuple) or not value:
             raise HookscopeError(f"{place}: the conversation is {value!r:.60}. Give a list of messages.")
-        if plain(row.get("previous_response_id")):
-            raise HookscopeError(
-                f"{place}: 'previous_response_id' stands for earlier messages that are not in this row. Put them "
-                "before its input, and remove that field."
-            )
-        replies = [one for name in _REPLIES if _are_logged(own := parsed(row.get(name))) for one in as_list(own)]
+        for name in _POINTERS if requested else _POINTERS[:1]:
+            if plain(row.get(name)) and (name != "prompt" or isinstance(row[name], Mapping)):
+                raise HookscopeError(
+                    f"{place}: {name!r} stands for earlier messages that are not in this row. Put them before its "
+                    "input, and remove that field."
+                )
+        # Beside `messages`, a column `output` or `instructions` is the data set's own, and may hold the label.
+        names = _REPLIES if requested else _REPLIES[1:] if COLUMNS[-1] in row else ()
+        replies = [one for name in names if _are_logged(own := parsed(row.get(name))) for one in as_list(own)]
         where, tools, system = "", list[Any](), Messages()
         try:
             for number, given in enumerate([*value, *replies]):
                 where = f"message {number}"
                 add_message(messages, given)
-            for name in (*_SYSTEM, "instructions") if "input" in row else _SYSTEM:
+            for name in (*_SYSTEM, "instructions") if requested else _SYSTEM:
                 where, given = repr(name), row.get(name)
                 text = text_of_parts(parsed(given) if _are_logged(parsed(given)) else given)
                 if text.strip() and (messages[0]["role"], messages[0]["content"]) != ("system", text):
                     system.append({"role": "system", "content": text})
             for name in _TOOLS:
                 where = repr(name)
-                tools += tools_of(row.get(name))
+                if name != "functions" or any(isinstance(one, Mapping) for one in as_list(parsed(row.get(name)))):
+                    tools += tools_of(row.get(name))
         except Malformed as fault:
             raise HookscopeError(f"{place}: {where} {fault}") from None
         return cls(system + messages, tools or None)
@@ -125,8 +131,17 @@ def is_request(row: Mapping[str, Any]) -> bool:
     return asks or _are_logged(parsed(row.get("input")))
 
 
+def _column_in(row: Mapping[str, Any]) -> str:
+    """In a request, `conversation` is an id."""
+    held = (name for name in COLUMNS if name in row)
+    return next(
+        (name for name in held if name != "conversation" or "input" not in row or isinstance(plain(row[name]), list)),
+        "input",
+    )
+
+
 def _messages_in(row: Mapping[str, Any]) -> Any:
-    column = next((name for name in COLUMNS if name in row and (name != "conversation" or "input" not in row)), "input")
+    column = _column_in(row)
     if column == "input" and isinstance(row[column], str) and not _are_logged(parsed(row[column])):
         return [{"role": "user", "content": row[column]}]
     return parsed(row[column])

@@ -22,6 +22,7 @@ _TEXT_PARTS = (None, "text", "input_text", "output_text", "refusal", "summary_te
 _DOCUMENT_PARTS = ("document", "search_result")
 _THOUGHT_PARTS = ("thinking", "redacted_thinking", "reasoning")
 _MEDIA = ("image", "audio", "video", "file", "document", "screenshot", "blob")
+_PAYLOADS = ("source", "url", "uri", "data", "content", "image_url", "file_id", "file_data", "file_url")
 # Fields that instruct a server or keep its books. No model sees them.
 _SERVER_FIELDS = ("cache_control", "defer_loading", "allowed_callers", "eager_input_streaming")
 _TEXT_NOTES = ("annotations", "citations", "logprobs", "meta", "_meta")
@@ -187,7 +188,8 @@ def _is_part(value: Any) -> bool:
     kind = _kind(value)
     if kind in _TEXT_PARTS:
         return isinstance(value.get("text"), str) and set(value) <= {"type", "text", *_SERVER_FIELDS, *_TEXT_NOTES}
-    return isinstance(value, str) or kind in _DOCUMENT_PARTS or any(word in kind for word in _MEDIA)
+    is_media = not set(kind.split("_")).isdisjoint(_MEDIA) and not value.keys().isdisjoint((kind, *_PAYLOADS))
+    return isinstance(value, str) or kind in _DOCUMENT_PARTS or is_media
 
 
 def text_of_parts(content: Any, between: str = "") -> str:

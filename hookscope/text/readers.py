@@ -75,7 +75,7 @@ def read_prompts(
         if span_column and span_column not in record:
             raise HookscopeError(f"{place} has no column {span_column!r} for spans. It has {listing(record)}.")
         value = messages_in(record[column], place) if column in COLUMNS else record[column]
-        if column == REQUEST_COLUMN and (looks_for_requests or (is_request(record) and "instructions" in record)):
+        if column == REQUEST_COLUMN and (looks_for_requests or (is_request(record) and is_conversation(value))):
             value = record
         yield value, place, record, record[span_column] if span_column else None
 

@@ -18,6 +18,7 @@ _STARTS_WITH_CHANNEL = re.compile(r"\s*(to=\S+\s*)?<\|channel\|>")
 _THOUGHT_CHANNEL = "<|channel|>analysis<|message|>"
 _ANSWER_CHANNEL = "<|channel|>final<|message|>"
 _BETWEEN_CHANNELS = f"<|end|><|start|>assistant{_ANSWER_CHANNEL}"
+_TURN_MARK = re.compile(r"<[|｜]|</s>|\[/INST]|<\w+_of_turn>")
 
 
 @dataclass
@@ -48,7 +49,7 @@ def _opening_in(prompt: str, reply: str) -> str:
         return _THOUGHT_CHANNEL
     for opening, closing in TAGS.items():
         before, found, after = prompt.rpartition(opening)
-        starts_line = before[-1:] in ("", "\n", ">", "]") and not re.search(r"<\||</s>", after)
+        starts_line = before[-1:] in ("", "\n", ">", "]") and after[:1] != " " and not _TURN_MARK.search(after)
         if found and closing not in after and (not after.strip() or starts_line or closing in reply):
             return opening
     return ""

@@ -234,3 +234,29 @@ def test_several_runs_are_joined_first(model, tmp_path):
     for other in {"layers": 1}, {"tokens": "mean"}:
         with pytest.raises(HookscopeError, match="Run 1 does not fit"):
             hookscope.concat([first, run_of(model, **other)])
+
+
+def pruned(model):
+    model.model.layers[0].self_attn.o_proj.weight.data[:, 8:16] = 0
+    return model
+
+
+def with_new_embeddings(model):
+    model.model.embed_tokens.weight.data[:120] += 0.1
+    return model
+
+
+@pytest.mark.parametrize(
+    "other", [lambda: pruned(tiny()), lambda: with_new_embeddings(tiny()), lambda: tiny(hidden_act="relu")]
+)
+def test_a_pruned_or_reconfigured_model_is_another(model, other):
+    for use in uses(run_of(model, sites="resid,heads")):
+        with pytest.raises(HookscopeError, match="differ in their"):
+            use(other())
+
+
+def test_stored_runs_know_the_least_edit(model, tmp_path):
+    probe = hookscope.probe(run_of(model, out=tmp_path / "a"), "odd")
+    model.model.layers[1].mlp.up_proj.weight.data[0, 1] += 1
+    with pytest.raises(HookscopeError, match="differ in their weights"):
+        probe.predict(run_of(model, out=tmp_path / "b"))

@@ -108,3 +108,11 @@ def test_bad_settings(model, settings):
 def test_a_temperature_next_to_zero_is_greedy(model, temperature):
     (reply,) = hookscope.generate(model, [[5, 6]], 4, temperature=temperature)
     assert reply.ids == greedy_by_hand(model, [5, 6], 4)
+
+
+@pytest.mark.parametrize(
+    "prompt", ["Tags:\n<think> opens a thought.\nA:", "<start_of_turn>user\n<think>Hi<end_of_turn>\n"]
+)
+def test_a_prompt_that_only_speaks_of_a_thought_opens_none(model, tokenizer, saying, prompt):
+    saying("Four.")
+    assert hookscope.generate(model, [prompt], tokenizer=tokenizer)[0].text == "Four."

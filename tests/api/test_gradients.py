@@ -116,5 +116,5 @@ def test_the_proof_notices_a_wrong_gradient(model, monkeypatch):
 
     monkeypatch.setattr(differentiable._Joined, "backward", staticmethod(own_chunk_only))
     grads = hookscope.gradients(model, PROMPTS, ANSWERS, RIVALS, tokens="all", layers=1, chunk_tokens=11)
-    assert "differed from autograd" in grads.manifest["plan"]["reason"]
+    assert "in its gradient" in grads.manifest["plan"]["reason"]
     assert worst(grads.tensor(), torch.cat(by_autograd(model, [blocks_of(model)[0]]))) < CLOSE

@@ -163,3 +163,29 @@ def test_a_function_that_cannot_be_compared_runs_and_does_not_resume(model, tmp_
         assert worst(hookscope.extract(model, [IDS], out=tmp_path).tensor(), alone(tiny(), [IDS])) < EXACT
         with pytest.raises(HookscopeError, match="cannot be compared"):
             hookscope.extract(model, [IDS], out=tmp_path)
+
+
+@pytest.mark.parametrize("plan", ["auto", "padded"])
+@pytest.mark.parametrize("prompts", [[IDS] * 4, [[n, *IDS] for n in range(4, 8)]])
+def test_one_draw_for_a_call_is_not_shared_among_rows(model, prompts, plan):
+    with hookscope.edit(model, lambda states: states + torch.randn(HIDDEN), layer=1):
+        noise = hookscope.extract(model, prompts, plan=plan).layer(1) - alone(tiny(), prompts)[:, 1]
+    assert torch.pdist(noise).min() > 3
+
+
+def test_a_functions_first_call_counts(model):
+    scales = iter([0.0])
+    with hookscope.edit(model, lambda states: states * next(scales, 1.0), layer=1):
+        assert not hookscope.extract(model, [IDS]).layer(1).any()
+
+
+def test_constants_and_indices_may_leave_torch(model):
+    vector = torch.linspace(-1, 1, HIDDEN)
+    with hookscope.steer(model, layer=2, vector=vector):
+        expected = hookscope.gradients(model, [IDS], [[20]], layers=1).tensor()
+
+    def steered(states):
+        return states + torch.tensor(vector.numpy()) + 0 * states.argmax(1).tolist()[0]
+
+    with hookscope.edit(model, steered, layer=2):
+        assert worst(hookscope.gradients(model, [IDS], [[20]], layers=1).tensor(), expected) < EXACT

@@ -320,3 +320,29 @@ def test_a_tokenizer_with_code_in_place_of_a_template(model):
 def test_a_token_is_labelled_with_its_whole_character(model, tokenizer):
     assert token_labels(tokenizer, tokenizer.encode("a北京b")) == ["<s>", "a", *"北北北京京京", "b"]
     assert hookscope.trace(model, "北", "南", " a", tokenizer=tokenizer, layers=[1]).tokens == ["<s>", *"南南南"]
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"output": [said("assistant", "GOLD")]},
+        {"output": [{"type": "PER", "text": "Bob"}]},
+        {"input": "x", "instructions": "Rate the reply"},
+        {"functions": "numpy.sum"},
+    ],
+)
+def test_a_data_sets_own_columns_stay_out_of_the_prompt(beside, tokenizer):
+    (row,) = rows_of(tokenizer, [{"messages": [said("user", "Q")], **beside}])
+    assert tokenizer.decode(row.ids) == "<s>[u]Q</s>[a]"
+
+
+@pytest.mark.parametrize("pointer", [{"conversation": "c"}, {"conversation": {"id": "c"}}, {"prompt": {"id": "p"}}])
+def test_a_request_that_points_to_a_server_is_refused(pointer, tokenizer):
+    with pytest.raises(HookscopeError, match="not in this row"):
+        rows_of(tokenizer, [{"input": [said("user", "Q")], **pointer}])
+
+
+@pytest.mark.parametrize("result", [{"type": "profile", "name": "Bo"}, [{"type": "file", "name": "a.py"}]])
+def test_a_tools_json_is_no_medium(result, tokenizer):
+    (row,) = rows_of(tokenizer, [[said("user", "Q"), said("tool", result)]])
+    assert json.dumps(result) in tokenizer.decode(row.ids)
