@@ -1,0 +1,94 @@
+"""One of each kind that `550ff6e` wrote, with the models of `tests/data/17ac4d6`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support import EXACT, TASKS, outputs_of, read_csv, states_of, worst
+from transformers import AutoModelForCausalLM
+
+import hookscope
+from hookscope import HookscopeError
+
+DATA = Path(__file__).parents[1] / "data"
+PROMPTS = [task["prompt"] + mark for task in TASKS[:2] for mark in "!?"]
+
+
+@pytest.fixture(autouse=True)
+def copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(DATA / "550ff6e", tmp_path / "copy"))
+    for name in "tiny-a", "tiny-b":
+        shutil.copytree(DATA / "17ac4d6" / name, name)
+
+
+@pytest.fixture
+def model(copy):
+    return AutoModelForCausalLM.from_pretrained("tiny-a")
+
+
+@pytest.mark.parametrize("run", ["states", "heads", "gradients", "models/tiny-a", "models/tiny-b"])
+def test_every_byte_verifies(run, cli):
+    assert "every shard matches" in cli("inspect", run, "--verify")
+
+
+def test_heads_and_token_ids(model, tokenizer):
+    acts, prompts = hookscope.load("heads"), list(map(tokenizer.encode, PROMPTS))
+    assert acts.token_ids.tolist() == [token for ids in prompts for token in ids[-2:]]
+    assert worst(acts.tensor(), torch.cat([states_of(model, ids)[-2:] for ids in prompts])) < EXACT
+    attention = model.model.layers[1].self_attn
+    expected = torch.cat([outputs_of(model, ids, [attention])[-2:, 0] for ids in prompts])
+    assert worst(attention.o_proj(acts.layer(2, "heads").flatten(1)).detach(), expected) < EXACT
+
+
+def test_gradients(model):
+    stored, anew = hookscope.load("gradients"), hookscope.gradients("tiny-a", PROMPTS, [" a"] * 4, [" b"] * 4)
+    assert worst(stored.tensor().flatten(1), anew.tensor().flatten(1)) < 1e-3
+    with pytest.raises(HookscopeError, match="holds gradients"):
+        hookscope.logit_lens(model, stored)
+
+
+def test_runs_and_probes_know_their_model(model):
+    probe, states, heads = hookscope.load_probe("probe.safetensors"), hookscope.load("states"), hookscope.load("heads")
+    for own in "tiny-a", model:
+        assert probe.predict(hookscope.extract(own, PROMPTS)).tolist() == ["bang", "query"] * 2
+        hookscope.generate(own, PROMPTS, 1, probes={"mark": probe})
+        hookscope.logit_lens(own, states)
+    hookscope.ablate(model, "1.0", to=heads)
+    assert probe.evaluate(hookscope.concat([states, states])).balanced_accuracy == 1
+    for use in (
+        lambda: probe.predict(hookscope.extract("tiny-b", PROMPTS)),
+        lambda: hookscope.generate("tiny-b", PROMPTS, 1, probes={"mark": probe}),
+        lambda: hookscope.logit_lens("tiny-b", states),
+        lambda: hookscope.ablate(AutoModelForCausalLM.from_pretrained("tiny-b"), "1.0", to=heads),
+    ):
+        with pytest.raises(HookscopeError, match="another model"):
+            use()
+
+
+@pytest.mark.parametrize(
+    "run, tables",
+    [
+        ("attribution", ["attribution.csv", "citations.csv"]),
+        ("models", ["models.csv", *(f"tiny-b/{name}.csv" for name in ("answers", "causal", "conditions", "drift"))]),
+    ],
+)
+def test_the_tables_come_out_as_they_did(run, tables, cli):
+    for table in tables:
+        Path(run, table).unlink()
+    cli("report", run)
+    for table in tables:
+        stored, found = read_csv(DATA / "550ff6e" / run / table), read_csv(Path(run, table))
+        assert len(found) == len(stored) > 0
+        for then, now in zip(stored, found):
+            assert {name: number(now[name]) for name in then} == pytest.approx(
+                {name: number(cell) for name, cell in then.items()}, rel=1e-3, abs=1e-6
+            )
+
+
+def number(cell):
+    try:
+        return float(json.loads(cell))
+    except (ValueError, TypeError):
+        return cell
