@@ -1,6 +1,5 @@
 """One of each kind that `550ff6e` wrote, with the models of `tests/data/17ac4d6`."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -82,13 +81,8 @@ def test_the_tables_come_out_as_they_did(run, tables, cli):
         stored, found = read_csv(DATA / "550ff6e" / run / table), read_csv(Path(run, table))
         assert len(found) == len(stored) > 0
         for then, now in zip(stored, found):
-            assert {name: number(now[name]) for name in then} == pytest.approx(
-                {name: number(cell) for name, cell in then.items()}, rel=1e-3, abs=1e-6
-            )
+            assert all(same_cell(cell, now[name]) for name, cell in then.items()), (then, now)
 
 
-def number(cell):
-    try:
-        return float(json.loads(cell))
-    except (ValueError, TypeError):
-        return cell
+def same_cell(then, now):
+    return then == now or float(now) == pytest.approx(float(then), rel=1e-3, abs=1e-6)
