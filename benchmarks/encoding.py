@@ -10,7 +10,7 @@ import timing
 from hookscope.core.options import Options
 from hookscope.model.loading import ModelSource
 from hookscope.text.encoding import Encoder
-from hookscope.text.prompts import zip_prompts
+from hookscope.text.reading import read_prompts
 
 ROWS = 2000
 
@@ -29,7 +29,7 @@ def main() -> None:
     source, results = ModelSource(args.model, None, Options()), {}
 
     def encode(chats: list, control_tokens: bool) -> None:
-        Encoder(source, Options(control_tokens=control_tokens)).rows(zip_prompts(chats))
+        Encoder(source, Options(control_tokens=control_tokens)).rows(read_prompts(chats, Options()))
 
     for title, chats in {
         "One short message": conversations(1, 8, 0),

@@ -19,7 +19,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTr
 
 from hookscope.core.options import Options
 from hookscope.text.encoding import Encoder
-from hookscope.text.prompts import zip_prompts
+from hookscope.text.reading import read_prompts
 
 EXACT = 1e-4
 VOCABULARY, HIDDEN, DEPTH = 260, 32, 3
@@ -108,7 +108,7 @@ def said(role, content, **more):
 def rows_of(tokenizer, prompts, answers=None, **options):
     """The tokens that any call would run, without a model."""
     source = SimpleNamespace(tokenizer=tokenizer, spec=SimpleNamespace(context_length=None, vocabulary=None))
-    return Encoder(source, Options(**options)).rows(zip_prompts(prompts, answers=answers))
+    return Encoder(source, Options(**options)).rows(read_prompts(prompts, Options(), answers=answers))
 
 
 def random_ids(length, seed=0):

@@ -12,13 +12,13 @@ from hookscope.core.rows import Record
 from hookscope.core.sites import SiteNames
 from hookscope.model.loading import Model, ModelSource
 from hookscope.store.activations import Activations
-from hookscope.text.prompts import zip_prompts
+from hookscope.text.reading import read_prompts
 
 
 @public
 def extract(
     model: Model,
-    prompts: Iterable[Any],
+    prompts: Any,
     *,
     tokenizer: Any = None,
     layers: Layers = None,
@@ -44,7 +44,9 @@ def extract(
     shard_rows, overwrite; and progress.
     """
     settings = Options(layers=layers, chat=chat, out=out, sites=sites, tokens=tokens, **options)
-    check_token_choice(settings, spans is not None)
+    check_token_choice(settings, spans is not None or settings.span_column is not None)
     return run_extraction(
-        ModelSource(model, tokenizer, settings), zip_prompts(prompts, spans=spans, records=records), settings
+        ModelSource(model, tokenizer, settings),
+        read_prompts(prompts, settings, stores=True, spans=spans, records=records),
+        settings,
     )

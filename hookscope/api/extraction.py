@@ -1,7 +1,8 @@
 """Work through an input a window at a time, and keep the states in memory or write them to a run."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -35,7 +36,7 @@ from hookscope.model.loading import ModelSource
 from hookscope.store.activations import Activations, first_non_finite, load
 from hookscope.store.distributed import Processes
 from hookscope.store.folder import Piece
-from hookscope.store.manifest import Manifest, new_manifest
+from hookscope.store.manifest import Manifest, growth, new_manifest
 from hookscope.store.parts import InMemory, Part
 from hookscope.store.shards import TensorFile, dtype_name, vector_bytes
 from hookscope.store.writer import RunWriter
@@ -82,9 +83,14 @@ def run_extraction(
             today = today or writer.date({"model": about})
         interventions = active_interventions(source.outline)
         edits = value_hash([one.settings for one in interventions]) if interventions else None
-        encoder = Encoder(source, options, interventions, today)
-        rows = held.enter_context(closing(Spool(prompts, encoder, options.progress, source.spec.rope_threshold)))
+        encoder = Encoder(source, options, interventions, today, takes_images=not options.gradients)
+        stored = writer and writer.processes.agreed(writer.check({}) if writer.processes.leads else None)
+        earlier_rows = stored["input"]["rows"] if stored else 0
+        rows = Spool(prompts, encoder, options.progress, source.spec.rope_threshold, earlier_rows)
+        held.callback(rows.close)
         described = _described_input(options, encoder, rows, own_options)
+        if stored and (grown := growth(stored, rows.count, rows.start_sha256)):
+            described["grown"] = grown
         if writer and writer.processes.leads:
             writer.check(described | {"tokens": encoder.tokens.name})
 
@@ -147,7 +153,10 @@ def _described_input(options: Options, encoder: Encoder, rows: Spool, own_option
 
 def _described_plan(proof: Proof | Gradients, rows: Spool, options: Options) -> dict[str, str]:
     name, reason = proof.plan, proof.reason
-    if name == BLOCK_WISE and rows.long:
+    if name == BLOCK_WISE and rows.with_images:
+        name = PADDED if rows.with_images == rows.count else f"{BLOCK_WISE} and {PADDED}"
+        reason = f"{rows.with_images:,} of {rows.count:,} rows have images, and ran alone"
+    elif name == BLOCK_WISE and rows.long:
         other = AUTOGRAD if options.gradients else PADDED
         name = other if rows.long == rows.count else f"{BLOCK_WISE} and {other}"
         reason = f"{rows.long:,} of {rows.count:,} rows pass the length at which rotary tables change, and ran alone"
@@ -185,7 +194,7 @@ class _Extraction:
                 yield Piece(sum(len(row.ids) for row in rows), is_done, partial(self._write, writer, number, window))
 
         writer.start(self._manifest, vector_bytes(self._manifest) * self._rows.vectors)
-        shards = writer.work(pieces, self._options.progress, "Capturing", "tokens")
+        shards = writer.work(pieces(), self._rows.tokens, self._options.progress, "Capturing", "tokens")
         if writer.processes.leads:
             writer.manifest = self._with_plan_taken(writer.manifest)
             writer.finish(shards)
@@ -198,13 +207,20 @@ class _Extraction:
         return {**manifest, "plan": manifest["plan"] | {"name": AUTOGRAD, "reason": self._engine.reason}}
 
     def _windows(self) -> Iterator[list[list[Row]]]:
-        return windows(self._rows, self._options.shard_rows, vector_bytes(self._manifest), self._tokens.pooled)
+        """A window ends wherever the input once did, so that the earlier shards stay as they are."""
+        rows, ends = (
+            iter(self._rows),
+            [0, *(step["rows"] for step in self._manifest.get("grown", ())), self._rows.count],
+        )
+        for start, stop in itertools.pairwise(ends):
+            own = itertools.islice(rows, stop - start)
+            yield from windows(own, self._options.shard_rows, vector_bytes(self._manifest), self._tokens.pooled)
 
     def _offsets(self, rows: list[Row]) -> np.ndarray:
         return slot_offsets([row.wanted for row in rows], self._tokens.pooled)
 
     def _ids(self, rows: list[Row]) -> np.ndarray | None:
-        return np.concatenate([row.ids[slice(*row.wanted)] for row in rows]) if self._tokens.ragged else None
+        return np.concatenate([row.ids[row.wanted_tokens] for row in rows]) if self._tokens.ragged else None
 
     def _write(self, writer: RunWriter, number: int, window: list[list[Row]], advance: Advance) -> None:
         rows, first = [row for part in window for row in part], 0

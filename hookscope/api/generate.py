@@ -28,7 +28,7 @@ from hookscope.hooks.interventions import Intervention
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, ModelSource
 from hookscope.text.encoding import Encoder
-from hookscope.text.prompts import zip_prompts
+from hookscope.text.reading import read_prompts
 from hookscope.text.replies import ReplyReader
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Reply:
 @public
 def generate(
     model: Model,
-    prompts: Iterable[Any],
+    prompts: Any,
     max_new_tokens: int = MAX_NEW_TOKENS,
     stop: str | Iterable[str] | None = None,
     *,
@@ -99,7 +99,7 @@ def generate(
     require_head(source.outline)
     watchers = Watchers(source, probes, on_token)
     interventions = active_interventions(source.outline)
-    rows = Encoder(source, settings, interventions).rows(zip_prompts(prompts))
+    rows = Encoder(source, settings, interventions, takes_images=True).rows(read_prompts(prompts, settings))
     found_tokenizer = source.tokenizer if stops or tokenizer is not None else None
     with suppress(HookscopeError):  # ids need none
         found_tokenizer = source.tokenizer

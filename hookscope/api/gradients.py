@@ -10,20 +10,20 @@ from hookscope.api.extraction import check_token_choice, run_extraction
 from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers
-from hookscope.core.options import Extracting, Options
+from hookscope.core.options import Differentiating, Options
 from hookscope.core.rows import Record
 from hookscope.core.sites import SiteNames
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, ModelSource
 from hookscope.store.activations import Activations
-from hookscope.text.prompts import zip_prompts
+from hookscope.text.reading import read_prompts
 
 
 @public
 def gradients(
     model: Model,
-    prompts: Iterable[Any],
-    answers: Iterable[Any],
+    prompts: Any,
+    answers: Iterable[Any] | None = None,
     against: Iterable[Any] | None = None,
     *,
     tokenizer: Any = None,
@@ -34,7 +34,7 @@ def gradients(
     tokens: str | int = "last",
     spans: Iterable[str | tuple[int, int]] | None = None,
     records: Iterable[Record] | None = None,
-    **options: Extracting,
+    **options: Differentiating,
 ) -> Activations:
     """The gradient of each answer's log-probability, less its rival's, at the states that `extract` would give.
 
@@ -45,11 +45,18 @@ def gradients(
     gradients. One block is differentiated at a time; `manifest["plan"]` says so, or why plain autograd ran instead.
     """
     settings = Options(layers=layers, chat=chat, out=out, sites=sites, tokens=tokens, gradients=True, **options)
-    check_token_choice(settings, spans is not None)
-    if answers is None:
+    check_token_choice(settings, spans is not None or settings.span_column is not None)
+    if answers is None and settings.answer_column is None:
         raise HookscopeError("A gradient is that of an answer's log-probability. Give an answer for each prompt.")
     with torch.inference_mode(False):  # weights that were loaded under it could not join a graph
         source = ModelSource(model, tokenizer, settings)
         require_head(source.outline)
-        rows = zip_prompts(prompts, answers=answers, against=against, spans=spans, records=records)
-        return run_extraction(source, rows, settings, gradient_of="answer" if against is None else "difference")
+        rows = read_prompts(
+            prompts, settings, stores=True, answers=answers, against=against, spans=spans, records=records
+        )
+        return run_extraction(
+            source,
+            rows,
+            settings,
+            gradient_of="difference" if against is not None or settings.against_column else "answer",
+        )

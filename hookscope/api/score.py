@@ -5,7 +5,7 @@ from typing import Any
 
 from hookscope.core.errors import HookscopeError, redone_if_disproved
 from hookscope.core.keywords import public
-from hookscope.core.options import Options, Running
+from hookscope.core.options import Options, Scoring
 from hookscope.core.progress import bar
 from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import Scores, score_rows
@@ -13,19 +13,19 @@ from hookscope.hooks.harness import active_interventions
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, ModelSource
 from hookscope.text.encoding import Encoder
-from hookscope.text.prompts import zip_prompts
+from hookscope.text.reading import read_prompts
 
 
 @public
 def score(
     model: Model,
-    prompts: Iterable[Any],
-    answers: Iterable[Any],
+    prompts: Any,
+    answers: Iterable[Any] | None = None,
     *,
     against: Iterable[Any] | None = None,
     tokenizer: Any = None,
     chat: bool = False,
-    **options: Running,
+    **options: Scoring,
 ) -> Scores:
     """The log-probability of each answer after its prompt, in total and by token.
 
@@ -39,12 +39,14 @@ def score(
     `against` has a rival for each answer, and gives `scores.difference`: for single tokens, the logit difference.
     """
     settings = Options(chat=chat, **options)
-    if answers is None:
-        raise HookscopeError("Row 0: there is no answer to score. Give one for each prompt.")
+    if answers is None and settings.answer_column is None:
+        raise HookscopeError("Row 0: there is no answer to score. Give one for each prompt, or answer_column=.")
     source = ModelSource(model, tokenizer, settings)
     require_head(source.outline)
     interventions = active_interventions(source.outline)
-    rows = Encoder(source, settings, interventions).rows(zip_prompts(prompts, answers=answers, against=against))
+    rows = Encoder(source, settings, interventions, takes_images=True).rows(
+        read_prompts(prompts, settings, answers=answers, against=against)
+    )
 
     def scores() -> Scores:
         with (

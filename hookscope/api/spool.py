@@ -5,13 +5,12 @@ import json
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.progress import bar
-from hookscope.core.rows import Row, check_columns
+from hookscope.core.rows import Record, Row
 from hookscope.store.shards import encode_rows
 from hookscope.text.encoding import Encoder
 from hookscope.text.prompts import Prompt
@@ -20,26 +19,28 @@ from hookscope.text.prompts import Prompt
 class Spool:
     """Rows as they will be stored: each `record` has hookscope's columns too."""
 
-    def __init__(self, prompts: Iterable[Prompt], encoder: Encoder, progress: bool, long_from: int | None) -> None:
-        """`long` will count the rows with more than `long_from` tokens."""
-        self._file = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115
-        self.count = self.tokens = self.vectors = self.long = self._batches = 0
+    def __init__(
+        self, prompts: Iterable[Prompt], encoder: Encoder, progress: bool, long_from: int | None, start: int = 0
+    ) -> None:
+        """`long` counts the rows with more than `long_from` tokens. `start_sha256` is of the first `start` rows."""
+        self._file, self._encoder = tempfile.SpooledTemporaryFile(1 << 20), encoder  # noqa: SIM115
+        self.count = self.tokens = self.vectors = self.long = self.with_images = self._batches = 0
         self.as_text: dict[str, None] = {}  # all that some row has as plain text
+        self.start_sha256: str | None = None
         digest = hashlib.sha256()
-        with bar(progress, "Reading", None, "rows") as advance:
-            for rows in encoder.batches(map(_as_stored, prompts)):
-                for row in rows:
-                    row.record = row.record | row.added_columns
+        with bar(progress, "Checking", None, "rows") as advance:
+            for rows in encoder.batches(prompts):
+                for row, record in zip(rows, _as_stored([row.record for row in rows])):
+                    row.record, row.added_columns = record | row.added_columns, {}
                     self.as_text |= dict.fromkeys(row.as_text)
                     self.tokens += len(row.ids)
                     self.vectors += 1 if encoder.tokens.pooled else row.wanted[1] - row.wanted[0]
                     self.long += long_from is not None and len(row.ids) > long_from
-                digest.update(encode_rows(row.record for row in rows) + ids_digest(rows).encode())
-                digest.update(np.array([row.wanted for row in rows], "<i8").tobytes())
-                answers = [side.answer.tolist() for row in rows for side, _ in row.sides if len(side.answer)]
-                digest.update(json.dumps(answers).encode() if answers else b"")
-                if not encoder.tokens.needs_span:
-                    digest.update(np.array([row.span for row in rows if row.span], "<i8").tobytes())
+                    self.with_images += row.images is not None
+                if self.count < start <= self.count + len(rows):
+                    (shorter := digest.copy()).update(self._hashed(rows[: start - self.count]))
+                    self.start_sha256 = shorter.hexdigest()
+                digest.update(self._hashed(rows))
                 self._write(rows)
                 advance(len(rows))
         self.sha256 = digest.hexdigest()
@@ -47,7 +48,19 @@ class Spool:
     def __iter__(self) -> Iterator[Row]:
         self._file.seek(0)
         for _ in range(self._batches):
-            yield from pickle.load(self._file)
+            for row in pickle.load(self._file):
+                if row.images:
+                    row.images.processor = self._encoder.processor
+                yield row
+
+    def _hashed(self, rows: list[Row]) -> bytes:
+        parts = [encode_rows(row.record for row in rows), ids_digest(rows).encode()]
+        parts.append(np.array([row.wanted for row in rows], "<i8").tobytes())
+        if answers := [side.answer.tolist() for row in rows for side, _ in row.sides if len(side.answer)]:
+            parts.append(json.dumps(answers).encode())
+        if not self._encoder.tokens.needs_span:
+            parts.append(np.array([row.span for row in rows if row.span], "<i8").tobytes())
+        return b"".join([*parts, *(row.images.digest.encode() for row in rows if row.images)])
 
     def close(self) -> None:
         self._file.close()
@@ -61,8 +74,8 @@ class Spool:
         self._batches += 1
 
 
-def _as_stored(prompt: Prompt) -> Prompt:
-    return replace(prompt, record=json.loads(encode_rows([check_columns(prompt.record, prompt.place)])))
+def _as_stored(records: list[Record]) -> list[Record]:
+    return json.loads(encode_rows([records]))  # type: ignore[list-item]
 
 
 def ids_digest(rows: list[Row]) -> str:

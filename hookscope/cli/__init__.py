@@ -1,5 +1,6 @@
 """Arguments in, progress out. Heavy imports wait until a command runs."""
 
+import io
 import logging
 import os
 import shlex
@@ -17,6 +18,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.typed = shlex.join(["hookscope", *words])
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    for stream in sys.stdout, sys.stderr:  # a terminal in cp1252 lacks some signs
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)  # it warns of the offloading that we ask for
     from hookscope.cli import commands, questions
     from hookscope.cli.printing import printable

@@ -16,29 +16,30 @@ from rich.text import Text
 import hookscope
 from hookscope.cli.parser import chosen_options
 from hookscope.cli.printing import printable, show, show_findings
-from hookscope.cli.questions import show_attributions
+from hookscope.cli.questions import chosen_templates, show_attributions
 from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.layers import format_layers
 from hookscope.core.memory import format_bytes, peak_resident
 from hookscope.core.options import Options
 from hookscope.core.progress import bar
 from hookscope.store.distributed import launched_processes
-from hookscope.text.readers import read_prompts
+from hookscope.text.locations import is_url
+from hookscope.text.reading import read_prompts
 
 
 def capture(args: Namespace) -> None:
     start, options = time.perf_counter(), Options(**chosen_options(args), progress=True)
-    found = itertools.islice(read_prompts(args.input, args.text_column, args.span_column, args.format), args.limit)
+    options.prompt_template = chosen_templates(args.prompt_template)
+    found = read_prompts(args.input if is_url(args.input) else Path(args.input), options, stores=True)
     first = next(found)  # a missing file or column shows before torch is imported
 
     from hookscope.api.extraction import check_token_choice, run_extraction
     from hookscope.model.loading import ModelSource
-    from hookscope.text.prompts import Prompt
 
     check_token_choice(options, args.span_column is not None)
     with launched_processes(options.device, args.input) as processes:
         options.device = processes.device
-        prompts = (Prompt(*row, settings=row[2]) for row in itertools.chain([first], found))
+        prompts = itertools.chain([first], found)
         acts = run_extraction(ModelSource(args.model, args.tokenizer, options), prompts, options, processes)
     if processes.leads:
         cost = [("Time", f"{time.perf_counter() - start:,.1f} s"), ("Peak memory", _peak_memory())]

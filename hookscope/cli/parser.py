@@ -8,9 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import hookscope
-from hookscope.core.options import DTYPES, MAX_NEW_TOKENS, METHODS, Attributing, Opening, Options, Studying, options_of
+from hookscope.core.options import (
+    DTYPES,
+    FORMATS,
+    MAX_NEW_TOKENS,
+    METHODS,
+    Attributing,
+    Opening,
+    Options,
+    Studying,
+    options_of,
+)
 from hookscope.study import DEFAULT_MODEL
-from hookscope.text.readers import FORMATS
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -26,13 +35,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     capture = command("capture", "write the hidden states of a file of prompts to a run")
     add = capture.add_argument
-    add("input", metavar="INPUT", help="text (a prompt a line), JSON Lines, JSON, CSV, TSV or Parquet; - for stdin")
+    add("input", metavar="INPUT", help="a file, a folder of parts, a glob or a URL (see --format); - for stdin")
     add("--model", required=True, help="a name on the Hugging Face hub, or a folder")
     add("--out", required=True, metavar="RUN", type=_path, help="a new folder, or an unfinished run to go on with")
-    add("--text-column", metavar="C", help="the prompts' column (default: prompt, text or messages)")
-    add("--span-column", metavar="C", help="the column with each row's span of text, for --tokens span...")
-    add("--format", choices=FORMATS, help="default: by the file's suffix")
-    add("--limit", type=_count, metavar="N", help="only the first N rows")
     add("--tokenizer", help="default: the model's")
     _add_options(capture)
 
@@ -141,7 +146,7 @@ def _add_attribute(attribute: argparse.ArgumentParser) -> None:
     add("--language", metavar="CODE", help="for cutting sentences, such as de (default: en)")
     add("--by-layer", action="store_true", help="also find the blocks in which the best sources are read")
     _add_question_flags(attribute, "in a reply")
-    _add_options(attribute, Attributing, "overwrite")
+    _add_options(attribute, Attributing, "overwrite", "encoding")
 
 
 def _add_question_flags(parser: argparse.ArgumentParser, about_tokens: str) -> None:

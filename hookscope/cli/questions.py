@@ -10,7 +10,7 @@ import hookscope
 from hookscope.cli.parser import chosen_options
 from hookscope.cli.printing import printable, show, show_findings
 from hookscope.core.errors import HookscopeError
-from hookscope.core.options import Options
+from hookscope.core.options import Attributing, Options, options_of
 from hookscope.store.distributed import launched_processes
 from hookscope.study import DEFAULT_MODEL
 from hookscope.tasks.columns import Columns
@@ -65,8 +65,8 @@ def attribute(args: Namespace) -> None:
 def _attribute_one(args: Namespace) -> None:
     if args.explain == "answer" and args.answer is None:
         raise HookscopeError("--explain answer needs --answer for one question.")
-    context, options = read_text(args.context).strip(), chosen_options(args)
-    del options["out"], options["overwrite"]
+    context, options = read_text(args.context, args.encoding).strip(), chosen_options(args)
+    options = {option.name: options[option.name] for option in options_of(Attributing) if option.name in options}
     options |= {name: getattr(args, name) for name in ("system", "max_new_tokens", "sources", "language")}
     print(
         printable(
@@ -79,7 +79,9 @@ def _attribute_file(args: Namespace) -> None:
     from hookscope.tasks.logs import read_tasks_or_logs
     from hookscope.tasks.tasks import sample
 
-    tasks = read_tasks_or_logs(args.tasks, args.format, Columns(*(getattr(args, name) for name in _COLUMN_FLAGS)))
+    tasks = read_tasks_or_logs(
+        args.tasks, args.format, Columns(*(getattr(args, name) for name in _COLUMN_FLAGS)), args.encoding
+    )
     from hookscope.explain.batch import attribute_tasks
     from hookscope.explain.stored import AttributionFolder, AttributionSettings
     from hookscope.model.loading import ModelSource
@@ -119,6 +121,20 @@ def _conditions(flags: Sequence[str]) -> dict[str, Any]:
             raise HookscopeError(
                 "Give each --condition its own name and a template: 'steps={prompt} Think step by step.'"
             )
-        is_chat = re.match(r"""\s*\[\s*\{\s*["']?(role|content)["']?\s*:""", text)
-        conditions[name.strip()] = parse_json(text, f"The condition {name!r}") if is_chat else text.replace("\\n", "\n")
+        conditions[name.strip()] = _template(text, f"The condition {name!r}")
     return conditions
+
+
+def chosen_templates(flags: Sequence[str] | None) -> Any:
+    """One is a template. Several are variants, each as NAME=TEMPLATE."""
+    if not flags or len(flags) == 1:
+        return flags and _template(flags[0], "The template")
+    named = {name.strip(): text for name, _, text in (flag.partition("=") for flag in flags)}
+    if len(named) < len(flags) or not all(re.fullmatch(r"\w[\w .-]*", name) and text for name, text in named.items()):
+        raise HookscopeError("Give each of several --prompt-template its own name, as in 'yes={question} Yes'.")
+    return {name: _template(text, f"The template {name!r}") for name, text in named.items()}
+
+
+def _template(text: str, what: str) -> Any:
+    is_chat = re.match(r"""\s*\[\s*\{\s*["']?(role|content)["']?\s*:""", text)
+    return parse_json(text, what) if is_chat else text.replace("\\n", "\n")

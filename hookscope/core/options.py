@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from hookscope.core.errors import HookscopeError, listing
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
+FORMATS = ("txt", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "xlsx")
 MAX_NEW_TOKENS = 96
 METHODS = ("auto", "delete", "estimate", "knock-out")  # of attribution
 
@@ -18,15 +19,20 @@ class Topic(Flag):
     """What an option is about. A call takes those about some of these things."""
 
     MODEL, BLOCKS, PROGRESS, TEMPLATE, LENGTH, CHAT_END, FOLDER, LAYERS = (1 << n for n in range(8))
+    ENCODING, DATA, SPANS, ANSWERS = (1 << n for n in range(8, 12))
 
 
 # What a call annotates its `**options` with. `public` spells them out in its signature, and the parser as flags.
 _ASKING = Topic.MODEL | Topic.BLOCKS | Topic.PROGRESS | Topic.TEMPLATE | Topic.LENGTH
 Opening = Annotated[Any, Topic.MODEL | Topic.BLOCKS]
 Attributing = Annotated[Any, _ASKING]
-Running = Annotated[Any, _ASKING | Topic.CHAT_END]
-Extracting = Annotated[Any, _ASKING | Topic.CHAT_END | Topic.FOLDER]
-Studying = Annotated[Any, Topic.MODEL | Topic.TEMPLATE | Topic.FOLDER | Topic.LAYERS]
+_RUNNING = _ASKING | Topic.CHAT_END | Topic.ENCODING | Topic.DATA
+Tracing = Annotated[Any, _ASKING | Topic.CHAT_END]
+Running = Annotated[Any, _RUNNING]
+Scoring = Annotated[Any, _RUNNING | Topic.ANSWERS]
+Extracting = Annotated[Any, _RUNNING | Topic.FOLDER | Topic.SPANS]
+Differentiating = Annotated[Any, _RUNNING | Topic.FOLDER | Topic.SPANS | Topic.ANSWERS]
+Studying = Annotated[Any, Topic.MODEL | Topic.TEMPLATE | Topic.FOLDER | Topic.LAYERS | Topic.ENCODING]
 
 
 def _option(default: Any, about: Topic | None, help: str | None = None, **flag: Any) -> Any:
@@ -46,11 +52,33 @@ class Options:
     progress: bool = _option(False, Topic.PROGRESS)
     gradients: bool = False  # of the answers' metric are read, in place of the states
     small_effects: bool = False  # are to be measured, so an accelerator gets float32 by default too
+    text_column: Any = _option(
+        None,
+        Topic.DATA,
+        "the prompts' column (default: prompt, text or messages); repeat for variants",
+        action="append",
+        metavar="C",
+    )
+    prompt_template: Any = _option(
+        None,
+        Topic.DATA,
+        "a text, or a JSON list of messages, with {column}; repeat as NAME=TEMPLATE for variants",
+        action="append",
+        metavar="T",
+    )
+    span_column: str | None = _option(None, Topic.SPANS, "the column with each row's span of text", metavar="C")
+    answer_column: str | None = _option(None, Topic.ANSWERS)
+    against_column: str | None = _option(None, Topic.ANSWERS)
+    limit: int | None = _option(None, Topic.DATA, "only the first N rows", type=int)
+    format: str | None = _option(None, Topic.DATA, "default: by the file's suffix", choices=FORMATS)
+    encoding: str | None = _option(None, Topic.ENCODING, "of a file, such as cp1252 or utf-16 (default: UTF-8)")
     layers: Any = _option(None, Topic.LAYERS, "such as 0,8-12,-1; layer k follows k blocks (default: all)")
     sites: Any = _option(
         ("resid",), None, "resid (default), attn, mlp, heads, neurons, final, attention or module globs, with commas"
     )
-    tokens: str | int = _option("last", None, "last, mean, last:N, all, span, span-last or span-mean (default: last)")
+    tokens: str | int = _option(
+        "last", None, "last, mean, last:N, all, span, span-last, span-mean or image (default: last)"
+    )
     chat: bool = _option(False, None, "put each text into the chat template, as a user's message", action="store_true")
     generation_prompt: bool | None = _option(
         None,

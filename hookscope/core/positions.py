@@ -15,7 +15,7 @@ Range = tuple[int, int]  # start and stop, among a row's real tokens
 Span = Range | str
 
 OPEN_END = 1 << 62  # the stop of a range that takes in all later tokens, generated ones too
-READABLE = ("last", "mean", "all", "span", "span-last", "span-mean", "generated")
+READABLE = ("last", "mean", "all", "span", "span-last", "span-mean", "image", "generated")
 EDITABLE = ("all", "last", "span", "span-last", "from-last")
 
 

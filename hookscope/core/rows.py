@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hookscope.core.errors import HookscopeError
+from hookscope.core.images import Images
 from hookscope.core.positions import Range, RowInfo
 
 PREFIX = "hookscope_"  # of the columns that hookscope adds to a row
@@ -24,6 +25,13 @@ class Row(RowInfo):
     added_columns: Record = field(default_factory=dict)  # ours
     as_text: tuple[str, ...] = ()  # what the chat template had no place for, and so got as plain text
     starts_message: bool = False  # whether what follows the prompt is a new message, and does not go on with its text
+    images: Images | None = None
+    scattered: np.ndarray | None = None  # the tokens to read, where they lie apart; `wanted` then only counts them
+
+    @property
+    def wanted_tokens(self) -> Any:
+        """An index into the row's tokens."""
+        return slice(*self.wanted) if self.scattered is None else self.scattered
 
     @classmethod
     def of(cls, number: int, prompt: Sequence[int] | np.ndarray, answer: Sequence[int] | np.ndarray = ()) -> "Row":

@@ -203,6 +203,7 @@ class CacheDecoder:
         self._ids = np.stack([np.pad(row.ids, (width - len(row.ids), 0), "edge") for row in rows])
         self._real = np.stack([np.arange(width) >= width - len(row.ids) for row in rows])
         self._cache: dict[str, Any] = {}
+        self._shift = 0  # of the positions after a row's images
 
     def start(self) -> Tensor:
         self._engine.reset_rope()
@@ -228,12 +229,19 @@ class CacheDecoder:
             for n, row in enumerate(self._rows)
         ]
         positions = None if self._real.all() else (self._real.cumsum(1) - 1).clip(0)[:, cached:]
+        images = None if cached else self._rows[0].images  # such a row is alone
+        if cached and self._rows[0].images:
+            positions = np.array([[cached + self._shift]])
         can_trim = Argument(model.stack.model.forward, ["logits_to_keep"]).exists and not self._watched.outside_blocks
         more = {"logits_to_keep": 1} if can_trim and not self._engine.edits_after_blocks else {}
         step = Step.over_batch(self._real, cached, placements, self._interventions)
         with model.taps.during(step), self._watched.reading(step, np.arange(1, len(real) + 1) * real.shape[1] - 1):
             ids = self._ids[:, cached:]
-            output = run_model(model.stack, ids, self._real, positions, use_cache=True, **self._cache, **more)
+            with compat.position_shift(model.stack.ancestors) as shift:
+                output = run_model(
+                    model.stack, ids, self._real, positions, images, use_cache=True, **self._cache, **more
+                )
+                self._shift = self._shift if cached else shift()
         returned = output if isinstance(output, dict) else {}
         self._cache = dict([(name, returned[name]) for name in compat.CACHE_NAMES if name in returned][:1])
         return _logits(self._engine, output)[:, -1]

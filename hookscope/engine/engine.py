@@ -129,6 +129,10 @@ class Engine:
         """Raises where the model cannot honour one."""
         prepare(self._harness, self.model.stack, interventions)
 
+    def check_images(self, rows: Sequence[Row], sites: Sites | None = None) -> None:
+        if (self._plan == BLOCK_WISE or (sites and sites.attention_layers)) and any(row.images for row in rows):
+            raise HookscopeError("Rows with images take the padded plan, and have no site 'attention'. Leave that out.")
+
     def require_effect(self, sites: Sites) -> None:
         require_effect(self._harness, self.model.stack, sites.targets)
 
@@ -141,6 +145,7 @@ class Engine:
     ) -> None:
         proof, job = self.proof(readout.sites), Job.of(rows, readout, interventions, advance)
         self.prepare(interventions)
+        self.check_images(rows, readout.sites)
         try:
             self._within_memory(job, lambda: self._run(job, proof))
         except IsRandom:
@@ -231,14 +236,17 @@ class Engine:
             run_padded(self.model, Job.of([Row.of(0, [0])], readout), 1)
 
     def _run(self, job: Job, proof: Proof) -> None:
-        """Past the threshold, rotary tables depend on the call's length. Such rows run alone."""
-        too_long = [self.model.spec.past_rope_threshold(len(row.ids)) for row in job.rows]
-        for n in np.flatnonzero(too_long).tolist():
+        """Past the threshold, rotary tables depend on the call's length. Such rows run alone.
+
+        So do those with images.
+        """
+        alone = [bool(row.images) or self.model.spec.past_rope_threshold(len(row.ids)) for row in job.rows]
+        for n in np.flatnonzero(alone).tolist():
             self.reset_rope()
             self._plans_run.add(PADDED)
             run_padded(self.model, job.only([n]), 1)
         self.reset_rope()
-        job = job.only(np.flatnonzero(np.logical_not(too_long)).tolist())
+        job = job.only(np.flatnonzero(np.logical_not(alone)).tolist())
         if not job.rows:
             return
         if proof.plan != BLOCK_WISE:

@@ -118,14 +118,24 @@ def _compacted(going_on: list[bool]) -> list[int]:
 def _batches(
     engine: Engine, rows: list[Row], limits: list[int], interventions: Sequence[Intervention], watched: Watched
 ) -> Iterator[tuple[Way, Batch]]:
-    """Rows that will pass the length at which rotary tables change run alone, as they would in transformers."""
-    outgrow = [engine.model.spec.past_rope_threshold(len(row.ids) + limit - 1) for row, limit in zip(rows, limits)]
+    """Rows that will pass the length at which rotary tables change run alone, as they would in transformers.
+
+    So do those with images.
+    """
+    engine.check_images(rows)
+    spec = engine.model.spec
+    outgrow = [
+        bool(row.images) or spec.past_rope_threshold(len(row.ids) + limit - 1) for row, limit in zip(rows, limits)
+    ]
     no_tree = watched.sites and engine.proof(engine.with_last_layer(watched.sites)).plan != BLOCK_WISE
     for alone in (False, True):
         places = [n for n in range(len(rows)) if outgrow[n] == alone]
         while places:  # again if an edit turns out to be random in a prefill
             ways = [Way.CACHE_ALONE] if alone else [*([] if no_tree else [Way.TREE]), Way.CACHE, Way.CACHE_ALONE]
             way = next((way for way in ways if engine.remembered(way, partial(_works, engine, way))), Way.RERUN)
+            seeing = next((rows[n] for n in places if rows[n].images), None)
+            if seeing and way is not Way.RERUN and not engine.remembered("images", partial(_sees_on, engine, seeing)):
+                way = Way.RERUN
             room = max(limits[n] for n in places)
             left = set(places)
             with suppress(IsRandom):
@@ -205,3 +215,18 @@ def _works(engine: Engine, way: Way) -> bool:
         if compat.is_out_of_memory(error):
             raise
         return False
+
+
+def _sees_on(engine: Engine, row: Row) -> bool:
+    """Whether the model's cache goes on after this row's images as its plain forward does."""
+    token, stack = sample_rows(engine.model)[0].ids[:1], engine.model.stack
+    plain = RerunDecoder(engine, [row], (), Watched()).advance([0], token)
+    try:
+        decoder = CacheDecoder(engine, [row], (), Watched())
+        decoder.start()
+        found = decoder.advance([0], token)
+    except Exception as error:  # the model's own code and cache, which follow no one convention
+        if compat.is_out_of_memory(error):
+            raise
+        return False
+    return not distance(stack, {"logits": found}, {"logits": plain}).is_wrong

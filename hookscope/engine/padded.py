@@ -16,6 +16,7 @@ from hookscope.engine.stages import span_reads
 from hookscope.engine.tree import Tree
 from hookscope.hooks.interventions import place_all
 from hookscope.hooks.step import Read, Step
+from hookscope.model import compat
 from hookscope.model.calls import Stop, run_model
 
 
@@ -48,8 +49,8 @@ def _run_batch(model: HookedModel, batch: Job) -> None:
     paths = [n * width + np.arange(length) for n, length in enumerate(lengths)]
     read = Read(batch.readout.sites.keys, batch.pick(paths), batch.readout.sink, then_stop=True)
     step = Step.over_batch(real, 0, batch.placements(paths), batch.interventions, [read])
-    with model.taps.during(step):
-        run_model(model.stack, ids, real)
+    with model.taps.during(step), compat.position_shift(model.stack.ancestors):
+        run_model(model.stack, ids, real, images=batch.rows[0].images)  # such a row runs alone
     step.require_filled()
 
 

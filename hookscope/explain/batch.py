@@ -31,7 +31,7 @@ from hookscope.model.loading import ModelSource, loading_dtype
 from hookscope.store.files import DamagedFile, read_json, reading, write_json
 from hookscope.store.folder import Piece, digest, require_trusted
 from hookscope.tasks.logs import Log
-from hookscope.tasks.tasks import DEFAULT_CONTEXT, Task
+from hookscope.tasks.tasks import DEFAULT_CONTEXT, Task, refuse_images
 from hookscope.text.sources import SENTENCES, Context
 
 
@@ -57,6 +57,7 @@ def attribute_tasks(
     command: str | None,
 ) -> None:
     """Fill the folder, whose lock the caller keeps for the report."""
+    refuse_images(source, tasks)
     date = run.date({})
     explainer = Explainer(
         source, options, settings.method, settings.by_layer, settings.max_new_tokens, None, settings.language, date
@@ -113,7 +114,7 @@ def _explain_all(
             load()
         run.start(msgspec.to_builtins(setup))
         pieces = [Piece(1, partial(_is_done, run.folder, n, setup), partial(explain, n)) for n in range(len(tasks))]
-        run.work(lambda: pieces, progress, "Attributing", "tasks")
+        run.work(pieces, len(tasks), progress, "Attributing", "tasks")
 
 
 def read_results(folder: Path) -> tuple[AttributionSetup, list[Explained]]:

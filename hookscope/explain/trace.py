@@ -11,7 +11,7 @@ import torch
 from hookscope.core.errors import HookscopeError, listing, redone_if_disproved
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers
-from hookscope.core.options import Options, Running
+from hookscope.core.options import Options, Tracing
 from hookscope.core.positions import Span, Tokens, is_pair
 from hookscope.core.rows import Row
 from hookscope.core.sites import BRANCHES, OF_UNITS, RESID
@@ -45,7 +45,7 @@ def trace(
     layers: Layers = None,
     tokenizer: Any = None,
     chat: bool = False,
-    **options: Running,
+    **options: Tracing,
 ) -> Trace:
     """Activation patching: how the answer's log-probability after `target` changes with one thing from `source`.
 

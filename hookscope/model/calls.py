@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hookscope.core.images import Images
 from hookscope.model.blocks import Stack
 
 
@@ -22,7 +23,12 @@ def input_device(stack: Stack) -> torch.device:
 
 
 def run_model(
-    stack: Stack, ids: np.ndarray, mask: np.ndarray | None = None, positions: np.ndarray | None = None, **more: Any
+    stack: Stack,
+    ids: np.ndarray,
+    mask: np.ndarray | None = None,
+    positions: np.ndarray | None = None,
+    images: Images | None = None,
+    **more: Any,
 ) -> Any:
     """One forward pass on [batch, tokens], with those arguments that the model takes. None if `Stop` ended it."""
     device = input_device(stack)
@@ -32,6 +38,11 @@ def run_model(
     given: dict[str, Any] = {
         name: torch.tensor(array, dtype=torch.long, device=device) for name, array in arrays.items()
     }
+    for name, value in images.arguments(ids[0]).items() if images else ():
+        floats = isinstance(value, torch.Tensor) and value.is_floating_point()
+        given[name] = (
+            value.to(device, getattr(stack.model, "dtype", None) if floats else None) if hasattr(value, "to") else value
+        )
     given |= {"use_cache": False, **more}
 
     parameters = inspect.signature(stack.model.forward).parameters

@@ -321,3 +321,19 @@ def kernels_compiled_on_use() -> AbstractContextManager[None]:
         return compiler(*filter(inspect.isfunction, args), **options)
 
     return replaced(numba, "njit", without_types)
+
+
+# Qwen-VL
+
+
+@contextmanager
+def position_shift(outer_modules: Sequence[nn.Module]) -> Iterator[Callable[[], int]]:
+    """An image may take fewer positions than tokens. The model keeps the difference from one pass to the next.
+
+    Within, it starts with none, and the function gives that of the last pass. Afterwards it is as it was.
+    """
+    keepers: list[Any] = [module for module in outer_modules if "rope_deltas" in vars(module)]
+    with ExitStack() as undo:
+        for keeper in keepers:
+            undo.enter_context(replaced(keeper, "rope_deltas", None))
+        yield lambda: sum(int(keeper.rope_deltas.max()) for keeper in keepers if keeper.rope_deltas is not None)

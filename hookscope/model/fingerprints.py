@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ _INERT = ("transformers_version", "architectures", "use_cache", "dtype", "torch_
 # What a PEFT layer does with its adapters' weights.
 _ADAPTER_STATE = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
 _ADAPTER_OR_LATER_EXPERT = re.compile(r"lora_|ia3_|experts\.[1-9]")
-_SAMPLED = 512  # numbers of a weight
+_SAMPLED = 256  # numbers of a weight
 _SIZES = ("hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
 
 
@@ -104,37 +104,44 @@ def architecture(stack: Stack) -> dict[str, Any]:
 
 
 def _every_block(stack: Stack) -> dict[str, list[float | None]]:
-    """Two numbers of each weight in each block, and None where a block lacks it or would have to be read from disk."""
-    samples: dict[str, list[float | None]] = {}
+    """For each weight in each block, one number, which also shows its precision, and the mean size of a sample.
+
+    They are None where a block lacks the weight, or it would have to be read from disk.
+    """
+    drawn: dict[tuple[str, int, torch.device], dict[int, Tensor]] = {}  # those that can be stacked, by block
     adapters: list[float | None] = []
-    unknown: list[float | None] = [None for _ in range(2 * stack.depth)]
     quantised = any(map(is_quantised, stack.blocks[-1].modules()))  # a quantiser may also scale the norms
+
+    def draw(name: str, place: int, weight: Any) -> None:
+        plain = type(weight) is nn.Parameter and weight.is_floating_point() and weight.ndim and weight.numel()
+        if plain and not (quantised or weight.is_meta or _ADAPTER_OR_LATER_EXPERT.search(name)):
+            sample = weight.data.reshape(-1)[:: _stride(weight.numel(), weight.shape[-1])].clone()
+            drawn.setdefault((name.replace(".base_layer", ""), len(sample), sample.device), {})[place] = sample
+
     for n, block in enumerate(stack.blocks):
         with compat.weights_held(block if n in (0, stack.depth // 2, stack.depth - 1) else None):
-            weights = {
-                name.replace(".base_layer", ""): weight
-                for name, weight in block.named_parameters()
-                if type(weight) is nn.Parameter and weight.is_floating_point() and not weight.is_meta
-                if not (quantised or _ADAPTER_OR_LATER_EXPERT.search(name)) and weight.ndim and weight.numel()
-            }
-            if weights:
-                pairs = torch.stack([_two_numbers(weight) for weight in weights.values()])
-                for name, pair in zip(weights, pairs.nan_to_num().tolist()):
-                    samples.setdefault(f"*.{name}", list(unknown))[2 * n : 2 * n + 2] = pair
-        adapters += _adapter_sums(block)
+            weights = dict(block.named_parameters())
+            for name, weight in weights.items():
+                draw(name, n, weight)
+        adapters += _adapter_sums(block) if any(".base_layer" in name for name in weights) else []
     with suppress(AttributeError, NotImplementedError):
         table = stack.model.get_input_embeddings()  # type: ignore[operator]
         with compat.weights_held(table):
-            if type(table.weight) is nn.Parameter and not (quantised or table.weight.is_meta):
-                samples["*.embeddings"] = _two_numbers(table.weight).nan_to_num().tolist()
+            draw("embeddings", 0, table.weight)
+    samples: dict[str, list[Any]] = {}
+    for (name, *_), own in drawn.items():
+        values = torch.stack(list(own.values())).cpu().double().nan_to_num()
+        for n, pair in zip(own, torch.stack([values[:, -1], values.abs().mean(1)], 1).tolist()):
+            samples.setdefault(f"*.{name}", [None] * 2 * (1 if name == "embeddings" else stack.depth))[
+                2 * n : 2 * n + 2
+            ] = pair
     return samples | {ADAPTERS: adapters}
 
 
-def _two_numbers(weight: Tensor) -> Tensor:
-    """Its last number, which also shows its precision; and the mean size of some from all its rows and columns."""
-    flat = weight.detach().reshape(-1)
-    stride = next(n for n in itertools.count(len(flat) // _SAMPLED + 1) if math.gcd(n, weight.shape[-1]) == 1)
-    return torch.stack([flat[-1].cpu().double(), flat[::stride].cpu().double().abs().mean()])
+@cache
+def _stride(size: int, columns: int) -> int:
+    """With which a sample reaches all rows and columns alike."""
+    return next(n for n in itertools.count(size // _SAMPLED + 1) if math.gcd(n, columns) == 1)
 
 
 def _adapter_sums(block: nn.Module) -> list[float]:

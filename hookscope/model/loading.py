@@ -21,7 +21,7 @@ from hookscope.core.options import Options
 from hookscope.model import compat, fingerprints, quantisers, streaming
 from hookscope.model.blocks import Stack, find_stack
 from hookscope.model.spec import ModelSpec, named_special_ids
-from hookscope.model.tokenizers import special_ids
+from hookscope.model.tokenizers import special_ids, tokenizer_of
 
 Model = nn.Module | str | Path
 
@@ -30,7 +30,8 @@ class ModelSource:
     """A loaded model, a hub name or a folder. `outline` has the model's structure, maybe without weights."""
 
     def __init__(self, model: Model, tokenizer: Any, options: Options) -> None:
-        self._options, self._tokenizer = options, tokenizer
+        self._processor = tokenizer if hasattr(tokenizer, "image_processor") else None
+        self._options, self._tokenizer = options, tokenizer_of(tokenizer) if self._processor else tokenizer
         self._hub: dict[str, Any] = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
         self._name: str | None = None  # of the checkpoint
         self._adapter: Path | None = None  # a PEFT folder, which goes on top of it
@@ -85,6 +86,32 @@ class ModelSource:
         if len(tokenizer) <= len(added) + 1:  # transformers makes an empty one without files
             raise HookscopeError(f"{name} has no tokenizer files. Save the tokenizer beside the model, or pass ids.")
         return tokenizer
+
+    @property
+    def image_token(self) -> int | None:
+        """None for a model that does not see."""
+        config = getattr(self.outline.model, "config", None)
+        known = (getattr(config, name, None) for name in ("image_token_id", "image_token_index"))
+        return next((token for token in known if token is not None), None) if hasattr(config, "vision_config") else None
+
+    @cached_property
+    def processor(self) -> Any:
+        if self._processor is not None:
+            return self._processor
+        named = isinstance(self._tokenizer, str | Path)
+        name = self._tokenizer if named else compat.name_or_path(getattr(self.outline.model, "config", None))
+        if not name:
+            raise HookscopeError("Images need a processor, and this model names none. Pass it as tokenizer=.")
+        try:
+            found = transformers.AutoProcessor.from_pretrained(name, **({} if named else self._hub))
+        except (ImportError, OSError, ValueError) as error:
+            remedy = (
+                "Run: pip install 'hookscope[images]'" if isinstance(error, ImportError) else "Pass it as tokenizer=."
+            )
+            raise HookscopeError(f"Cannot load the processor of {name} ({first_line(error)}). {remedy}") from error
+        if not hasattr(found, "image_processor"):
+            raise HookscopeError(f"{name} has no processor for images. Pass one as tokenizer=.")
+        return found
 
     @property
     def known_special_ids(self) -> list[int]:

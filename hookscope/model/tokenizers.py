@@ -1,5 +1,6 @@
 """What hookscope asks of any kind of tokenizer."""
 
+import copy
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -16,3 +17,10 @@ def special_ids(tokenizer: Any) -> set[int]:
     """`all_special_ids` has only those with a name, such as `eos_token`."""
     added = {} if encodes_chats_itself(tokenizer) else getattr(tokenizer, "added_tokens_decoder", {})
     return {*tokenizer.all_special_ids, *(id for id, token in added.items() if token.special)}
+
+
+def tokenizer_of(processor: Any) -> Any:
+    """With the processor's chat template, which knows images."""
+    tokenizer = copy.copy(processor.tokenizer)
+    tokenizer.chat_template = getattr(processor, "chat_template", None) or tokenizer.chat_template
+    return tokenizer

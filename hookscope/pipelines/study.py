@@ -88,7 +88,7 @@ def run_study(
     if system is not None and not isinstance(system, str):
         raise HookscopeError(f"system is the text of a system message, not {system!r:.60}.")
 
-    pool = read_tasks(tasks, format, Columns(prompt_column, context_column, answer_column))
+    pool = read_tasks(tasks, format, Columns(prompt_column, context_column, answer_column), chosen.encoding)
     if tasks is not None:
         observer.columns_found(pool[0].found_in)
     templates: Any = {} if conditions is None else conditions

@@ -27,4 +27,4 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
     writer = csv.writer(text := io.StringIO())
     writer.writerow(map(cell, table.columns))
     writer.writerows(map(cell, row) for row in table.itertuples(index=False, name=None))
-    write_bytes(path, text.getvalue().encode(errors="backslashreplace"))
+    write_bytes(path, text.getvalue().encode("utf-8-sig", "backslashreplace"))  # Excel needs the mark

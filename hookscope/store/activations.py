@@ -19,10 +19,20 @@ from hookscope.core.rows import Record
 from hookscope.core.sites import ATTENTION, BRANCHES, OF_UNITS, find_unit
 from hookscope.store.batches import epoch
 from hookscope.store.columns import as_text, column_name
+from hookscope.store.dataset import to_dataset
 from hookscope.store.files import RUN_AGAIN, DamagedFile
 from hookscope.store.folder import changes, require_trusted
 from hookscope.store.manifest import NAME, Manifest, read_manifest
-from hookscope.store.parts import InShard, Part, read_parts, select_rows, source_folders
+from hookscope.store.parts import (
+    InShard,
+    Part,
+    in_shards,
+    join_offsets,
+    read_parts,
+    rows_of,
+    select_rows,
+    source_folders,
+)
 from hookscope.store.shards import Shard, TensorFile, vector_bytes, widths
 from hookscope.store.writer import RunWriter
 
@@ -70,7 +80,7 @@ class Activations:
     @cached_property
     def rows(self) -> list[Record]:
         """A dict for each row: the input's columns, and hookscope's, which start with "hookscope_"."""
-        return [row for part in self._parts for row in part.rows()]
+        return rows_of(self._parts)
 
     @property
     def offsets(self) -> Tensor:
@@ -163,7 +173,9 @@ class Activations:
                 raise HookscopeError(f"No row left has {name}={wanted!r:.60}. The column has {listing(present, 8)}.")
         if chosen.ndim != 1 or not len(chosen):
             raise HookscopeError("That selects no row. Give a flat list of indices, or a mask with a true value.")
-        manifest: Any = {name: value for name, value in self.manifest.items() if name not in ("input", "shards")}
+        manifest: Any = {
+            name: value for name, value in self.manifest.items() if name not in ("input", "grown", "shards")
+        }
         selected = Activations(manifest | {"rows": len(chosen)}, select_rows(self._parts, chosen))
         if "rows" in vars(self):
             selected.rows = [self.rows[n] for n in chosen]
@@ -176,11 +188,18 @@ class Activations:
                 raise HookscopeError(f"Cannot save to {folder}: these activations are read from it, or have no rows.")
             kept: Any = {name: value for name, value in self.manifest.items() if name not in ("shards", "rows")}
             writer.start(kept, self._size())
-            first_row = 0
-            for number, part in enumerate(self._parts):
-                write_part(writer, number, first_row, part)
-                first_row += len(part)
-            writer.finish(len(self._parts))
+            first_row = shards = 0
+            for part in in_shards(self._parts, self.manifest):
+                write_part(writer, shards, first_row, part)
+                first_row, shards = first_row + len(part), shards + 1
+            writer.finish(shards)
+
+    def to_dataset(self) -> Any:
+        """A `datasets.Dataset` with the rows' columns, and a column such as "resid.12" for each site and layer.
+
+        Those are float32, [width] or, with several vectors a row, [vectors, width]. It is held in a temporary file.
+        """
+        return to_dataset(self._parts, self.manifest, self.rows)
 
     def _size(self) -> int:
         return vector_bytes(self.manifest) * sum(part.vectors for part in self._parts)
@@ -246,7 +265,7 @@ def concat(runs: Iterable[Activations]) -> Activations:
         )
         if change:
             raise HookscopeError(f"Run {n} does not fit run 0: {change}. Extract both in the same way.")
-    manifest: Any = {name: value for name, value in first.items() if name not in ("input", "shards")}
+    manifest: Any = {name: value for name, value in first.items() if name not in ("input", "grown", "shards")}
     manifest["special_ids"] = sorted({token for run in runs for token in run.manifest.get("special_ids", ())})
     return Activations(manifest | {"rows": sum(map(len, runs))}, [part for run in runs for part in run._parts])
 
@@ -320,10 +339,6 @@ def read_vectors(acts: Activations, key: Key, chosen: np.ndarray | None = None) 
 def write_part(writer: RunWriter, number: int, first_row: int, part: Part) -> None:
     with writer.shard(number, first_row, part.rows(), part.offsets(), part.token_ids(), part.ids_sha256) as file:
         copy_tensors([part], file, writer.manifest)
-
-
-def join_offsets(parts: Sequence[Part]) -> np.ndarray:
-    return np.concatenate([[0], *(np.diff(part.offsets()) for part in parts)]).astype(np.int64).cumsum()
 
 
 def join_ids(pieces: Sequence[Any]) -> np.ndarray | None:

@@ -136,29 +136,30 @@ class RunFolder(ABC):
                 )
         return setup
 
-    def work(self, pieces: Callable[[], Iterable[Piece]], progress: bool, title: str, unit: str) -> int:
+    def work(self, pieces: Iterable[Piece], size: int, progress: bool, title: str, unit: str) -> int:
         """Compute the unfinished pieces that fall to this process, and wait for the others. Counts all pieces.
 
-        `pieces` is called twice, so that they need not fit in memory. If any process meets `Disproved`, all raise it,
-        and the next `start` drops all that is stored.
+        `size` is that of all. If any process meets `Disproved`, all raise it, and the next `start` drops the pieces.
         """
-        processes, sizes, todo = self.processes, [], set()
-        for number, piece in enumerate(pieces()):
-            sizes.append(piece.size)
-            if processes.takes(number) and not piece.is_done():
-                todo.add(number)
-        done, disproof = max(0, sum(sizes) - processes.size * sum(sizes[number] for number in todo)), None
-        with bar(progress and processes.leads, title, sum(sizes), unit, done) as advance:
+        processes, count, disproof = self.processes, 0, None
+        with bar(progress and processes.leads, title, size, unit) as advance:
+
+            def advance_all(amount: float) -> None:
+                advance(amount * processes.size)
+
             try:
-                for number, piece in enumerate(pieces() if todo else ()):
-                    if number in todo:
-                        piece.compute(lambda amount: advance(amount * processes.size))
+                for count, piece in enumerate(pieces, 1):
+                    if processes.takes(count - 1):
+                        if piece.is_done():
+                            advance_all(piece.size)
+                        else:
+                            piece.compute(advance_all)
             except Disproved as failure:
                 write_json(self.folder / IN_DOUBT, disproof := str(failure))
         if disproof := processes.first(disproof):
             self._disproof = disproof
             raise Disproved(disproof)
-        return len(sizes)
+        return count
 
     @property
     def disproof(self) -> str | None:

@@ -57,6 +57,13 @@ class Signature(TypedDict):
     tolerance: float
 
 
+class Growth(TypedDict):
+    """The run as it was before its input grew."""
+
+    rows: Count
+    run_sha256: str
+
+
 class Manifest(TypedDict):
     """A plain dict, as `Activations.manifest` is. It may have further keys."""
 
@@ -74,6 +81,7 @@ class Manifest(TypedDict):
     weight_samples: NotRequired[dict[str, list[float | None]]]
     special_ids: NotRequired[list[int]]
     input: NotRequired[dict[str, Any]]
+    grown: NotRequired[list[Growth]]
     options: NotRequired[dict[str, Any]]
     versions: NotRequired[dict[str, str]]
     complete: NotRequired[bool]
@@ -133,9 +141,17 @@ def identity_digest(manifest: Mapping[str, Any]) -> str:
     return digest(_identity(manifest))
 
 
+def growth(stored: Manifest, rows: int, start_sha256: str | None) -> list[Growth]:
+    """The stored run's, with one more step if an input of `rows` starts with all of its own."""
+    earlier, then = stored.get("grown", []), stored["input"]
+    grows = rows > then["rows"] and start_sha256 == then["sha256"]
+    return [*earlier, {"rows": then["rows"], "run_sha256": identity_digest(stored)}] if grows else earlier
+
+
 def differences(stored: Manifest, wanted: Mapping[str, Any]) -> Changes:
     """Each setting in `wanted` that the stored run has otherwise."""
-    found = changes(stored, _identity(wanted))
+    grows = len(wanted.get("grown", ())) > len(stored.get("grown", ()))
+    found = changes(stored, {name: own for name, own in _identity(wanted).items() if name != "input" or not grows})
     if not found and "signature" in stored and "signature" in wanted:
         then, now = stored["signature"]["values"], wanted["signature"]["values"]
         if len(then) != len(now) or math.dist(then, now) > stored["signature"]["tolerance"] * math.hypot(*then):

@@ -1,5 +1,6 @@
 """A `Part` is some rows of activations. They lie in memory, or in a shard that is checked as it is read."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,7 +15,17 @@ from hookscope.core.layers import Key
 from hookscope.core.rows import Record
 from hookscope.store.files import RUN_AGAIN, DamagedFile, reading
 from hookscope.store.manifest import Manifest, ShardEntry
-from hookscope.store.shards import Header, Shard, next_sum, tensor_name, tensor_sum, vector_bytes
+from hookscope.store.shards import (
+    SHARD_BYTES,
+    SHARD_ROWS,
+    Header,
+    Shard,
+    next_sum,
+    tensor_name,
+    tensor_sum,
+    vector_bytes,
+    widths,
+)
 
 PerVector = TypeVar("PerVector", Tensor, np.ndarray)
 Pieces = list[list[int]]  # each has its first vector, its length and its place in a buffer of bytes, [vectors, bytes]
@@ -222,3 +233,55 @@ def read_parts(parts: Sequence[Part], key: Key) -> Iterator[tuple[int, Tensor]]:
 
 def source_folders(parts: Sequence[Part]) -> set[Path]:
     return {part.storage.shard.folder for part in parts if isinstance(part.storage, InShard)}
+
+
+def rows_of(parts: Sequence[Part]) -> list[Record]:
+    """A shard that many parts select from is read once."""
+    found: list[list[Record]] = [[] for _ in parts]
+    for storage, numbers in by_storage(parts):
+        rows = storage.rows()
+        for n in numbers:
+            found[n] = rows if (chosen := parts[n].chosen) is None else [rows[place] for place in chosen]
+    return [row for own in found for row in own]
+
+
+def in_shards(parts: Sequence[Part], manifest: Manifest) -> Iterator[Part]:
+    """Whole parts as they are. Selected rows are gathered, as many at a time as a shard usually has."""
+    selections = [part for part in parts if part.chosen is not None]
+    records, group, size = iter(rows_of(selections)), list[Part](), np.zeros(2)
+    for part in parts:
+        own = np.array([len(part) / SHARD_ROWS, part.vectors * vector_bytes(manifest) / SHARD_BYTES])
+        if group and (part.chosen is None or (size + own).max() > 1):
+            yield _gathered(group, records, manifest)
+            group, size = [], np.zeros(2)
+        if part.chosen is None:
+            yield part
+        else:
+            group, size = [*group, part], size + own
+    if group:
+        yield _gathered(group, records, manifest)
+
+
+def _gathered(parts: list[Part], records: Iterator[Record], manifest: Manifest) -> Part:
+    """Only their own vectors are read."""
+    starts, dtype = np.cumsum([0] + [part.vectors for part in parts]), getattr(torch, manifest["dtype"])
+    buffers = {key: np.empty((starts[-1], width * dtype.itemsize), np.uint8) for key, width in widths(manifest).items()}
+    ids: np.ndarray | None = np.empty(starts[-1], np.int64) if manifest["ragged"] else None
+    for storage, numbers in by_storage(parts):
+        vectors = np.concatenate([parts[n].vector_numbers for n in numbers])
+        places = np.concatenate([np.arange(starts[n], starts[n + 1]) for n in numbers])
+        firsts = np.flatnonzero(np.append(True, (np.diff(vectors) != 1) | (np.diff(places) != 1)))
+        pieces = np.column_stack([vectors[firsts], np.diff(firsts, append=len(vectors)), places[firsts]]).tolist()
+        for key, buffer in buffers.items():
+            storage.check(key)
+            storage.copy_to(buffer, key, pieces)
+        if ids is not None and (own := storage.token_ids()) is not None:
+            ids[places] = own[vectors]
+        else:
+            ids = None
+    tensors = {key: torch.from_numpy(buffer).view(dtype) for key, buffer in buffers.items()}
+    return Part(InMemory(tensors, list(itertools.islice(records, sum(map(len, parts)))), join_offsets(parts), ids))
+
+
+def join_offsets(parts: Sequence[Part]) -> np.ndarray:
+    return np.concatenate([[0], *(np.diff(part.offsets()) for part in parts)]).astype(np.int64).cumsum()

@@ -45,9 +45,20 @@ def vector_bytes(manifest: Manifest) -> int:
 
 
 def encode_rows(rows: Iterable[Record]) -> bytes:
-    """JSON Lines. Arrays become lists; dates and other values that JSON lacks become text."""
-    encoder = json.JSONEncoder(default=lambda value: str(value) if plain(value) is value else plain(value))
-    return "".join(encoder.encode(row) + "\n" for row in rows).encode()
+    """JSON Lines."""
+    return "".join(_ENCODER.encode(row) + "\n" for row in rows).encode()
+
+
+def _for_json(value: Any) -> Any:
+    """Arrays become lists; images and bytes a note with their hash; dates and other values that JSON lacks, text."""
+    if isinstance(value, bytes) and len(value) > 256:
+        return f"<{len(value)} bytes, xxh3 {xxhash.xxh3_64_hexdigest(value)}>"
+    if hasattr(value, "getbands"):
+        return f"<image {value.width}x{value.height}, xxh3 {xxhash.xxh3_64_hexdigest(value.tobytes())}>"
+    return str(value) if plain(value) is value else plain(value)
+
+
+_ENCODER = json.JSONEncoder(default=_for_json)
 
 
 def tensor_sum(tensor: Tensor) -> str:

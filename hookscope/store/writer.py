@@ -76,7 +76,8 @@ class RunWriter(RunFolder):
         if stored is None and not self._shard_identities():  # nothing shows which run the other files are of
             for path in self.own_files():
                 path.unlink()
-        return stored or {**wanted, "complete": False}
+        goes_on = stored is not None and stored.get("grown") == wanted.get("grown")
+        return stored if stored and goes_on else {**wanted, "complete": False}
 
     def start(self, wanted: Manifest, size: int = 0) -> Manifest:
         """For a run of `size` bytes."""
@@ -99,7 +100,10 @@ class RunWriter(RunFolder):
             header, stored_rows = shard.header(verify=True), shard.rows_checksum()
         except HookscopeError:
             return False
-        of_this_run = header.run_sha256 == self._identity
+        of_this_run = header.run_sha256 in (
+            self._identity,
+            *(step["run_sha256"] for step in self.manifest.get("grown", ())),
+        )
         in_its_place = (header.first_row, header.rows) == (first_row, len(rows))
         return of_this_run and in_its_place and stored_rows == hashlib.sha256(encode_rows(rows)).hexdigest()
 

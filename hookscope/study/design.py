@@ -10,9 +10,10 @@ from typing import Any
 from hookscope.core.errors import HookscopeError
 from hookscope.core.rows import Record
 from hookscope.study.controls import Controls, choose_controls, choose_distractors
-from hookscope.study.templates import Template, as_chat, check_templates, fields_of, fill
+from hookscope.study.templates import check_templates, messages_for
 from hookscope.tasks.tasks import DEFAULT_CONTEXT, Task
 from hookscope.text.message_formats import Messages
+from hookscope.text.templates import Template, as_chat, fields_of
 
 BUILT_IN = ("bare", "context", "control", "control2")
 PLACES = ("first", "middle", "last")  # of the context among its distractors
@@ -122,7 +123,7 @@ class Design:
             for place, at in zip(PLACES, (0, len(distractors) // 2, len(distractors))):
                 before[place] = [*distractors[:at], task.context, *distractors[at:]]
         chats = {name: as_chat("\n\n".join([*texts, task.prompt])) for name, texts in before.items()}
-        chats |= {name: fill(template, task) for name, template in self.templates.items()}
+        chats |= {name: messages_for(template, task) for name, template in self.templates.items()}
         return [Trial(task, name, self._with_system(chat)) for name, chat in chats.items()]
 
     def _with_system(self, chat: Messages) -> Messages:

@@ -28,6 +28,7 @@ from hookscope.store.writer import RunWriter
 from hookscope.study import stored
 from hookscope.study.causal import EDITS, CausalTest
 from hookscope.study.design import Design, Trial
+from hookscope.tasks.tasks import refuse_images
 from hookscope.text.asking import ask
 from hookscope.text.chats import has_template
 from hookscope.text.encoding import Encoder
@@ -63,6 +64,7 @@ class Measurement:
         require_head(source.outline)
         self._source, self._settings, self._writer, self._processes = source, settings, writer, settings.processes
         self._folder: Path = writer.folder
+        refuse_images(source, design.tasks)
         self._chat = has_template(source.tokenizer)
         self._interventions = active_interventions(source.outline)
         if by_row := [one for one in self._interventions if one.counts()]:
@@ -153,7 +155,7 @@ class Measurement:
                 trials = self._asked[start : start + _ANSWERS_AT_ONCE]
                 yield Piece(len(trials), partial(finished, trials), partial(answer, number, trials))
 
-        self._writer.work(pieces, self._settings.options.progress, "Answering", "answers")
+        self._writer.work(pieces(), len(self._asked), self._settings.options.progress, "Answering", "answers")
         if processes.leads:
             done = {(row.task, row.condition): row for row in stored.read_answers(self._folder, mend=True).rows}
             whole = stored.Answers(new_tokens, [done[trial.key] for trial in self._asked])
@@ -201,7 +203,7 @@ class Measurement:
             advance(1)
 
         pieces = [Piece(1, partial(done.__contains__, task.name), partial(edit, n)) for n, task in enumerate(tasks)]
-        self._writer.work(lambda: pieces, self._settings.options.progress, "Editing", "tasks")
+        self._writer.work(pieces, len(tasks), self._settings.options.progress, "Editing", "tasks")
         if processes.leads and (whole := stored.read_causal(self._folder, mend=True)):
             whole.tasks = dict(sorted(whole.tasks.items()))
             stored.write_whole(self._folder, "causal", whole)

@@ -8,7 +8,8 @@ from hookscope.core.errors import HookscopeError
 from hookscope.tasks.columns import NAMES, Columns
 from hookscope.tasks.tasks import KNOWN_COLUMNS, Task, tasks_of
 from hookscope.text.conversations import COLUMNS, REQUEST_COLUMN, Conversation, is_conversation, is_request
-from hookscope.text.readers import fold, messages_in, missing_column, read_records
+from hookscope.text.readers import fold
+from hookscope.text.records import messages_in, missing_column, read_records
 
 _FLAG = "--prompt-column"
 
@@ -20,9 +21,11 @@ class Log(Task):
     conversation: Conversation
 
 
-def read_tasks_or_logs(path: str | Path, format: str | None, columns: Columns) -> list[Task]:
+def read_tasks_or_logs(
+    path: str | Path, format: str | None, columns: Columns, encoding: str | None = None
+) -> list[Task]:
     needed = [columns.prompt] if columns.prompt else [*NAMES["prompt"], *COLUMNS]
-    records = list(read_records(path, needed, (*KNOWN_COLUMNS, "id", "tools", "system"), format, _FLAG))
+    records = list(read_records(path, needed, (*KNOWN_COLUMNS, "id", "tools", "system"), format, _FLAG, encoding))
     column = _conversations_column(records[0][1], needed, columns)
     if column is None:
         return tasks_of(records, columns)

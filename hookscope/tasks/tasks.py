@@ -11,7 +11,8 @@ from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.rows import Record, check_columns
 from hookscope.grading.graders import GRADERS, Outcome, default_grader, final_answer, grade, objection
 from hookscope.tasks.columns import NAMES, Columns, answers_of, passages_of, rivals_of, text_of, value_in
-from hookscope.text.readers import read_records
+from hookscope.text.images import images_refused, in_column
+from hookscope.text.records import read_records
 
 DATA = Path(__file__).parent / "data"
 DEFAULT_CONTEXT = (
@@ -56,14 +57,18 @@ class Task:
         return grade(reply, self.answers, self.grader, self.prompt, self.rivals, cut_off) if self.answers else None
 
 
-def read_tasks(source: TaskSource, format: str | None = None, columns: Columns | None = None) -> list[Task]:
-    """From a file, from dicts, or the built-in suite for None."""
+def read_tasks(
+    source: TaskSource, format: str | None = None, columns: Columns | None = None, encoding: str | None = None
+) -> list[Task]:
+    """From any data that `read_records` takes, or the built-in suite for None."""
     columns = columns or Columns()
-    if source is None or isinstance(source, str | Path):
-        needed = [columns.prompt] if columns.prompt else NAMES["prompt"]
-        records = list(read_records(source or DATA / "suite.json", needed, KNOWN_COLUMNS, format, "--prompt-column"))
-    else:
-        records = [(f"Task {n}", record) for n, record in enumerate(source, 1)]
+    needed, data = (
+        [columns.prompt] if columns.prompt else NAMES["prompt"],
+        DATA / "suite.json" if source is None else source,
+    )
+    records = list(read_records(data, needed, KNOWN_COLUMNS, format, "--prompt-column", encoding))
+    if not isinstance(data, str | Path):
+        records = [(f"Task {n}", record) for n, (_, record) in enumerate(records, 1)]
     return tasks_of(records, columns, source is None)
 
 
@@ -84,6 +89,13 @@ def tasks_of(records: list[tuple[str, Record]], columns: Columns, built_in: bool
         tasks[task.name] = task
     _assign_clusters(list(tasks.values()))
     return list(tasks.values())
+
+
+def refuse_images(source: Any, tasks: Iterable[Task]) -> None:
+    """A model that sees would be asked about a picture that it does not get."""
+    for task in tasks if source.image_token is not None else ():
+        if in_column(task.columns):
+            raise images_refused(task.place)
 
 
 def sample(tasks: list[Task], limit: int | None, seed: int) -> list[Task]:

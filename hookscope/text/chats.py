@@ -18,7 +18,7 @@ from hookscope.model import compat
 from hookscope.model.tokenizers import encodes_chats_itself
 from hookscope.text import thoughts
 from hookscope.text.conversations import Conversation
-from hookscope.text.message_formats import Message
+from hookscope.text.message_formats import IMAGE_MARK, Message
 from hookscope.text.rewrites import OPTIONAL, SPELLINGS, Rewrite, rewritten, written_as_text
 from hookscope.text.tokenizing import TextTokenizer
 
@@ -241,7 +241,8 @@ class ChatTemplate:
         try:
             if encodes_chats_itself(self._tokenizer):
                 return apply(messages, tokenize=True, return_dict=False, **settings)
-            messages = list(map(_in_parts, messages)) if self._needs_parts else messages
+            in_parts = self._needs_parts or any(IMAGE_MARK in (message["content"] or "") for message in messages)
+            messages = list(map(_in_parts, messages)) if in_parts else messages
             with compat.template_clock(self._now):
                 with suppress(TypeError):  # some templates add a call's arguments to a text
                     return apply(messages, tokenize=False, **settings)
@@ -310,7 +311,9 @@ def _mark(number: int) -> str:
 
 
 def _in_parts(message: Message) -> Message:
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
+    pieces = filter(None, re.split(f"({IMAGE_MARK})", message["content"] or ""))
+    parts = [{"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece} for piece in pieces]
+    return message | {"content": parts or [{"type": "text", "text": message["content"]}]}
 
 
 def _with_json_arguments(messages: Sequence[Message]) -> Iterator[Message]:

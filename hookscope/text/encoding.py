@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -15,10 +15,13 @@ from hookscope.core.positions import Range, RowInfo, Span, Tokens, checked_span
 from hookscope.core.rows import PREFIX, Row
 from hookscope.core.sites import ATTENTION, site_names
 from hookscope.model.loading import ModelSource
+from hookscope.text import images
 from hookscope.text.answers import joined_tokens, refuse_missing_space, tokens_after_ids
 from hookscope.text.chats import ChatTemplate
 from hookscope.text.conversations import Conversation, is_conversation
+from hookscope.text.image_prompts import ImagePrompts
 from hookscope.text.prompts import Prompt
+from hookscope.text.reading import MASK
 from hookscope.text.texts import Ids, Text, common_end
 from hookscope.text.tokenizing import TextTokenizer, checked_text
 
@@ -44,7 +47,9 @@ class Encoder:
         interventions: Sequence[RowCheck] = (),
         date: datetime | None = None,
         remedy_for_length: str = _CUT_IT,
+        takes_images: bool = False,
     ) -> None:
+        self._takes_images, self._image_token = takes_images, source.image_token
         self._source, self._options, self._interventions = source, options, interventions
         self._remedy_for_length = remedy_for_length
         self.date = date or datetime.now().replace(microsecond=0)
@@ -61,6 +66,14 @@ class Encoder:
         return ChatTemplate(self.tokenizer, self._options, self.date)
 
     @property
+    def processor(self) -> Any:
+        return self._source.processor
+
+    @cached_property
+    def _image_prompts(self) -> ImagePrompts:
+        return ImagePrompts(self.processor, self._options, self.date)
+
+    @property
     def date_used(self) -> str | None:
         """The date, if a chat template has asked for it."""
         return self.date.isoformat() if "template" in vars(self) and self.template.asked_for_date else None
@@ -72,12 +85,24 @@ class Encoder:
         """Some rows at a time, since tokenizers are faster on many texts."""
         batch: list[tuple[Prompt, Text | Ids]] = []
         count = size = 0
+        lengths, padded = (
+            set[int](),
+            cast(Any, None),
+        )  # of the prompts that came as ids, and the first that looks padded
         for prompt in prompts:
             batch.append((prompt, rendered := self.render(prompt)))
             size += len(rendered.text if isinstance(rendered, Text) else rendered.ids)
+            if isinstance(rendered, Ids) and not (rendered.chat or rendered.images) and MASK not in prompt.settings:
+                lengths.add(len(rendered.ids))
+                padded = padded or (self._looks_padded(rendered.ids) and prompt.place)
             if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
                 yield self._rows(batch, count)
                 count, batch, size = count + len(batch), [], 0
+        if padded and len(lengths) == 1:
+            raise HookscopeError(
+                f"{padded}: all rows of ids have one length, and this one starts or ends with several pads. Give the "
+                f"tokenizer's whole batch, with its {MASK!r}, or tokenise without padding."
+            )
         if batch:
             yield self._rows(batch, count)
         if not count + len(batch):
@@ -99,6 +124,8 @@ class Encoder:
     def render(self, prompt: Prompt) -> Text | Ids:
         """The text to tokenise, or ids."""
         value, place = prompt.value.tolist() if hasattr(prompt.value, "tolist") else prompt.value, prompt.place
+        if self._image_token is not None and (seen := self._with_images(prompt, value)):
+            return seen
         if value is None or (isinstance(value, str | list | tuple) and not len(value)):
             raise HookscopeError(f"{place}: the prompt is empty. Fill it in, or remove the row.")
         if _is_ids(value):
@@ -117,6 +144,20 @@ class Encoder:
         if not isinstance(rendered, str):
             return Ids(self._checked_ids(rendered, place), chat, as_text)
         return Text(rendered, place, self.tokenizer, chat, escaped=True, as_text=as_text)
+
+    def _with_images(self, prompt: Prompt, value: Any) -> Text | Ids | None:
+        """For a model that sees. None for a prompt without images."""
+        inline, beside = list[Any](), images.in_column(prompt.settings)
+        marked = images.with_marks(value, inline) if is_conversation(value) else value
+        if not inline and not beside:
+            return None
+        if not self._takes_images:
+            raise images.images_refused(prompt.place)
+        if _is_ids(value):
+            raise HookscopeError(f"{prompt.place}: token ids have no place for an image. Give the prompt as text.")
+        if conversation := self.conversation(replace(prompt, value=marked or "")):
+            return self._image_prompts.chat(conversation, inline, beside, prompt)
+        return self._image_prompts.plain(str(value or ""), beside, prompt)
 
     def fitting(self, conversation: Conversation, prompt: Prompt, spare: int = 0) -> list[int]:
         """The most messages that fit the limit with `prompt`'s answer and `spare` tokens; else as few as can be."""
@@ -147,7 +188,8 @@ class Encoder:
 
     def _rows(self, batch: list[tuple[Prompt, Text | Ids]], first: int) -> list[Row]:
         encoded: dict[int, Any] = {n: one.ids for n, (_, one) in enumerate(batch) if isinstance(one, Ids)}
-        texts = {n: one for n, (_, one) in enumerate(batch) if isinstance(one, Text)}
+        texts = {n: one for n, (_, one) in enumerate(batch) if isinstance(one, Text) and not one.images}
+        encoded |= {n: one.encode(one.text) for n, (_, one) in enumerate(batch) if isinstance(one, Text) and one.images}
         for kind in {text.kind for text in texts.values()}:
             own = {n: text.text for n, text in texts.items() if text.kind == kind}
             encoded |= zip(own, (found.ids for found in self.tokenizer.encode(list(own.values()), *kind)))
@@ -168,6 +210,11 @@ class Encoder:
         ids, answer = self._with_answer(prompt, text, ids)
         if isinstance(text, Text) and isinstance(prompt.answer, str):
             refuse_missing_space(text, prompt.answer, prompt.place)
+        if text.images and self._excess(ids, answer) > 0:
+            raise HookscopeError(
+                f"{prompt.place}: with its images the row has {len(ids) + len(answer):,} tokens, and the limit is "
+                f"{self.limit:,}. Such a row is never cut: use fewer or smaller images, or less text."
+            )
         given, gone = len(ids), np.empty(0, int)  # `gone` are the tokens of whole turns
         if self._excess(ids, answer) > 0 and self._options.truncate == "left" and (turns := self.conversation(prompt)):
             before = ids
@@ -176,8 +223,8 @@ class Encoder:
         kept = self._kept_tokens(prompt.place, text, ids, answer)
         numbers = np.delete(np.arange(given + len(answer)), gone)  # that the tokens had before any turn went
         row = Row.of(number, ids[kept], answer)
-        row.record, row.as_text = prompt.record, text.as_text
-        row.starts_message = text.chat is not None and not self.template.leaves_open(text.chat[1])
+        row.record, row.as_text, row.images = prompt.record, text.as_text, text.images
+        row.starts_message = text.chat is not None and not text.chat[0].leaves_open(text.chat[1])
         row.added_columns = {f"{PREFIX}row": number}
         if len(kept) < given:
             row.cut = np.setdiff1d(np.arange(given), numbers[kept])
@@ -204,6 +251,11 @@ class Encoder:
         row.span = located(prompt.span) if self._needs_span else None
         if prompt.answer is None or self._options.gradients:
             row.wanted = self.tokens.range_in_prompt(len(kept), row.span)
+        if self.tokens.name == "image":
+            row.scattered = np.flatnonzero(row.ids == self._image_token)
+            if not (text.images and len(row.scattered)):
+                raise HookscopeError(f"{prompt.place} has no image, which tokens='image' needs. Leave the row out.")
+            row.wanted = 0, len(row.scattered)
         for intervention in self._interventions:
             if (span := intervention.given_span(number)) is not None:
                 row.located_spans[span] = located(span)
@@ -246,6 +298,16 @@ class Encoder:
         if excess >= len(own):
             raise HookscopeError(f"{size} Cutting would leave nothing of the prompt's own text. Allow more tokens.")
         return np.delete(np.arange(len(ids)), own[:excess] if self._options.truncate == "left" else own[-excess:])
+
+    def _looks_padded(self, ids: np.ndarray) -> bool:
+        return len(ids) > 2 and any(
+            ids[end] == ids[inner] and ids[end] in self._pads for end, inner in ((0, 1), (-1, -2))
+        )
+
+    @cached_property
+    def _pads(self) -> set[int | None]:
+        """Many tokenizers are told to pad with their end token."""
+        return {getattr(self._source.outline.config, "pad_token_id", None), *self._source.known_special_ids}
 
     def _ordinary_ids(self, ids: np.ndarray) -> np.ndarray:
         """True but at the tokens that the config, or a tokenizer that came with the call, names as special."""

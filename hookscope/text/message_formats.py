@@ -14,6 +14,7 @@ from hookscope.core.errors import first_line, listing
 Message = dict[str, Any]  # has `role`, and `content` as text; a tool call's `arguments` are a dict
 Messages = list[Message]
 
+IMAGE_MARK = "\U000f0001image\U000f0001"  # stands in a message's text for an image
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool", "function_call")}
 _ROLES |= {"human": "user", "developer": "system"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "ai", "model"), "assistant")

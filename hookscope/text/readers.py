@@ -1,128 +1,104 @@
-"""Read users' files as a stream of records: text, JSON Lines, JSON, CSV, TSV and Parquet."""
+"""Read one file as a stream of values: text, JSON Lines, JSON, CSV, TSV, Parquet, Arrow or xlsx."""
 
-import bz2
+import codecs
 import csv
-import gzip
 import io
 import itertools
 import lzma
 import re
-import sys
+import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 import pyjson5
 
 from hookscope.core.errors import HookscopeError, first_line, listing
-from hookscope.text.conversations import BESIDE, COLUMNS, REQUEST_COLUMN, is_conversation, is_request
-from hookscope.text.tables import Line, NoHeader, read_table
+from hookscope.core.options import FORMATS
+from hookscope.text.conversations import is_conversation, is_request
+from hookscope.text.locations import File, are_splits, files_of, several_splits
+from hookscope.text.tables import Line, read_table
 
-FORMATS = ("txt", "jsonl", "json", "csv", "tsv", "parquet")
 MAX_ROW, MAX_JSON, MAX_NESTING = 8 << 20, 512 << 20, 32  # characters, characters, levels
-_SUFFIXES = {"text": "txt", "ndjson": "jsonl", "json5": "json", "tab": "tsv", "pq": "parquet"}
-_UNPACKERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # JSON5 would silently drop the backslash of "\d" or "C:\Users". Matches text up to the first such escape.
 _BAD_ESCAPE = re.compile(r"""(?:[^\\]++|\\["'\\/bfnrtu\n])*+(\\.)""")
+_NAME_ENCODING = "Name its encoding, as in --encoding cp1252 or utf-16 (encoding=), or save it as UTF-8."
 
-Placed = tuple[str, dict[str, Any]]  # where a record is, for messages, and the record
-
-
-def read_records(
-    path: str | Path,
-    needed: Sequence[str],
-    known: Sequence[str] = (),
-    format: str | None = None,
-    flag: str = "--text-column",
-) -> Iterator[Placed]:
-    """Each row of a file, or of standard input for "-". Empty rows are skipped.
-
-    A table's header is the line that has one of the `needed` columns; a bare value is put under the first.
-    Columns in `needed` and `known` are matched in any letter case, and come out as they are spelled there.
-    `flag` is the one by which the user can name another column.
-    """
-    name = "standard input" if str(path) == "-" else str(path)
-    inner = Path(path).with_suffix("") if Path(path).suffix.lower() in _UNPACKERS else Path(path)
-    suffix = inner.suffix.lower().lstrip(".")
-    format = format or _SUFFIXES.get(suffix, suffix)
-    spelling = {fold(column): column for column in (*known, *needed)}
-    rows = 0
-    try:
-        with _explained(name):
-            for place, value in _values(Path(path).expanduser(), name, format, needed):
-                record = value if isinstance(value, dict) else {needed[0]: value}
-                if any(cell is not None and cell != "" for cell in record.values()) or format in ("json", "jsonl"):
-                    rows += 1
-                    yield f"{name}, {place}", _respelled(record, spelling, f"{name}, {place}")
-    except NoHeader as found:
-        raise missing_column(name, needed, found.args[0], flag) from None
-    if not rows:
-        raise HookscopeError(f"{name} has no rows.")
+Values = Iterator[tuple[str, Any]]  # each with its place in the file
 
 
-def read_prompts(
-    path: str | Path, column: str | None, span_column: str | None, format: str | None
-) -> Iterator[tuple[Any, str, dict[str, Any], Any]]:
-    """Each row's prompt, place, columns and span."""
-    needed, looks_for_requests = [column] if column else ["prompt", "text", *COLUMNS], column is None
-    for place, record in read_records(path, needed, [span_column] if span_column else [], format):
-        if column is None:
-            column = REQUEST_COLUMN if is_request(record) else _prompt_column(record, place)
-        if column is None or column not in record:
-            raise missing_column(place, [column] if column else needed[:5], list(record), "--text-column")
-        if span_column and span_column not in record:
-            raise HookscopeError(f"{place} has no column {span_column!r} for spans. It has {listing(record)}.")
-        value = messages_in(record[column], place) if column in COLUMNS else record[column]
-        if column == REQUEST_COLUMN and (looks_for_requests or (is_request(record) and is_conversation(value))):
-            value = record
-        yield value, place, record, record[span_column] if span_column else None
+def read_values(file: File, format: str, needed: Sequence[str], encoding: str | None) -> Values:
+    """A table's header is the line that has one of the `needed` columns. Raises `NoHeader`."""
+    with explained(file.name, encoding), file.opened() as raw:
+        if format and format not in FORMATS:
+            raise HookscopeError(
+                f"Cannot tell how to read {file.name}. Save it as one of {listing(FORMATS)}, or give --format."
+            )
+        wanted = set(map(fold, needed))
+        if format in ("parquet", "arrow"):
+            yield from _arrow(raw, file.name, format)
+            return
+        if format == "xlsx":
+            yield from _sheet(raw, file.name, lambda cell: fold(cell) in wanted)
+            return
+        if format == "json" and file.system:  # which is read whole
+            _require_json_fits(file, encoding)
+        lines = _lines(_as_text(raw, encoding), file.name, MAX_JSON if format == "json" else MAX_ROW)
+        lines = itertools.dropwhile(lambda line: not line[1].strip(), lines)
+        first = list(itertools.islice(lines, 1))
+        if not first:
+            return
+        format = format or _unnamed_format(first[0][1], needed)
+        lines = itertools.chain(first, lines)
+        if format in ("csv", "tsv"):
+            csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
+            delimiters = "\t,;|" if format == "tsv" else ",;\t|"
+            yield from read_table(lines, file.name, lambda cell: fold(cell) in wanted, delimiters)
+        elif format == "json":
+            yield from _json(lines, file.name, first[0][0], needed)
+        else:
+            for number, text in lines:
+                text = text.removeprefix("\ufeff").removesuffix("\n")  # files joined by `cat` have a mark each
+                if text.strip():
+                    yield f"line {number}", text if format == "txt" else parse_json(text, f"{file.name}, line {number}")
 
 
-def _prompt_column(record: dict[str, Any], place: str) -> str | None:
-    found: list[str] = [name for name in ("prompt", "text", "messages") if name in record]
-    found = found or [name for name in COLUMNS if name in record]
-    if len(found) > 1:
-        raise HookscopeError(f"{place} has the columns {listing(found)}. Choose one with --text-column.")
-    return next(iter(found), None)
-
-
-def messages_in(cell: Any, place: str) -> Any:
-    """A table's cell holds them as JSON."""
-    return parse_json(cell, place) if isinstance(cell, str) and cell.lstrip().startswith("[") else cell
-
-
-def read_text(path: str | Path) -> str:
+def read_text(path: str | Path, encoding: str | None = None) -> str:
     """A whole file, or standard input for "-"."""
-    name = "standard input" if str(path) == "-" else str(path)
-    with _explained(name), _opened(Path(path).expanduser()) as file:
-        text = file.read(MAX_ROW + 1)
+    with explained(str(path), encoding):
+        file, *more = files_of(path)
+        if more:
+            raise HookscopeError(f"{path} stands for several files. Name one.")
+        with file.opened() as raw:
+            text = _as_text(raw, encoding).read(MAX_ROW + 1)
     if len(text) > MAX_ROW or "\0" in text:
-        raise HookscopeError(f"{name} is not UTF-8 text of at most {MAX_ROW:,} characters. Save it as that.")
+        raise HookscopeError(f"{file.name} is not UTF-8 text of at most {MAX_ROW:,} characters. Save it as that.")
     return text
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[io.TextIOWrapper]:
-    piped = str(path) == "-"
-    with ExitStack() as files:
-        raw = files.enter_context(open(sys.stdin.fileno() if piped else path, "rb", closefd=not piped))  # noqa: PTH123
-        if unpack := _UNPACKERS.get(path.suffix.lower()):
-            raw = files.enter_context(unpack(raw))
-        yield io.TextIOWrapper(raw, encoding="utf-8-sig")
+def _as_text(raw: Any, encoding: str | None) -> io.TextIOWrapper:
+    try:
+        name = codecs.lookup(encoding or "utf-8").name
+        return io.TextIOWrapper(raw, encoding="utf-8-sig" if name == "utf-8" else name)
+    except LookupError:
+        raise HookscopeError(f"The encoding {encoding!r} is unknown. Give one such as cp1252 or utf-16.") from None
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def explained(name: str, encoding: str | None = None) -> Iterator[None]:
     try:
         yield
-    except UnicodeDecodeError:
-        raise HookscopeError(f"{name} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8).") from None
-    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+    except UnicodeError:
+        raise HookscopeError(f"{name} is not {encoding or 'UTF-8'} text. {_NAME_ENCODING}") from None
+    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+        if isinstance(error, FileNotFoundError):
+            raise HookscopeError(f"Cannot read {name}: No such file or directory. Check the path.") from error
+        if getattr(error, "errno", None) or not name.lower().endswith((".gz", ".bz2", ".xz", ".zst")):
+            cause = getattr(error, "strerror", None) or first_line(error)
+            raise HookscopeError(f"Cannot read {name}: {cause}. Check the path.") from error
         raise HookscopeError(f"Cannot unpack {name} ({first_line(error)}). Download it again, or rename it.") from error
-    except OSError as error:
-        raise HookscopeError(f"Cannot read {name}: {error.strerror or error}. Check the path.") from error
 
 
 def parse_json(text: str, place: str) -> Any:
@@ -152,48 +128,6 @@ def fold(column: str) -> str:
     return column.strip().casefold()
 
 
-def _respelled(record: dict[str, Any], spelling: dict[str, str], place: str) -> dict[str, Any]:
-    renamed = {}
-    for column, value in record.items():
-        name = spelling.get(fold(column), column)
-        name = column if name in record else name
-        if name in renamed:
-            raise HookscopeError(f"{place}: two columns could be {name!r}. Rename one.")
-        renamed[name] = value
-    return renamed
-
-
-def _values(path: Path, name: str, format: str, needed: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    with _opened(path) as file:
-        if format and format not in FORMATS:
-            raise HookscopeError(
-                f"Cannot tell how to read {name}. Save it as one of {listing(FORMATS)}, or give --format."
-            )
-        if format == "parquet":
-            yield from _parquet(file.buffer, name, {*map(fold, needed), *BESIDE})
-            return
-        lines = _lines(file, name, MAX_JSON if format == "json" else MAX_ROW)
-        lines = itertools.dropwhile(lambda line: not line[1].strip(), lines)
-        first = list(itertools.islice(lines, 1))
-        if not first:
-            return
-        format = format or _unnamed_format(first[0][1], needed)
-        lines = itertools.chain(first, lines)
-        if format in ("csv", "tsv"):
-            csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
-            wanted = set(map(fold, needed))
-            yield from read_table(
-                lines, name, lambda cell: fold(cell) in wanted, "\t,;|" if format == "tsv" else ",;\t|"
-            )
-        elif format == "json":
-            yield from _json(lines, name, first[0][0], needed)
-        else:
-            for number, text in lines:
-                text = text.removeprefix("\ufeff").removesuffix("\n")  # files joined by `cat` have a mark each
-                if text.strip():
-                    yield f"line {number}", text if format == "txt" else parse_json(text, f"{name}, line {number}")
-
-
 def _unnamed_format(first: str, needed: Sequence[str]) -> str:
     """For a pipe: JSON shows in its first characters, and a table in its header."""
     if re.match(r'\s*\{\s*"', first):
@@ -209,8 +143,20 @@ def _lines(file: IO[str], name: str, limit: int) -> Iterator[Line]:
         if len(text) > limit + 1:
             raise HookscopeError(f"{name}, line {number} is longer than the limit of {limit:,} characters. Split it.")
         if "\0" in text:
-            raise HookscopeError(f"{name}, line {number} has a NUL byte: it is not UTF-8 text. Save it as UTF-8.")
+            raise HookscopeError(f"{name}, line {number} has a NUL byte: it is not UTF-8 text. {_NAME_ENCODING}")
         yield number, text
+
+
+def _require_json_fits(file: File, encoding: str | None) -> None:
+    """By a pass that holds nothing."""
+    with file.opened() as raw:
+        text = _as_text(raw, encoding)
+        if any(size > MAX_JSON for size in itertools.accumulate(map(len, iter(lambda: text.read(1 << 20), "")))):
+            raise _too_long(file.name)
+
+
+def _too_long(name: str) -> HookscopeError:
+    return HookscopeError(f"{name} is longer than JSON's limit of {MAX_JSON:,} characters. Use JSON Lines.")
 
 
 def _json(lines: Iterator[Line], name: str, start: int, needed: Sequence[str]) -> Iterator[tuple[str, Any]]:
@@ -218,14 +164,20 @@ def _json(lines: Iterator[Line], name: str, start: int, needed: Sequence[str]) -
     for _, text in lines:
         pieces.append(text)
         if (size := size + len(text)) > MAX_JSON:
-            raise HookscopeError(f"{name} is longer than JSON's limit of {MAX_JSON:,} characters. Use JSON Lines.")
+            raise _too_long(name)
     value = parse_json("".join(pieces), name)
     if isinstance(value, dict):  # {"tasks": [...]}, or a single row
         wrapped = len(value) == 1 and isinstance(inner := next(iter(value.values())), list)
         is_row = (
             "messages" in value or is_request(value) or (wrapped and is_conversation(value) and _are_messages(inner))
         )
-        value = inner if wrapped and not is_row else [value]
+        if not is_row and are_splits(value):
+            raise several_splits(name, list(value), "by saving it to a file of its own")
+        names_column = not {*map(fold, value)}.isdisjoint(map(fold, needed))
+        if not is_row and names_column and are_columns(value):
+            value = list(rows_of_columns(value, name))
+        else:
+            value = inner if wrapped and not is_row else [value]
     if not isinstance(value, list):
         raise HookscopeError(f"{name} holds {value!r:.40}, not a list of rows.")
     if "messages" in needed and _are_messages(value) and not any(fold(column) in needed for column in value[0]):
@@ -234,36 +186,88 @@ def _json(lines: Iterator[Line], name: str, start: int, needed: Sequence[str]) -
         yield f"row {number}", row
 
 
+def are_columns(value: Mapping[Any, Any]) -> bool:
+    """Whether each entry is a list with a value for each row, and so neither a conversation nor one row's ids."""
+    lists = [own for own in value.values() if isinstance(own, list | tuple) or _has_axes(own)]
+    if not lists or len(lists) < len(value) or any(isinstance(own, list) and _are_messages(own) for own in lists):
+        return False
+    firsts = [next(iter(own), None) for own in lists]
+    return any(isinstance(first, str | list | tuple | Mapping) or _has_axes(first) for first in firsts)
+
+
+def _has_axes(value: Any) -> bool:
+    return len(getattr(value, "shape", ())) > 0
+
+
+def rows_of_columns(columns: Mapping[Any, Any], name: str) -> Iterator[dict[Any, Any]]:
+    if len({len(own) for own in columns.values()}) > 1:
+        lengths = ", ".join(f"{column!r} has {len(own)}" for column, own in columns.items())
+        raise HookscopeError(f"{name}: the columns differ in length ({lengths}). Give each a value for every row.")
+    return (dict(zip(columns, cells)) for cells in zip(*columns.values()))
+
+
 def _are_messages(items: list[Any]) -> bool:
     return bool(items) and all(isinstance(item, dict) and ("role" in item or "from" in item) for item in items)
 
 
-def _parquet(file: Any, name: str, conversing: set[str]) -> Iterator[tuple[str, Any]]:
-    import pyarrow
+def _arrow(raw: Any, name: str, format: str) -> Values:
     import pyarrow.parquet
 
     try:
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        batches = table.iter_batches(batch_size=64, use_threads=False)
-        for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
+        if format == "parquet":
+            table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+            batches = table.iter_batches(batch_size=64, use_threads=False)
+        elif raw.read(6) == b"ARROW1":  # else a stream, as `datasets` writes
+            reader = pyarrow.ipc.open_file(raw)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            raw.seek(0)
+            batches = pyarrow.ipc.open_stream(raw)
+        for number, record in enumerate(rows_of_batches(batches), 1):
             if sum(len(cell) for cell in record.values() if isinstance(cell, str | bytes)) > MAX_ROW:
                 raise HookscopeError(f"{name}, row {number} is longer than the limit of {MAX_ROW:,} characters.")
-            yield f"row {number}", {c: _own(cell) if fold(c) in conversing else cell for c, cell in record.items()}
-    except pyarrow.ArrowException as error:
-        raise HookscopeError(f"{name} cannot be read as Parquet ({first_line(error)}).") from error
+            yield f"row {number}", record
+    except (pyarrow.ArrowException, io.UnsupportedOperation) as error:
+        raise HookscopeError(f"{name} cannot be read as {format.title()} ({first_line(error)}).") from error
 
 
-def _own(value: Any) -> Any:
-    """Parquet gives an object the fields of all others in its column, as nulls; and it gives a map as pairs."""
-    if isinstance(value, list):
-        return _own(dict(value)) if value and isinstance(value[0], tuple) else list(map(_own, value))
-    if isinstance(value, dict):
-        return {name: _own(inner) for name, inner in value.items() if inner is not None}
-    return value
-
-
-def missing_column(place: str, needed: Sequence[str], columns: Sequence[str], flag: str) -> HookscopeError:
-    return HookscopeError(
-        f"{place} has no column {' or '.join(map(repr, needed))}. Its columns are {listing(columns)}. "
-        f"Rename one, or choose one with {flag}."
+def rows_of_batches(batches: Any) -> Iterator[dict[str, Any]]:
+    return (
+        row for batch in batches for start in range(0, len(batch), 64) for row in batch.slice(start, 64).to_pylist()
     )
+
+
+def _sheet(raw: Any, name: str, is_needed: Callable[[str], bool]) -> Values:
+    """The one sheet that has a needed column, as if it had been saved as CSV."""
+    import openpyxl
+
+    def lines(sheet: Any) -> Iterator[Line]:
+        sheet.reset_dimensions()  # which some programs write wrongly
+        width = 0
+        for number, cells in enumerate(sheet.iter_rows(values_only=True), 1):
+            width = max(width, len(cells))
+            texts = [_cell_text(cell).replace('"', '""') for cell in (*cells, *[None] * (width - len(cells)))]
+            yield number, ",".join(f'"{text}"' for text in texts) + "\n"
+
+    def has_column(sheet: Any) -> bool:
+        return any(is_needed(str(cell)) for cells in sheet.iter_rows(max_row=20, values_only=True) for cell in cells)
+
+    try:
+        book = openpyxl.load_workbook(raw, read_only=True, data_only=True)
+    except (zipfile.BadZipFile, KeyError, ValueError) as error:
+        raise HookscopeError(f"{name} cannot be read as xlsx ({first_line(error)}). Save it as that again.") from error
+    sheets = list(filter(has_column, book.worksheets)) or book.worksheets[:1]
+    if len(sheets) > 1:
+        titles = listing(sheet.title for sheet in sheets)
+        raise HookscopeError(f"{name} has prompts in the sheets {titles}. Save the one that you mean by itself.")
+    if any(sheets[0].iter_rows(values_only=True)):
+        for place, row in read_table(lines(sheets[0]), name, is_needed, ","):
+            yield place.replace("line", "row"), row
+
+
+def _cell_text(cell: Any) -> str:
+    from openpyxl.utils.escape import unescape
+
+    if isinstance(cell, str):
+        return re.sub(r"\r\n?", "\n", unescape(cell))
+    return "" if cell is None else str(cell).upper() if isinstance(cell, bool) else str(cell).removesuffix(" 00:00:00")

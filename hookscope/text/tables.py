@@ -2,6 +2,9 @@
 
 import csv
 import itertools
+import pickle
+import re
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,8 +26,13 @@ def read_table(
     n, delimiter = _find_header([text for _, text in head], is_needed, delimiters)
     start, text = head[n]
     spaced = f"{delimiter} " in text and text.count(f"{delimiter} ") == text.count(delimiter)
-    texts = (text for _, text in itertools.chain(head[n:], lines))
-    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    texts: Iterator[str] = (text for _, text in itertools.chain(head[n:], lines))
+    one_column, quoted = delimiter not in text, True
+    if one_column or delimiter == "\t":  # these are often written without quoting
+        quoted, texts = _follows_quoting(texts, delimiter, one_column)
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    between = "\0" if one_column and not quoted else delimiter
+    reader = csv.reader(texts, delimiter=between, skipinitialspace=spaced, strict=True, quoting=quoting)
     line = start
     try:
         header = [cell.strip() for cell in next(reader)]
@@ -47,6 +55,30 @@ def read_table(
             f"{name}, line {line} is not valid CSV ({error}). Close each quote, and write a quote inside "
             'quoted text as "".'
         ) from None
+
+
+def _follows_quoting(texts: Iterator[str], delimiter: str, one_column: bool) -> tuple[bool, Iterator[str]]:
+    """Whether every cell keeps to the rules. If one does not, every quote is text. The lines wait in a file."""
+    cell = rf"""(?:\ *"(?:[^"]|"")*+"|[^"\n{re.escape(delimiter)}]*+)"""
+    row = re.compile(rf"{cell}\n?" if one_column else rf"{cell}(?:{re.escape(delimiter)}{cell})*+\n?")
+    file = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115
+    follows, begun, size, quotes = True, list[str](), 0, 0
+    for text in texts:
+        pickle.dump(text, file)
+        if follows and (begun or '"' in text or one_column):
+            begun.append(text)
+            size, quotes = size + len(text), quotes + text.count('"')
+            if quotes % 2 == 0 or size > csv.field_size_limit():
+                follows, begun, size, quotes = bool(row.fullmatch("".join(begun))), [], 0, 0
+
+    def again() -> Iterator[str]:
+        with file:
+            end = file.tell()
+            file.seek(0)
+            while file.tell() < end:
+                yield pickle.load(file)
+
+    return follows and not begun, again()
 
 
 def _find_header(head: list[str], is_needed: Callable[[str], bool], delimiters: str) -> tuple[int, str]:

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from hookscope.core.errors import HookscopeError
+from hookscope.core.images import Images
 from hookscope.core.positions import Range
 from hookscope.text.chats import ChatTemplate
 from hookscope.text.conversations import Conversation
@@ -33,6 +34,7 @@ class Ids:
     ids: np.ndarray
     chat: Chat | None = None
     as_text: tuple[str, ...] = ()
+    images: Images | None = None
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Text:
     chat: Chat | None = None
     escaped: bool = False  # whether the user's part of it has been through `TextTokenizer.escaped`
     as_text: tuple[str, ...] = ()  # what the template had no place for
+    images: Images | None = None  # whose tokens the text spells out
 
     @property
     def kind(self) -> tuple[bool, bool]:
@@ -54,7 +57,7 @@ class Text:
 
     def own_ranges(self, but_for_role: str | None = None) -> list[Range]:
         """The characters that the user wrote, as against the template."""
-        if self.chat is None:
+        if self.chat is None or self.images:
             return [(0, len(self.text))]
         template, conversation = self.chat
         places = [(n, 0, len(m["content"])) for n, m in enumerate(conversation.messages) if m["role"] != but_for_role]

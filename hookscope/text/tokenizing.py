@@ -136,6 +136,11 @@ class TextTokenizer:
         stop = len(ids) - (len(closing) if not closed or ids[-2 * len(closing) :] == closing * 2 else 0)
         return Encoded(ids[start:stop], found.offsets and found.offsets[start:stop])
 
+    @property
+    def opening(self) -> list[int]:
+        """The tokens that a plain text gets before it."""
+        return self._frame[0]
+
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
         """The tokens that the tokenizer puts before a text, and after it."""

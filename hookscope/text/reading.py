@@ -1,0 +1,168 @@
+"""From a call's data and options to its prompts: choose or fill each row's prompt, with what goes beside it."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from hookscope.core.errors import HookscopeError, listing
+from hookscope.core.options import Options
+from hookscope.core.rows import Record, check_columns
+from hookscope.text.conversations import COLUMNS, REQUEST_COLUMN, is_conversation, is_request
+from hookscope.text.locations import names_data
+from hookscope.text.message_formats import as_list, plain
+from hookscope.text.prompts import Prompt
+from hookscope.text.records import messages_in, missing_column, read_records, rows_in, value_at
+from hookscope.text.templates import Template, checked_template, fields_of, fill
+
+IDS, MASK = "input_ids", "attention_mask"
+_USUAL = ("prompt", "text", *COLUMNS, IDS)
+_BESIDE = {"spans": "span_column", "answers": "answer_column", "against": "against_column"}
+_ENDED = object()
+
+
+def read_prompts(data: Any, options: Options, stores: bool = False, **beside: Iterable[Any] | None) -> Iterator[Prompt]:
+    """`beside` may have `spans`, `records`, `answers` and `against`, each with an entry for every row of `data`.
+
+    A call that `stores` its rows has their columns checked.
+    """
+    lists = {name: values for name, values in beside.items() if values is not None}
+    columns = {name: column for name, option in _BESIDE.items() if (column := getattr(options, option))}
+    for name in lists.keys() & columns.keys():
+        raise HookscopeError(f"Give either {name} or {_BESIDE[name]}=, and not both.")
+    chooser, in_files = _Chooser(options), isinstance(data, Path) or (isinstance(data, str) and names_data(data))
+    if not in_files and (options.format or options.encoding):
+        raise HookscopeError("format= and encoding= are for files. Give a pathlib.Path, or leave them out.")
+    rows = read_records(
+        [data] if isinstance(data, str) and not in_files else data,
+        chooser.needed,
+        list(columns.values()),
+        options.format,
+        encoding=options.encoding,
+    )
+    folder = (Path(data) if Path(data).is_dir() else Path(data).parent) if in_files else None
+    entries = [rows_in(one, name) if name == "records" else _entries(one, name) for name, one in lists.items()]
+    zipped = itertools.zip_longest(rows, *entries, fillvalue=_ENDED)
+    for number, (placed, *others) in enumerate(itertools.islice(zipped, options.limit)):
+        given: dict[str, Any] = dict(zip(lists, others))
+        if ended := [name for name, entry in (("prompts", placed), *given.items()) if entry is _ENDED]:
+            longer = next(name for name in ("prompts", *given) if name not in ended)
+            raise HookscopeError(
+                f"Row {number}: {ended[0]} ends after {number} rows, and {longer} goes on. Give lists of one length."
+            )
+        place, row = placed  # type: ignore[misc]
+        settings = row if isinstance(row, Mapping) else {}
+        given |= {name: _beside(settings, name, column, place) for name, column in columns.items()}
+        answer, rival = (
+            "" if name in given and given[name] is None else given.get(name) for name in ("answers", "against")
+        )
+        added = check_columns(given["records"], place) if "records" in given else {}
+        for value, record, where in chooser.prompts_of(row, place, number, in_files):
+            yield Prompt(
+                value,
+                where,
+                check_columns(record, place) | added if stores else record,
+                given.get("spans"),
+                answer,
+                False,
+                rival,
+                settings,
+                folder,
+            )
+
+
+def _entries(values: Any, name: str) -> Iterable[Any]:
+    if not isinstance(values, Iterable) or hasattr(values, "columns"):
+        raise HookscopeError(f"{name} is a list with an entry for each row, not {values!r:.60}.")
+    return [values] if isinstance(values, str | Mapping) else values
+
+
+def _beside(row: Mapping[str, Any], name: str, column: str, place: str) -> Any:
+    value = _cell(row, column, place, f"--{_BESIDE[name].replace('_', '-')} ({_BESIDE[name]}=)")
+    return str(value) if name != "spans" and isinstance(value, int | float) else value
+
+
+def _cell(row: Mapping[str, Any], column: str, place: str, flag: str) -> Any:
+    try:
+        return plain(value_at(row, column))
+    except LookupError:
+        raise missing_column(place, [column], list(row), flag) from None
+
+
+class _Chooser:
+    """Gives a row's prompt, or one for each variant."""
+
+    def __init__(self, options: Options) -> None:
+        columns, templates = options.text_column, options.prompt_template
+        if columns is not None and templates is not None:
+            raise HookscopeError("Give either text_column (--text-column) or prompt_template (--prompt-template).")
+        self._columns: list[str] = list(dict.fromkeys(as_list(columns)))
+        if columns is not None and not (self._columns and all(isinstance(one, str) and one for one in self._columns)):
+            raise HookscopeError(f"text_column is a column's name, or a list of those, not {columns!r:.60}.")
+        named = (
+            templates if isinstance(templates, Mapping) and templates else {} if templates is None else {"": templates}
+        )
+        self._templates: dict[str, Template] = {
+            str(name): checked_template(one, f"The template {name!r}" if name else "prompt_template")
+            for name, one in named.items()
+        }
+        self._has_variants = isinstance(templates, Mapping) or len(self._columns) > 1
+        fields = [field for template in self._templates.values() for field in fields_of(template)]
+        if self._templates and not fields:
+            raise HookscopeError("The template names no column. Write {column} where a row's value goes.")
+        self.needed = self._columns or list(dict.fromkeys(fields)) or list(_USUAL)
+        self._found: str | None = None  # the usual column that the first row has
+
+    def prompts_of(self, row: Any, place: str, number: int, in_files: bool) -> Iterator[tuple[Any, Record, str]]:
+        """Each with its columns and its place."""
+        if not isinstance(row, Mapping):
+            if self._columns or (self._templates and not isinstance(row, str)):
+                raise HookscopeError(f"{place} is {row!r:.60}, which has no columns. Give a table, or dicts.")
+            if not self._templates:
+                own = {"messages": as_list(row)} if is_conversation(plain(row)) else {}
+                yield row, {"prompt": row} if isinstance(row, str) else own, place
+                return
+            row = {"prompt": row}
+        if not self._columns and not self._templates:
+            yield self._usual(row, place, in_files), dict(row), place
+        for name in self._columns or self._templates:
+            record, where = dict(row), f"{place}, variant {name!r}" if self._has_variants else place
+            if self._templates:
+                value = fill(self._templates[name], row, place, f"the template {name!r}" if name else "the template")
+                record.setdefault("prompt" if isinstance(value, str) else "messages", value)
+            else:
+                value = _prompt_in(row, name, place)
+            if self._has_variants:
+                record |= {f"input_{own}": row[own] for own in ("variant", "item") if own in row}
+                record |= {"variant": name, "item": number}
+            yield value, record, where
+
+    def _usual(self, row: Mapping[str, Any], place: str, in_files: bool) -> Any:
+        """A table keeps to the column of its first row. In a list, each dict may be a conversation of its own kind."""
+        if self._found is None or not in_files:
+            found = [name for name in ("prompt", "text", "messages") if row.get(name) is not None]
+            found = found or [name for name in _USUAL if name in row][:1]
+            if is_request(row) or (not in_files and row.keys() == {REQUEST_COLUMN}):
+                found = [REQUEST_COLUMN]
+            if len(found) > 1 and (in_files or "messages" not in found):
+                raise HookscopeError(
+                    f"{place} has the columns {listing(found)}. Choose one with --text-column (text_column=)."
+                )
+            if not found:
+                raise missing_column(
+                    place, _USUAL[:5], list(row), "--text-column (text_column=); several give variants"
+                )
+            self._found = found[-1]
+        return row if self._found == REQUEST_COLUMN in row else _prompt_in(row, self._found, place)
+
+
+def _prompt_in(row: Mapping[str, Any], column: str, place: str) -> Any:
+    value = _cell(row, column, place, "--text-column (text_column=)")
+    if column == REQUEST_COLUMN and is_request(row) and is_conversation(value):
+        return row
+    value = messages_in(value, place) if column in (*COLUMNS, IDS) else value
+    if column == IDS and (mask := plain(messages_in(row.get(MASK), place))) is not None:
+        if not isinstance(mask, list) or not isinstance(value, list) or len(mask) != len(value):
+            raise HookscopeError(f"{place}: {MASK!r} is not a list as long as {IDS!r}. Give both as the tokenizer did.")
+        return [id for id, real in zip(value, mask) if real]
+    return value
