@@ -42,7 +42,7 @@ def measure(holder: str, folder: Path) -> dict[str, float]:
     tokenizer = AutoTokenizer.from_pretrained(timing.MODEL)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", vocab_size=len(tokenizer), **sizes))
-    extract, found = hookscope.extract, {}
+    extract, found = hookscope.extract, dict[str, float]()
     with tempfile.TemporaryDirectory() as out:
 
         def watch() -> None:

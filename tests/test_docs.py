@@ -23,7 +23,8 @@ MEASUREMENTS = ("benchmarks.md", "findings.md")
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if page.name not in MEASUREMENTS and re.search("^(```python|hookscope )", page.read_text("utf-8"), re.MULTILINE)
+    if page.name not in (*MEASUREMENTS, "images.md")
+    and re.search("^(```python|hookscope )", page.read_text("utf-8"), re.MULTILINE)
 ]
 SHORTER = {"study": ["--limit", "3", "--max-new-tokens", "2"], "attribute": ["--max-new-tokens", "4"]}
 
@@ -82,7 +83,9 @@ def test_outputs_that_differ_are_told():
     )
 
 
-@pytest.mark.parametrize("name", ["capture", "own-code", "running", "edits", "input", "analysis", "monitors", "heads"])
+@pytest.mark.parametrize(
+    "name", ["capture", "own-code", "running", "edits", "input", "images", "analysis", "monitors", "heads"]
+)
 def test_a_pages_examples_print_what_it_shows(name, cli, capsys, tmp_path, monkeypatch):
     """With the real models."""
     text, names, compared = (ROOT / "docs" / f"{name}.md").read_text("utf-8"), {}, 0

@@ -36,12 +36,11 @@ def extract(
         acts.tensor()  # [rows, layers, hidden]
 
     `model` is a loaded model, a hub name or a folder. A prompt is text, a list of chat messages or a list of
-    token ids. `spans` and `records` have an entry for each prompt. With `out`, the run is written as it goes,
-    and the same call resumes it.
+    token ids. `prompts` is a list of those, or a DataFrame, a Dataset, dicts or a Path, where `text_column` or
+    `prompt_template` says what the prompt is; several of either are variants. `spans` and `records` have an entry for
+    each row. With `out`, the run is written as it goes, and the same call resumes it, also once the input has grown.
 
-    `options` are the other flags of `hookscope capture`: generation_prompt, continue_message, template_args,
-    max_length, truncate, blocks, dtype, device, revision, trust_remote_code, stream_weights, plan, chunk_tokens,
-    shard_rows, overwrite; and progress.
+    `options` are the other flags of `hookscope capture`, and progress.
     """
     settings = Options(layers=layers, chat=chat, out=out, sites=sites, tokens=tokens, **options)
     check_token_choice(settings, spans is not None or settings.span_column is not None)

@@ -21,6 +21,11 @@ class Images:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"processor": None}
 
+    @property
+    def size(self) -> int:
+        """The bytes that they take as they are."""
+        return sum(len(one) if isinstance(one, bytes) else 4 * one.width * one.height for one in self.given)
+
     def processed(self) -> dict[str, Any]:
         from PIL import Image, ImageOps
 

@@ -15,6 +15,7 @@ Range = tuple[int, int]  # start and stop, among a row's real tokens
 Span = Range | str
 
 OPEN_END = 1 << 62  # the stop of a range that takes in all later tokens, generated ones too
+NO_TOKENS = np.empty(0, np.int32)  # one for all rows, which makes them quicker to build and to spool
 READABLE = ("last", "mean", "all", "span", "span-last", "span-mean", "image", "generated")
 EDITABLE = ("all", "last", "span", "span-last", "from-last")
 
@@ -92,7 +93,7 @@ class RowInfo:
     prompt_length: int  # an answer or generated tokens may follow
     # Where the interventions' spans are: pieces of text, and pairs that truncation may have moved.
     located_spans: dict[Span, Range] = field(default_factory=dict)
-    cut: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # the positions that truncation removed
+    cut: np.ndarray = field(default_factory=lambda: NO_TOKENS)  # the positions that truncation removed
 
     def after_cut(self, position: int) -> int:
         """Callers count positions in the row as they gave it. For a token that is gone, the next that stays."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.images import Images
-from hookscope.core.positions import Range, RowInfo
+from hookscope.core.positions import NO_TOKENS, Range, RowInfo
 
 PREFIX = "hookscope_"  # of the columns that hookscope adds to a row
 Record = dict[str, Any]
@@ -19,7 +19,7 @@ class Row(RowInfo):
     ids: np.ndarray
     wanted: Range  # the tokens to read
     span: Range | None = None  # that the site `attention` looks at
-    answer: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))  # to score; `ids` has all but its last
+    answer: np.ndarray = field(default_factory=lambda: NO_TOKENS)  # to score; `ids` has all but its last
     rival: "Row | None" = None  # the same prompt with the answer that this one is held against
     record: Record = field(default_factory=dict)  # the user's columns
     added_columns: Record = field(default_factory=dict)  # ours
@@ -36,9 +36,9 @@ class Row(RowInfo):
     @classmethod
     def of(cls, number: int, prompt: Sequence[int] | np.ndarray, answer: Sequence[int] | np.ndarray = ()) -> "Row":
         """Wanted are the tokens that predict the answer's, or without one the prompt's last."""
-        ids = np.concatenate([prompt, answer[:-1]]).astype(np.int32)
-        wanted = len(prompt) - 1, len(ids)
-        return cls(number=number, prompt_length=len(prompt), ids=ids, wanted=wanted, answer=np.array(answer, np.int32))
+        ids = np.concatenate([prompt, answer[:-1]]).astype(np.int32) if len(answer) else np.array(prompt, np.int32)
+        own = np.array(answer, np.int32) if len(answer) else NO_TOKENS
+        return cls(number=number, prompt_length=len(prompt), ids=ids, wanted=(len(prompt) - 1, len(ids)), answer=own)
 
     def variant(self, number: int) -> "Row":
         """The same tokens as another row, for an intervention to tell apart."""

@@ -69,8 +69,8 @@ def run_study(
         study = hookscope.run_study("HuggingFaceTB/SmolLM2-135M-Instruct", out="runs/study")
         study.findings
 
-    It gives a `Study`; for a list of models, each perhaps as NAME@REVISION, a `Comparison`. `tasks` is a file or a
-    list of dicts; None is the built-in suite. `conditions` maps names to templates: a text or a list of messages,
+    It gives a `Study`; for a list of models, each perhaps as NAME@REVISION, a `Comparison`. `tasks` is a file, a
+    table or dicts; None is the built-in suite. `conditions` maps names to templates: a text or a list of messages,
     with {prompt}, {context} or any {column}. `options` are layers, template_args, dtype, device, revision,
     trust_remote_code, stream_weights, plan, chunk_tokens, shard_rows and overwrite, as for `extract`. The same call
     resumes an unfinished study.

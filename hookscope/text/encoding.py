@@ -11,7 +11,7 @@ import numpy as np
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Options
-from hookscope.core.positions import Range, RowInfo, Span, Tokens, checked_span
+from hookscope.core.positions import NO_TOKENS, Range, RowInfo, Span, Tokens, checked_span
 from hookscope.core.rows import PREFIX, Row
 from hookscope.core.sites import ATTENTION, site_names
 from hookscope.model.loading import ModelSource
@@ -92,6 +92,7 @@ class Encoder:
         for prompt in prompts:
             batch.append((prompt, rendered := self.render(prompt)))
             size += len(rendered.text if isinstance(rendered, Text) else rendered.ids)
+            size += rendered.images.size >> 10 if rendered.images else 0
             if isinstance(rendered, Ids) and not (rendered.chat or rendered.images) and MASK not in prompt.settings:
                 lengths.add(len(rendered.ids))
                 padded = padded or (self._looks_padded(rendered.ids) and prompt.place)
@@ -215,21 +216,16 @@ class Encoder:
                 f"{prompt.place}: with its images the row has {len(ids) + len(answer):,} tokens, and the limit is "
                 f"{self.limit:,}. Such a row is never cut: use fewer or smaller images, or less text."
             )
-        given, gone = len(ids), np.empty(0, int)  # `gone` are the tokens of whole turns
-        if self._excess(ids, answer) > 0 and self._options.truncate == "left" and (turns := self.conversation(prompt)):
-            before = ids
-            text, ids, answer = self._tokens(replace(prompt, value=turns.only(self.fitting(turns, prompt))))
-            gone = len(ids) - common_end(before, ids) + np.arange(given - len(ids))
-        kept = self._kept_tokens(prompt.place, text, ids, answer)
-        numbers = np.delete(np.arange(given + len(answer)), gone)  # that the tokens had before any turn went
-        row = Row.of(number, ids[kept], answer)
+        given, numbers, cut = len(ids), None, None
+        if self._excess(ids, answer) > 0:
+            text, ids, answer, numbers, cut = self._truncated(prompt, text, ids, answer)
+        row = Row.of(number, ids, answer)
         row.record, row.as_text, row.images = prompt.record, text.as_text, text.images
         row.starts_message = text.chat is not None and not text.chat[0].leaves_open(text.chat[1])
         row.added_columns = {f"{PREFIX}row": number}
-        if len(kept) < given:
-            row.cut = np.setdiff1d(np.arange(given), numbers[kept])
-            row.added_columns[f"{PREFIX}truncated"] = len(row.cut)
-        row.added_columns[f"{PREFIX}tokens"] = len(kept)
+        if cut is not None:
+            row.cut, row.added_columns[f"{PREFIX}truncated"] = cut, len(cut)
+        row.added_columns[f"{PREFIX}tokens"] = len(ids)
         if row.as_text:
             row.added_columns[f"{PREFIX}as_text"] = ", ".join(row.as_text)
         if text.chat and self.tokens.name == "all":
@@ -240,7 +236,8 @@ class Encoder:
                 raise HookscopeError(f"{prompt.place}: a span of text needs a prompt that is text. Give (start, stop).")
             if isinstance(span, str) and isinstance(text, Text):
                 start, stop = text.find(span)
-                start, stop = int(numbers[start]), int(numbers[min(stop, len(numbers)) - 1]) + 1
+                own = np.arange(given + len(answer)) if numbers is None else numbers
+                start, stop = int(own[start]), int(own[min(stop, len(own)) - 1]) + 1
             else:
                 start, stop = checked_span(span, given + len(answer), prompt.place)
             low, high = row.after_cut(start), row.after_cut(stop)
@@ -250,7 +247,7 @@ class Encoder:
 
         row.span = located(prompt.span) if self._needs_span else None
         if prompt.answer is None or self._options.gradients:
-            row.wanted = self.tokens.range_in_prompt(len(kept), row.span)
+            row.wanted = self.tokens.range_in_prompt(len(ids), row.span)
         if self.tokens.name == "image":
             row.scattered = np.flatnonzero(row.ids == self._image_token)
             if not (text.images and len(row.scattered)):
@@ -259,13 +256,26 @@ class Encoder:
         for intervention in self._interventions:
             if (span := intervention.given_span(number)) is not None:
                 row.located_spans[span] = located(span)
-            intervention.check_row(row, len(kept) + len(answer), prompt.place)
+            intervention.check_row(row, len(ids) + len(answer), prompt.place)
         return row
+
+    def _truncated(
+        self, prompt: Prompt, text: Text | Ids, ids: np.ndarray, answer: np.ndarray
+    ) -> tuple[Text | Ids, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """What is left; the numbers that the new text's tokens had before any turn went; and those of the cut ones."""
+        given, gone = len(ids), np.empty(0, int)  # `gone` are the tokens of whole turns
+        if self._options.truncate == "left" and (turns := self.conversation(prompt)):
+            before = ids
+            text, ids, answer = self._tokens(replace(prompt, value=turns.only(self.fitting(turns, prompt))))
+            gone = len(ids) - common_end(before, ids) + np.arange(given - len(ids))
+        kept = self._kept_tokens(prompt.place, text, ids, answer)
+        numbers = np.delete(np.arange(given + len(answer)), gone)
+        return text, ids[kept], answer, numbers, np.setdiff1d(np.arange(given), numbers[kept])
 
     def _with_answer(self, prompt: Prompt, text: Text | Ids, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The prompt's tokens and the answer's, as they are in the two texts joined."""
         if prompt.answer is None:
-            return ids, np.empty(0, np.int32)
+            return ids, NO_TOKENS
         answer = prompt.answer.tolist() if hasattr(prompt.answer, "tolist") else prompt.answer
         if not isinstance(answer, str) and not _is_ids(answer):
             raise HookscopeError(f"{prompt.place}: the answer {answer!r:.60} is neither text nor a list of token ids.")

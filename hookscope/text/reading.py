@@ -45,17 +45,18 @@ def read_prompts(data: Any, options: Options, stores: bool = False, **beside: It
     zipped = itertools.zip_longest(rows, *entries, fillvalue=_ENDED)
     for number, (placed, *others) in enumerate(itertools.islice(zipped, options.limit)):
         given: dict[str, Any] = dict(zip(lists, others))
-        if ended := [name for name, entry in (("prompts", placed), *given.items()) if entry is _ENDED]:
+        if placed is _ENDED or (others and any(entry is _ENDED for entry in others)):
+            ended = [name for name, entry in (("prompts", placed), *given.items()) if entry is _ENDED]
             longer = next(name for name in ("prompts", *given) if name not in ended)
             raise HookscopeError(
                 f"Row {number}: {ended[0]} ends after {number} rows, and {longer} goes on. Give lists of one length."
             )
         place, row = placed  # type: ignore[misc]
         settings = row if isinstance(row, Mapping) else {}
-        given |= {name: _beside(settings, name, column, place) for name, column in columns.items()}
-        answer, rival = (
-            "" if name in given and given[name] is None else given.get(name) for name in ("answers", "against")
-        )
+        for name, column in columns.items():
+            given[name] = _beside(settings, name, column, place)
+        answer = "" if given.get("answers", "") is None else given.get("answers")  # which is refused as empty
+        rival = "" if given.get("against", "") is None else given.get("against")
         added = check_columns(given["records"], place) if "records" in given else {}
         for value, record, where in chooser.prompts_of(row, place, number, in_files):
             yield Prompt(

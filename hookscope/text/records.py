@@ -113,19 +113,17 @@ def messages_in(cell: Any, place: str) -> Any:
 
 
 def respelled(record: Mapping[Any, Any], needed: Sequence[str], known: Sequence[str], place: str) -> dict[str, Any]:
-    spelling, renamed = _spelling((*known, *needed)), {}
-    for column, value in record.items():
-        name = spelling.get(fold(column), column) if isinstance(column, str) else column
-        name = column if name in record else name
-        if name in renamed:
-            raise HookscopeError(f"{place}: two columns could be {name!r}. Rename one.")
-        renamed[name] = value
+    names = _spelling(tuple(record), (*known, *needed))
+    if len(renamed := dict(zip(names, record.values()))) < len(record):
+        raise HookscopeError(f"{place}: two columns could be {max(names, key=names.count)!r}. Rename one.")
     return renamed
 
 
 @lru_cache(16)
-def _spelling(columns: tuple[str, ...]) -> dict[str, str]:
-    return {fold(column): column for column in columns}
+def _spelling(given: tuple[Any, ...], wanted: tuple[str, ...]) -> list[Any]:
+    spelling = {fold(column): column for column in wanted}
+    names = [spelling.get(fold(column), column) if isinstance(column, str) else column for column in given]
+    return [column if name in given else name for column, name in zip(given, names)]
 
 
 def _without_nulls(record: dict[str, Any], needed: Iterable[str]) -> dict[str, Any]:

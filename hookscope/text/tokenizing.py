@@ -132,6 +132,8 @@ class TextTokenizer:
 
     def _framed_once(self, found: Encoded, closed: bool) -> Encoded:
         (opening, closing), ids = self._frame, found.ids
+        if not opening and not closing:
+            return found
         start = len(opening) if ids[: 2 * len(opening)] == opening * 2 else 0
         stop = len(ids) - (len(closing) if not closed or ids[-2 * len(closing) :] == closing * 2 else 0)
         return Encoded(ids[start:stop], found.offsets and found.offsets[start:stop])
