@@ -107,7 +107,12 @@ def said(role, content, **more):
 
 def rows_of(tokenizer, prompts, answers=None, **options):
     """The tokens that any call would run, without a model."""
-    source = SimpleNamespace(tokenizer=tokenizer, spec=SimpleNamespace(context_length=None, vocabulary=None))
+    source = SimpleNamespace(
+        tokenizer=tokenizer,
+        spec=SimpleNamespace(context_length=None, vocabulary=None),
+        image_token=None,
+        known_special_ids=[],
+    )
     return Encoder(source, Options(**options)).rows(read_prompts(prompts, Options(), answers=answers))
 
 

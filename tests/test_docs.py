@@ -39,7 +39,7 @@ def commands_in(block):
 
 @pytest.mark.filterwarnings("ignore::hookscope.HookscopeWarning")  # a random model gives odd replies
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_run(page, tokenizer, cli, tmp_path, monkeypatch):
+def test_a_pages_examples_run(page, tokenizer, cli, capsys, tmp_path, monkeypatch):
     """In order, in one namespace and one folder. Each name on the hub becomes a folder with a tiny model."""
 
     def tiny_folder(name):
@@ -56,7 +56,10 @@ def test_a_pages_examples_run(page, tokenizer, cli, tmp_path, monkeypatch):
         source = HUB_NAME.sub(lambda name: tiny_folder(name[1]), block[2])
         if block[1] == "python":
             lines_before = "\n" * text.count("\n", 0, block.start(2))  # so that a traceback shows the page's line
+            capsys.readouterr()
             exec(compile(lines_before + source, page, "exec"), names)
+            if re.match(r"\s*```text", text[block.end() :]):  # whose numbers the test with real models compares
+                assert (printed := capsys.readouterr().out).strip() and not re.search(r"\b(nan|inf)\b", printed)
         else:
             for words in commands_in(source):
                 cli(*words, *["--model", tiny_folder("model")] * (words[0] == "study" and "--model" not in words))
@@ -84,7 +87,7 @@ def test_outputs_that_differ_are_told():
 
 
 @pytest.mark.parametrize(
-    "name", ["capture", "own-code", "running", "edits", "input", "images", "analysis", "monitors", "heads"]
+    "name", ["capture", "own-code", "running", "edits", "input", "images", "analysis", "monitors", "heads", "models"]
 )
 def test_a_pages_examples_print_what_it_shows(name, cli, capsys, tmp_path, monkeypatch):
     """With the real models."""

@@ -82,7 +82,7 @@ class _Hasher:
 
 
 def _tensor_parts(tensor: torch.Tensor) -> Sequence[Any]:
-    if hasattr(tensor, "__tensor_flatten__"):  # a quantised one
+    if hasattr(tensor, "__tensor_flatten__"):  # a quantised one, by torch's protocol for subclasses
         return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
     data = b"" if tensor.is_meta else tensor.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy()
     return str(tensor.dtype), tuple(tensor.shape), memoryview(data)  # type: ignore[arg-type]
@@ -101,7 +101,9 @@ def _function_parts(function: types.FunctionType) -> Sequence[Any]:
         if isinstance(value, types.ModuleType) and value not in modules and not _is_library(vars(value)):
             modules.append(value)
             reached += [vars(value)[name] for name in names if name in vars(value)]
-    reached = [value for value in reached if not isinstance(value, types.ModuleType) or value in held]
+    reached = [
+        value for value in reached if not isinstance(value, types.ModuleType) or any(value is one for one in held)
+    ]
     return function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), reached
 
 
@@ -113,7 +115,10 @@ def _class_parts(kind: type) -> Sequence[Any]:
         name: member
         for name, member in vars(kind).items()
         if not isinstance(member, _DESCRIPTORS)
-        and (isinstance(member, types.FunctionType) or not (name.startswith(("__", "_abc_")) or name.endswith("_")))
+        and (
+            isinstance(member, types.FunctionType)
+            or not (name.startswith(("__", "_abc_")) or name[0] == name[-1] == "_")
+        )
     }
     return kind.__qualname__, kind.__bases__, members
 

@@ -110,7 +110,7 @@ class Options:
     dtype: Any = _option(
         None,
         Topic.MODEL,
-        "default: float32 on a CPU and in a study, else or if quantised the checkpoint's",
+        "default: float32 on a CPU and in a study; otherwise, and for quantised models, the checkpoint's",
         choices=("auto", *DTYPES),
     )
     device: Any = _option(None, Topic.MODEL, "cpu, cuda:0, mps, ... (default: spread over the accelerators)")

@@ -131,7 +131,10 @@ def shared_tokens(first: SortKey, second: SortKey) -> int:
 def split_by_size(
     rows: Sequence[Row], forks: Sequence[Sequence[Fork]], tokens: int, most_rows: int | None = None
 ) -> list[list[int]]:
-    """The rows' places in groups whose trees are at most `tokens` larger than the longest row. Kin stay together."""
+    """The rows' places in groups whose trees are at most `tokens` larger than the longest row.
+
+    Rows that share a prefix go into the same group.
+    """
     keys, longest = sort_keys(rows, forks), max(len(row.ids) for row in rows)
     limit = longest + max(tokens, longest)
     groups: list[list[int]] = []

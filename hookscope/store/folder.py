@@ -238,7 +238,7 @@ def digest(value: Any) -> str:
 
 
 def changes(stored: Setup, wanted: Setup, may_be_unknown: Collection[str] = ()) -> Changes:
-    """The settings in `wanted` that `stored` has otherwise. Not all releases recorded `may_be_unknown`."""
+    """The settings in `wanted` that `stored` has otherwise. Those in `may_be_unknown` may be missing."""
     found: Changes = {}
     for path, then, now in _settings(stored, json.loads(json.dumps(wanted, default=str)), ""):
         if then != now and not (then is None and path in may_be_unknown):

@@ -28,7 +28,7 @@ from hookscope.store.shards import (
 )
 
 PerVector = TypeVar("PerVector", Tensor, np.ndarray)
-Pieces = list[list[int]]  # each has its first vector, its length and its place in a buffer of bytes, [vectors, bytes]
+Moves = list[list[int]]  # each has its first vector, its length and its place in a buffer of bytes, [vectors, bytes]
 
 
 @dataclass
@@ -61,7 +61,7 @@ class InMemory:
     def check(self, key: Key) -> None:
         pass
 
-    def copy_to(self, buffer: np.ndarray, key: Key, pieces: Pieces) -> None:
+    def copy_to(self, buffer: np.ndarray, key: Key, pieces: Moves) -> None:
         held = self.tensors[key].contiguous().view(torch.uint8).numpy()
         for first, count, place in pieces:
             buffer[place : place + count] = held[first : first + count]
@@ -117,7 +117,7 @@ class InShard:
                 raise ValueError(f"{name} does not match its checksum")
         self._checked.add(key)
 
-    def copy_to(self, buffer: np.ndarray, key: Key, pieces: Pieces) -> None:
+    def copy_to(self, buffer: np.ndarray, key: Key, pieces: Moves) -> None:
         start, size, target = self._header.extents[tensor_name(key)][0], buffer.shape[1], buffer.data.cast("B")
         with reading(self.shard.path) as path, path.open("rb", buffering=0) as file:
             for first, count, place in pieces:

@@ -121,3 +121,12 @@ def test_the_screen_deletes_once_for_a_clear_source_and_never_for_an_estimate():
 
 def test_a_large_estimate_with_the_wrong_sign_is_measured():
     assert Sentences({17}, sign=-1).cited() == [[17]]
+
+
+def test_the_screen_gives_nats_and_sees_a_source_that_is_read_more_than_enough():
+    def estimate(gates):  # the token has the probability 0.9, and the source shows only with its gate partly shut
+        drops = np.where(gates < 0, 2 * np.log(9), 0).transpose(0, 2, 1)
+        return GradientEstimate(np.full(gates.shape[:2], np.log(9)), drops)
+
+    (screen := Screen(estimate, 1, 1)).run()
+    assert screen.losses.item() == pytest.approx(np.log(0.9 / 0.5))

@@ -119,8 +119,8 @@ def test_processes_on_a_mac_meet_over_the_cpu(monkeypatch):
     monkeypatch.setattr("accelerate.PartialState", state)
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("mps"))
-    with launched_processes("mps", "in.txt") as team:
-        assert (team.rank, team.size, team.device) == (1, 2, "mps")
+    with launched_processes("mps", "in.txt") as processes:
+        assert (processes.rank, processes.size, processes.device) == (1, 2, "mps")
 
 
 def test_int32_indices_as_on_windows():

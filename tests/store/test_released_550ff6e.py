@@ -41,9 +41,12 @@ def test_heads_and_token_ids(model, tokenizer):
     assert worst(attention.o_proj(acts.layer(2, "heads").flatten(1)).detach(), expected) < EXACT
 
 
-def test_gradients(model):
-    stored, anew = hookscope.load("gradients"), hookscope.gradients("tiny-a", PROMPTS, [" a"] * 4, [" b"] * 4)
-    assert worst(stored.tensor().flatten(1), anew.tensor().flatten(1)) < 1e-3
+def test_gradients(model, tokenizer):
+    stored, (space, a, _, b) = hookscope.load("gradients"), tokenizer.encode(" a b", add_special_tokens=False)
+    for prompt, found in zip(PROMPTS, stored.layer(0)):
+        embedded = model.model.embed_tokens(torch.tensor([[*tokenizer.encode(prompt), space]]))
+        logits = model(inputs_embeds=embedded).logits[0, -1]
+        assert worst(found, torch.autograd.grad(logits[a] - logits[b], embedded)[0][0, -2]) < 1e-3
     with pytest.raises(HookscopeError, match="holds gradients"):
         hookscope.logit_lens(model, stored)
 

@@ -12,6 +12,8 @@ from support import EXACT, branching, tiny, two_processes, worst
 
 import hookscope
 from hookscope import HookscopeError
+from hookscope.store.distributed import Processes
+from hookscope.store.folder import Piece
 from hookscope.store.writer import RunWriter
 
 
@@ -115,3 +117,11 @@ def test_fewer_windows_than_processes(cli, command, tmp_path):
     cli(*command, tmp_path / "whole", "--limit", 2)
     assert two_processes(*command, tmp_path / "run", "--limit=2").count("Peak memory") == 1
     assert worst(hookscope.load(tmp_path / "run").tensor(), hookscope.load(tmp_path / "whole").tensor()) < EXACT
+
+
+def test_processes_share_the_pieces_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(Processes, "first", lambda _, value: value)
+    done = []
+    pieces = [Piece(1, lambda: False, lambda _, n=n: done.append(n)) for n in range(5)]
+    assert RunWriter(tmp_path, processes=Processes(rank=1, size=2)).work(pieces, 5, False, "", "") == 5
+    assert done == [1, 3]

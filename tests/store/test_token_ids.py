@@ -7,7 +7,6 @@ from safetensors.torch import load_file
 from support import branching, padded
 
 import hookscope
-from hookscope.api.extraction import _Extraction
 
 PROMPTS = branching()
 
@@ -40,13 +39,3 @@ def test_ids_that_are_not_known(cli, model, tmp_path):
         model(inputs_embeds=torch.ones(1, 2, 32))
     for acts in hookscope.load(old), cap.activations, hookscope.extract(model, PROMPTS):
         assert acts.token_ids is None
-
-
-def test_a_run_that_began_without_ids_resumes(model, tmp_path, monkeypatch):
-    with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(_Extraction, "_ids", lambda *_: None)
-        before = hookscope.extract(model, PROMPTS, tokens="all", shard_rows=4, out=tmp_path).tensor()
-    (tmp_path / "shard-000001.safetensors").unlink()
-    acts = hookscope.extract(model, PROMPTS, tokens="all", shard_rows=4, out=tmp_path)
-    assert acts.tensor().equal(before) and acts.token_ids is None
-    assert acts.select([4, 6]).token_ids.tolist() == PROMPTS[4] + PROMPTS[6]

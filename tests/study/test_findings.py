@@ -225,3 +225,24 @@ def test_models_that_differ_are_said_to(plant):
         "The models do not agree on the expected answer: in a, it gets likelier; in b, it gets less likely."
     )
     assert found["how_much"].agreement.startswith("The models do not agree at 100% of the depth")
+
+
+def test_peaks_far_apart_do_not_agree(plant):
+    def study(peak):
+        return plant(lambda layer: noise(0) | {"context": noise(0)["bare"] * (-1 if layer == peak else 1)})
+
+    found = compared_findings({"a": study(1), "b": study(4)})
+    assert found["where"].agreement.startswith("The models do not agree: their peaks lie 75%")
+
+
+def test_equal_verdicts_agree(plant):
+    study = plant(logprob={"bare": [-5] * COUNT, "context": [-3] * COUNT})
+    found = compared_findings({"a": study, "b": study})["helps"]
+    assert found.agreement == "The models agree on the expected answer: it gets likelier."
+
+
+def test_models_meet_at_the_depth_that_both_have(runs, tmp_path):
+    settings = {"tokenizer": byte_tokenizer(), "max_new_tokens": 0, "report": False, "sites": "resid"}
+    short = hookscope.run_study(tiny(num_hidden_layers=4), TASKS, out=tmp_path, layers="0-2", **settings)
+    found = compared_findings({"a": short.result, "b": hookscope.load_study(runs[4]).result})
+    assert found["how_much"].agreement.startswith("The models agree at 50% of the depth")

@@ -37,7 +37,7 @@ def test_models_that_were_measured_otherwise_are_never_compared(compare, tmp_pat
     assert listed(tmp_path) == ["c", "d"]
 
 
-def test_a_single_study_gets_company_only_of_its_own_kind(compare, tmp_path):
+def test_a_single_study_gets_a_second_model_only_of_its_own_kind(compare, tmp_path):
     compare("a")
     with pytest.raises(HookscopeError, match="tokens was 'last', now 'mean'"):
         compare("ba", tokens="mean")

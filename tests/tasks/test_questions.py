@@ -11,10 +11,13 @@ import pytest
 from support import write_lines
 
 from hookscope import HookscopeError
+from hookscope.core.options import Options
 from hookscope.grading.graders import grade
 from hookscope.tasks.columns import Columns
 from hookscope.tasks.tasks import read_tasks
 from hookscope.text import readers
+from hookscope.text.reading import read_prompts
+from hookscope.text.records import read_records
 
 RETRIEVED = {
     "question": "Who runs the mill?",
@@ -24,7 +27,7 @@ RETRIEVED = {
 
 
 def prompts_in(path):
-    return [prompt for prompt, *_ in readers.read_prompts(path, None, None, None)]
+    return [prompt.value for prompt in read_prompts(path, Options())]
 
 
 def test_a_worked_solution_means_its_last_line(tmp_path):
@@ -128,4 +131,4 @@ def test_whatever_csv_writes_reads_back(tmp_path, delimiter, quoting):
         written = [
             [cell.replace("\r\n", "\n").replace("\r", "\n") for cell in row] for row in rows if "".join(row).strip()
         ]
-        assert [list(record.values()) for _, record in readers.read_records(path, ["prompt"])] == written
+        assert [list(record.values()) for _, record in read_records(path, ["prompt"])] == written

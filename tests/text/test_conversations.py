@@ -224,7 +224,7 @@ def test_a_request_with_its_response_is_explained(cli, saved, tmp_path):
     [
         ({"input": [PLAIN[1]], "previous_response_id": "r"}, "earlier messages that are not in this row"),
         ({"input": [item("item_reference", id="a")]}, "'item_reference', whose text is not in the log"),
-        ({"instruction": "Add.", "input": "2 + 2", "model": "m"}, "is not a prompt"),
+        ({"instruction": "Add.", "input": "2 + 2", "model": "m"}, "has no column"),
         ([said("user", [item("document", source=item("base64", data="a"))])], "the type 'document'"),
         ([{"role": "user", "parts": [item("blob", content="a")]}], "the type 'blob'"),
     ],

@@ -7,8 +7,11 @@ import pyarrow.parquet
 import pytest
 
 from hookscope import HookscopeError
+from hookscope.core.options import Options
 from hookscope.tasks.tasks import read_tasks
 from hookscope.text import readers
+from hookscope.text.reading import read_prompts
+from hookscope.text.records import read_records
 
 CLEAN = [{"prompt": "Café, 1", "id": "007"}, {"prompt": "NA", "id": "null"}]
 TABLE = 'prompt,id\n"Café, 1",007\nNA,null\n'
@@ -19,7 +22,7 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in CLEAN)
 def read(tmp_path):
     def run(name, content, column=None):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return [record for _, _, record, _ in readers.read_prompts(tmp_path / name, column, None, None)]
+        return [prompt.record for prompt in read_prompts(tmp_path / name, Options(text_column=column))]
 
     return run
 
@@ -67,13 +70,13 @@ def test_any_table_that_csv_writes_comes_back(tmp_path, delimiter):
     rows.append({"id": "long", "prompt": "word " * 200_000})
     with (tmp_path / "a.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=delimiter).writerows([rows[0].keys(), *(row.values() for row in rows)])
-    assert [record for _, record in readers.read_records(tmp_path / "a.csv", ["prompt"])] == rows
+    assert [record for _, record in read_records(tmp_path / "a.csv", ["prompt"])] == rows
 
 
 def test_parquet_with_messages(tmp_path):
     rows = [{"messages": [{"role": "user", "content": f"Hi {n}"}], "n": n} for n in range(100)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
-    found = list(readers.read_prompts(tmp_path / "a.parquet", None, None, None))
+    found = [(one.value, one.place, one.record, one.span) for one in read_prompts(tmp_path / "a.parquet", Options())]
     assert [(prompt, record) for prompt, _, record, _ in found] == [(row["messages"], row) for row in rows]
 
 
@@ -95,7 +98,8 @@ def test_parquet_with_messages(tmp_path):
         ("a.json", "[" * 100_000, "nests deeper"),
         ("a.txt", "a" * (readers.MAX_ROW + 2), "longer than the limit"),
         ("a.parquet", "prompt\na\n", "cannot be read as Parquet"),
-        ("a.xlsx", "PK", "Cannot tell how to read"),
+        ("a.xlsx", "PK", "cannot be read as xlsx"),
+        ("a.doc", "PK", "Cannot tell how to read"),
     ],
     ids=lambda value: ascii(value[:30]),
 )

@@ -1,11 +1,11 @@
 """A study's questions, each answered from the data: first in one plain sentence, then with intervals and method."""
 
 from hookscope.study.findings import answers, being_right, states, steering
-from hookscope.study.findings.finding import ALONE, Finding, View
+from hookscope.study.findings.finding import ALONE, Finding, Viewpoint
 from hookscope.study.result import Result
 
 
-def quick_findings(result: Result, view: View = ALONE) -> dict[str, Finding]:
+def quick_findings(result: Result, view: Viewpoint = ALONE) -> dict[str, Finding]:
     """All but the probe's, which takes longer. The three main ones come first."""
     found = {
         "helps": answers.helps(result),

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hookscope.study.curves import Reading
-from hookscope.study.findings.finding import Finding, Main, Said, Verdict, answering, in_words
+from hookscope.study.findings.finding import Finding, KeyDetail, Sentences, Verdict, answering, in_words
 from hookscope.study.replies import Change
 from hookscope.study.result import Result
 
@@ -37,7 +37,7 @@ def cautions(result: Result) -> list[str]:
 
 
 @answering("Does the context help?")
-def _helps(result: Result) -> Said:
+def _helps(result: Result) -> Sentences:
     context, control = result.replies.change("context"), result.replies.change("control")
     points, gain, details = context.accuracy_change, context.logprob_change, []
     if points:
@@ -69,7 +69,7 @@ def _helps(result: Result) -> Said:
         if (ours := getattr(context, field)) and (theirs := getattr(control, field)):
             over = " over the best rival" * (field == "margin_change")
             both = f"{ours.in_full} with the context, and by {theirs.in_full} with unrelated text"
-            details.append((str if over else Main)(f"{name}{over} changes by {both}."))
+            details.append((str if over else KeyDetail)(f"{name}{over} changes by {both}."))
     if default := result.setup.default_context:
         lacking = sum(default in row["text"] for row in result.rows["context"])
         details.append(f"{lacking} of {len(result.tasks)} tasks have no context, and got a general instruction as one.")
@@ -124,7 +124,7 @@ def _among_clear(result: Result) -> str:
 
 
 @answering("Does it matter where the context stands?")
-def place(result: Result) -> Said:
+def place(result: Result) -> Sentences:
     middle, last = result.replies.change("middle", "first"), result.replies.change("last", "first")
     among = f"Among {result.setup.distractors} other context{'s' * (result.setup.distractors > 1)}"
     sentences = []
@@ -138,7 +138,7 @@ def place(result: Result) -> Said:
         sentences += [
             f"{'When' if sentences else f'{among}, when'} the context moves from first place to last, the expected "
             f"answer is {_likelier(gain)}{chance}.",
-            Main(
+            KeyDetail(
                 f"Against first place, the expected answer's log-probability changes by "
                 f"{middle.logprob_change.in_full} in the middle and by {gain.in_full} last."
             ),

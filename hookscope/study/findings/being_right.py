@@ -1,7 +1,7 @@
 """Findings on whether the states tell right replies from wrong ones."""
 
 from hookscope.study.curves import Curve
-from hookscope.study.findings.finding import NO_EVIDENCE, TOO_FEW, Main, Said, Verdict, View, answering
+from hookscope.study.findings.finding import NO_EVIDENCE, TOO_FEW, KeyDetail, Sentences, Verdict, Viewpoint, answering
 from hookscope.study.result import Result
 
 # For each of `Result.outcomes`, what more of it means.
@@ -24,35 +24,37 @@ def link(correlation: Curve, meaning: str) -> str:
 
 
 @answering("Does the change relate to being right?")
-def relates(result: Result, view: View) -> Said:
-    sentences: Said = []
+def relates(result: Result, view: Viewpoint) -> Sentences:
+    sentences: Sentences = []
     tally = result.replies.change("context").after
     for outcome, meaning in OUTCOMES.items():
         if (relation := result.relation(outcome, view.metric)) is None:
             continue
         curve, best = relation.correlation, relation.correlation.strongest
         if curve.p is None:
-            sentences.append(Main(f"On drift and {meaning} there are {TOO_FEW}."))
+            sentences.append(KeyDetail(f"On drift and {meaning} there are {TOO_FEW}."))
         else:
             strongest = (
                 f"{link(curve, meaning).capitalize()}: the strongest {'clear ' * bool(curve.significant)}"
-                f"{best.scale.name} is {best}, at {view.place(best)} ({best.p_value}, {relation.tasks} tasks)."
+                f"{best.scale.name} is {best}, at {best.point} ({best.p_value}, {relation.tasks} tasks)."
             )
             sentences += [
-                Main(strongest),
-                *view.at_equal_depth(curve, "it"),
+                KeyDetail(strongest),
+                *view.at_equal_depth(curve, f"the {best.scale.name}"),
                 Verdict(link(curve, "it"), _TOPICS[outcome]),
             ]
     tested = bool(sentences)
     if not tally.graded:
-        sentences.append("No answers were graded.")
+        sentences.append(KeyDetail("No answers were graded."))
     elif not tally.right + tally.wrong:
-        sentences.append("The replies cannot tell: with the context, all are unclear.")
+        sentences.append(KeyDetail("The replies cannot tell: with the context, all are unclear."))
     elif not (tally.right and tally.wrong):
         every = "right" if tally.right else "wrong"
-        sentences.append(f"The replies cannot tell: with the context, every clear one is {every}.")
+        sentences.append(KeyDetail(f"The replies cannot tell: with the context, every clear one is {every}."))
     elif result.relation("right") is None:
-        sentences.append("The replies cannot tell: with the context, no kind of task has both right and wrong ones.")
+        sentences.append(
+            KeyDetail("The replies cannot tell: with the context, no kind of task has both right and wrong ones.")
+        )
     elif tally.unclear:
         sentences.append(
             f"The first test sets {tally.right} right replies against {tally.wrong} wrong ones, and leaves out "
@@ -66,7 +68,7 @@ def relates(result: Result, view: View) -> Said:
 
 
 @answering("At which layer does being right become predictable?")
-def predictable(result: Result) -> Said:
+def predictable(result: Result) -> Sentences:
     if (probe := result.probe) is None:
         return ["There are too few clear replies for a probe: it takes 5 right and 5 wrong, with different contexts."]
     best = max(probe.scores.readings, key=lambda one: one.value)

@@ -8,7 +8,7 @@ import numpy as np
 
 from hookscope.study.curves import SHARE, Curve, Reading, point_of
 from hookscope.study.findings import quick_findings
-from hookscope.study.findings.finding import NO_EVIDENCE, Claim, Finding, Peak, Verdict, View, in_words
+from hookscope.study.findings.finding import NO_EVIDENCE, Claim, Finding, Peak, Verdict, Viewpoint, in_words
 from hookscope.study.result import Result
 
 METRIC = "standardised"  # a few huge dimensions, which differ by model, rule the raw cosine
@@ -25,7 +25,9 @@ class Compared(Finding):
 
 def compared_findings(results: Mapping[str, Result]) -> dict[str, Compared]:
     edited = [result.causal.restored["kl"]["context mean"] for result in results.values() if result.causal]
-    view = View(METRIC, _common_depth(result.curve("context") for result in results.values()), _common_depth(edited))
+    view = Viewpoint(
+        METRIC, _common_depth(result.curve("context") for result in results.values()), _common_depth(edited)
+    )
     own, found = {name: quick_findings(result, view) for name, result in results.items()}, {}
     for key, first in next(iter(own.values())).items():
         if any(key not in findings for findings in own.values()):

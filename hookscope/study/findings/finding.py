@@ -14,7 +14,7 @@ P = ParamSpec("P")
 
 
 @dataclass(frozen=True)
-class View:
+class Viewpoint:
     """How a study is read: by itself, or beside other models', which takes one metric and equal depths."""
 
     metric: str = "cosine"
@@ -34,13 +34,13 @@ class View:
         if self.depth is None:
             return []
         reading = curve.at_depth(self.depth)
-        return [Main(f"At {self.place(reading)}, {what} is {reading.in_full}.")]
+        return [KeyDetail(f"At {self.place(reading)}, {what} is {reading.in_full}.")]
 
 
-ALONE = View()
+ALONE = Viewpoint()
 
 
-class Main(str):
+class KeyDetail(str):
     """A detail that a comparison of models shows too."""
 
 
@@ -65,7 +65,7 @@ class Peak:
 
 
 Claim = Verdict | Peak | Reading  # on which models may agree
-Said = list[str | Claim]
+Sentences = list[str | Claim]
 
 
 @dataclass
@@ -82,15 +82,15 @@ class Finding:
         return " ".join(filter(None, [self.plain, self.detail, *self.cautions]))
 
 
-def answering(question: str) -> Callable[[Callable[P, Said]], Callable[P, Finding]]:
+def answering(question: str) -> Callable[[Callable[P, Sentences]], Callable[P, Finding]]:
     """For a function that gives the plain sentence first, and then any details and claims."""
 
-    def decorate(say: Callable[P, Said]) -> Callable[P, Finding]:
+    def decorate(say: Callable[P, Sentences]) -> Callable[P, Finding]:
         @wraps(say)
         def finding(*args: P.args, **kwargs: P.kwargs) -> Finding:
             said = say(*args, **kwargs)
             plain, *details = (one for one in said if isinstance(one, str))
-            brief = " ".join([plain, *(one for one in details if isinstance(one, Main))])
+            brief = " ".join([plain, *(one for one in details if isinstance(one, KeyDetail))])
             claims = [one for one in said if not isinstance(one, str)]
             return Finding(question, plain, " ".join(details), (), brief, claims)
 

@@ -5,24 +5,33 @@ import itertools
 import numpy as np
 
 from hookscope.study.curves import SHARE, Reading, layers_of, point_of
-from hookscope.study.findings.finding import NO_EVIDENCE, TOO_FEW, Main, Peak, Said, Verdict, View, answering
+from hookscope.study.findings.finding import (
+    NO_EVIDENCE,
+    TOO_FEW,
+    KeyDetail,
+    Peak,
+    Sentences,
+    Verdict,
+    Viewpoint,
+    answering,
+)
 from hookscope.study.result import Result
 
 _UNMOVED = "The states are the same with and without context after every block held."
 
 
 @answering("How much does context change the states?")
-def how_much(result: Result, view: View) -> Said:
+def how_much(result: Result, view: Viewpoint) -> Sentences:
     curve = result.curve("context", view.metric)
     context = view.read(curve, curve.peak)
     control = result.curve("control", view.metric).at(context.point)
     if not context.value:
-        return ["Not at all.", Main(_UNMOVED), context]
+        return ["Not at all.", KeyDetail(_UNMOVED), context]
     ours, theirs = context.as_angle(), control.as_angle()
-    sentences: Said = [
+    sentences: Sentences = [
         f"The context turns the state by about {ours} at {view.place(context)}, and unrelated text by about {theirs}, "
         f"which is {SHARE.write(theirs.value / ours.value)} as far.",
-        Main(
+        KeyDetail(
             f"Those are the angles of the mean {context.scale.name} from the bare prompt's state: {context.in_full} "
             f"with the context, and {control.in_full} with unrelated text."
         ),
@@ -36,7 +45,7 @@ def how_much(result: Result, view: View) -> Said:
 
 
 @answering("Where does it change them most?")
-def where(result: Result, view: View) -> Said:
+def where(result: Result, view: Viewpoint) -> Sentences:
     curve = result.curve("context", view.metric)
     inner, peak = curve.after_blocks, curve.peak
     if not peak.value:
@@ -46,7 +55,7 @@ def where(result: Result, view: View) -> Said:
     among = "" if len(inner) == result.blocks else f" of the {len(inner)} layers compared,"
     standardised = result.curve("context", "standardised").peak
     step = max(itertools.pairwise(inner), key=_slope)
-    sentences: Said = [
+    sentences: Sentences = [
         f"The {peak.scale.name} is largest{among and ',' + among} at {view.place(peak)}, where it is {peak}.",
         Peak(peak, result.blocks),
         f"Over the model's {result.blocks} blocks it {_course(inner[0], inner[-1])}.",
@@ -72,31 +81,31 @@ def _course(first: Reading, last: Reading) -> str:
 
 
 @answering("Is it the context, or would any text do?")
-def odd_one_out(result: Result, view: View) -> Said:
+def odd_one_out(result: Result, view: Viewpoint) -> Sentences:
     curve, setup, tasks = result.oddness(view.metric), result.setup, len(result.tasks)
     if curve.p is None:
         one_draw = "Tasks with one context share its two controls, so they count as one draw of texts."
         return [f"There are {TOO_FEW}.", *[one_draw] * bool(result.draws.max() + 1 < tasks)]
     if curve.significant:
         most = curve.strongest
-        sentences: Said = [
+        sentences: Sentences = [
             f"It is the context: it stands out from unrelated text at {layers_of(curve.significant)}.",
-            Main(
+            KeyDetail(
                 f"There it lies further from two unrelated texts than they do from each other: by up to {most} in "
-                f"{most.scale.name}, at {view.place(most)} ({most.p_value})."
+                f"{most.scale.name}, at {most.point} ({most.p_value})."
             ),
         ]
     else:
         nearest = curve.readings[int(curve.p.argmin())]
         sentences = [
             "No evidence that the context stands out from unrelated text.",
-            Main(
+            KeyDetail(
                 "At no layer does it lie clearly further from two unrelated texts than they do from each other (at "
                 f"best {nearest.p_value})."
             ),
         ]
     verdict = "the context stands out from unrelated text"
-    sentences += view.at_equal_depth(curve, "the difference")
+    sentences += view.at_equal_depth(curve, "its distance from two unrelated texts less theirs from each other")
     sentences.append(Verdict(verdict if curve.significant else f"{NO_EVIDENCE} that {verdict}"))
     if setup.shipped_controls:
         sentences.append(
@@ -112,7 +121,7 @@ def odd_one_out(result: Result, view: View) -> Said:
 
 
 @answering("Do the shifts share one direction?")
-def direction(result: Result, view: View) -> Said:
+def direction(result: Result, view: Viewpoint) -> Sentences:
     context = result.direction("context", view.metric).at_depth(view.depth or 1)
     if np.isnan(context.value):
         return ["There are too few tasks: it takes two with different contexts."]

@@ -5,26 +5,26 @@ from dataclasses import replace
 import numpy as np
 
 from hookscope.study.curves import layers_of
-from hookscope.study.findings.finding import TOO_FEW, Said, View, answering
+from hookscope.study.findings.finding import TOO_FEW, Sentences, Viewpoint, answering
 from hookscope.study.result import CausalResult, Result
 
 
 @answering("How far does context act as one steering vector?")
-def steers(result: Result, causal: CausalResult, view: View) -> Said:
+def steers(result: Result, causal: CausalResult, view: Viewpoint) -> Sentences:
     curves = causal.restored["kl"]
     if not np.isfinite(curves["context mean"].estimate.mean).all():
         return ["The context does not change the next token, so there is nothing to restore."]
     best = max(curves["context mean"].readings, key=lambda one: one.value)
     view = replace(view, depth=view.depth_of_edits)
-    compared: Said = [
-        *view.at_equal_depth(curves["context mean"], "the share"),
+    compared: Sentences = [
+        *view.at_equal_depth(curves["context mean"], "the share that it restores"),
         view.read(curves["context mean"], best),
     ]
     if best.value < 0.005:
         none = "Not at all: other tasks' mean shift restores none of the context's effect on the next token."
         return [none, *compared]
     own, control, noise = (curves[edit].at(best.point) for edit in ("own", "control mean", "random"))
-    sentences: Said = [
+    sentences: Sentences = [
         f"Other tasks' mean shift restores up to {best} of the context's effect on the next token, at {best.point}.",
         f"There it restores {best.in_full}, the task's own state {own}, the mean shift of unrelated text {control} and "
         f"a random direction {noise}.",

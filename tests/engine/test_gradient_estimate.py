@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from support import blocks_of, footprint, gemma4, logprobs_of, random_ids, tiny, tokens_through
+from scipy.special import logit
+from support import blinded, blocks_of, footprint, gemma4, logprobs_of, random_ids, tiny, tokens_through
 
 import hookscope
 from hookscope.core.options import Options
@@ -131,3 +132,15 @@ def test_other_models_keep_the_other_ways(tokenizer, monkeypatch):
     monkeypatch.setattr(gradient_estimate.GatedAttention, "__call__", lambda *args: 1.01 * real(*args))
     found = estimate(tiny(), tokenizer)
     assert found.method == "knock-out" and "in its gradient" in found.notes[0]
+
+
+def test_an_estimate_is_near_the_real_knock_out_of_a_small_span():
+    """No gradient is in the expected value."""
+    model, row, span = tiny(attention="eager", initializer_range=0.03), Row.of(0, PROMPT, ANSWER[:1]), (3, 4)
+    with engine_on(model) as engine, engine.keeping(row) as past:
+        engine.last_states([row])
+        found = gradient_estimate.estimate(engine, past, np.array([span]), np.zeros((1, 1, 1))).drops.item()
+    plain = logprobs_of(model, PROMPT, ANSWER[:1])
+    with blinded(model, span, len(PROMPT) - 1):
+        closed = logprobs_of(model, PROMPT, ANSWER[:1])
+    assert found == pytest.approx(float(logit(np.exp(plain[0])) - logit(np.exp(closed[0]))), rel=0.15)
