@@ -19,7 +19,8 @@ from hookscope.core.errors import HookscopeError, HookscopeWarning
 from hookscope.core.keywords import public
 from hookscope.core.layers import Key, Layers
 from hookscope.core.positions import Pick, Range, Tokens, checked_span, slot_offsets
-from hookscope.core.rows import PREFIX, Record, Row
+from hookscope.core.records import PREFIX, Record
+from hookscope.core.rows import Row
 from hookscope.core.sites import SiteNames
 from hookscope.hooks import input_checks
 from hookscope.hooks.harness import Harness

@@ -8,7 +8,7 @@ from hookscope.api.extraction import check_token_choice, run_extraction
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers
 from hookscope.core.options import Extracting, Options
-from hookscope.core.rows import Record
+from hookscope.core.records import Record
 from hookscope.core.sites import SiteNames
 from hookscope.model.loading import Model, ModelSource
 from hookscope.store.activations import Activations

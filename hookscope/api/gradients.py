@@ -11,7 +11,7 @@ from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers
 from hookscope.core.options import Differentiating, Options
-from hookscope.core.rows import Record
+from hookscope.core.records import Record
 from hookscope.core.sites import SiteNames
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, ModelSource

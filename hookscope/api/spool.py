@@ -10,7 +10,8 @@ import numpy as np
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.progress import bar
-from hookscope.core.rows import Record, Row
+from hookscope.core.records import Record
+from hookscope.core.rows import Row
 from hookscope.store.shards import encode_rows
 from hookscope.text.encoding import Encoder
 from hookscope.text.prompts import Prompt

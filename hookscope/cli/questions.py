@@ -127,8 +127,15 @@ def _conditions(flags: Sequence[str]) -> dict[str, Any]:
 
 def chosen_templates(flags: Sequence[str] | None) -> Any:
     """One is a template. Several are variants, each as NAME=TEMPLATE."""
-    if not flags or len(flags) == 1:
-        return flags and _template(flags[0], "The template")
+    if not flags:
+        return None
+    if len(flags) == 1:
+        if re.match(r"\w+=", flags[0]):
+            raise HookscopeError(
+                "Only several --prompt-template have names. Leave the name out or, if it belongs to the prompt, put "
+                "one more = before it."
+            )
+        return _template(re.sub(r"^=(?=\w+=)", "", flags[0]), "The template")
     named = {name.strip(): text for name, _, text in (flag.partition("=") for flag in flags)}
     if len(named) < len(flags) or not all(re.fullmatch(r"\w[\w .-]*", name) and text for name, text in named.items()):
         raise HookscopeError("Give each of several --prompt-template its own name, as in 'yes={question} Yes'.")

@@ -6,12 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from hookscope.core.errors import HookscopeError
 from hookscope.core.images import Images
 from hookscope.core.positions import NO_TOKENS, Range, RowInfo
-
-PREFIX = "hookscope_"  # of the columns that hookscope adds to a row
-Record = dict[str, Any]
+from hookscope.core.records import Record
 
 
 @dataclass(kw_only=True)
@@ -54,13 +51,3 @@ class Row(RowInfo):
     def sides(self) -> list[tuple["Row", int]]:
         """The rows whose answers count in this one's metric, each with its sign."""
         return [(self, 1), (self.rival, -1)] if self.rival else [(self, 1)]
-
-
-def check_columns(record: Any, place: str) -> Record:
-    if not isinstance(record, dict) or not all(isinstance(column, str) for column in record):
-        raise HookscopeError(f"{place}: a row's columns must be a dict with text keys, not {record!r:.80}.")
-    if reserved := [column for column in record if column.startswith(PREFIX)]:
-        raise HookscopeError(
-            f"{place}: the column {reserved[0]!r} starts with {PREFIX!r}, which is reserved. Rename it."
-        )
-    return record

@@ -8,7 +8,7 @@ import numpy as np
 
 from hookscope.analysis.projections import MIN_UMAP_ROWS, Projector
 from hookscope.core.progress import bar
-from hookscope.core.rows import PREFIX, Record
+from hookscope.core.records import PREFIX, Record
 from hookscope.report.pages import write_page
 from hookscope.report.sheets import write_table
 from hookscope.report.study_plots import comparison_plots, point_names, study_plots

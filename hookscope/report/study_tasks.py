@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from hookscope.core.rows import Record
+from hookscope.core.records import Record
 from hookscope.study.result import Result
 
 

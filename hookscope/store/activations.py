@@ -15,7 +15,7 @@ from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.identity import Identity, difference, identity_of
 from hookscope.core.keywords import public
 from hookscope.core.layers import Key, format_layers, resolve_layer
-from hookscope.core.rows import Record
+from hookscope.core.records import Record
 from hookscope.core.sites import ATTENTION, BRANCHES, OF_UNITS, find_unit
 from hookscope.store.batches import epoch
 from hookscope.store.columns import as_text, column_name

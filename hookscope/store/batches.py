@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
-from hookscope.core.rows import PREFIX
+from hookscope.core.records import PREFIX
 from hookscope.store.manifest import Manifest
 from hookscope.store.parts import Part, Storage
 

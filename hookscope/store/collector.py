@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
-from hookscope.core.rows import Record, check_columns
+from hookscope.core.records import Record, check_columns
 from hookscope.store.activations import Activations, join_ids, write_part
 from hookscope.store.files import write_bytes
 from hookscope.store.generation_buffer import Vectors

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from hookscope.core.errors import HookscopeError, listing
-from hookscope.core.rows import Record
+from hookscope.core.records import Record
 
 
 def column_name(records: Sequence[Record], name: str) -> str:

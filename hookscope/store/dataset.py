@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hookscope.core.errors import HookscopeError, listing
-from hookscope.core.rows import Record
+from hookscope.core.records import Record
 from hookscope.store.manifest import Manifest
 from hookscope.store.parts import Part, in_shards
 from hookscope.store.shards import tensor_name, widths
@@ -50,5 +50,6 @@ def _column(values: list[Any]) -> Any:
 
     try:
         return pyarrow.array(values)
-    except (pyarrow.ArrowException, OverflowError):
-        return pyarrow.array([one if one is None or isinstance(one, str) else json.dumps(one) for one in values])
+    except (pyarrow.ArrowException, OverflowError, UnicodeError):
+        texts = [one if one is None or isinstance(one, str) else json.dumps(one) for one in values]
+        return pyarrow.array([one and one.encode(errors="backslashreplace").decode() for one in texts])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hookscope.core.layers import Key
-from hookscope.core.rows import Record
+from hookscope.core.records import Record
 from hookscope.store.files import RUN_AGAIN, DamagedFile, reading
 from hookscope.store.manifest import Manifest, ShardEntry
 from hookscope.store.shards import (

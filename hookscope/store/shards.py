@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hookscope.core.layers import Key
-from hookscope.core.rows import Record
+from hookscope.core.records import Record
 from hookscope.store.files import names_in, reading
 from hookscope.store.manifest import Manifest, ShardEntry
 from hookscope.text.message_formats import plain

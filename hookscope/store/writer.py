@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from hookscope.core.errors import HookscopeError
-from hookscope.core.rows import Record
+from hookscope.core.records import Record
 from hookscope.store.files import atomic, starts_with_mark, write_bytes, write_json
 from hookscope.store.folder import Changes, RunFolder, Setup
 from hookscope.store.manifest import NAME, Manifest, differences, identity_digest, read_manifest

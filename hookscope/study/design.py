@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from hookscope.core.errors import HookscopeError
-from hookscope.core.rows import Record
+from hookscope.core.records import Record
 from hookscope.study.controls import Controls, choose_controls, choose_distractors
 from hookscope.study.templates import check_templates, messages_for
 from hookscope.tasks.tasks import DEFAULT_CONTEXT, Task

@@ -11,7 +11,7 @@ import numpy as np
 from hookscope.analysis import distances, stats
 from hookscope.analysis.validation import CannotProbe, CrossValidation
 from hookscope.core.layers import Key
-from hookscope.core.rows import Record
+from hookscope.core.records import Record
 from hookscope.store.activations import Activations, check_whole, read_vectors
 from hookscope.store.files import read_json, reading
 from hookscope.store.shards import widths

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hookscope.core.errors import HookscopeError, listing
-from hookscope.core.rows import Record, check_columns
+from hookscope.core.records import Record, check_columns
 from hookscope.grading.graders import GRADERS, Outcome, default_grader, final_answer, grade, objection
 from hookscope.tasks.columns import NAMES, Columns, answers_of, passages_of, rivals_of, text_of, value_in
 from hookscope.text.images import images_refused, in_column

@@ -12,7 +12,8 @@ import numpy as np
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Options
 from hookscope.core.positions import NO_TOKENS, Range, RowInfo, Span, Tokens, checked_span
-from hookscope.core.rows import PREFIX, Row
+from hookscope.core.records import PREFIX
+from hookscope.core.rows import Row
 from hookscope.core.sites import ATTENTION, site_names
 from hookscope.model.loading import ModelSource
 from hookscope.text import images
@@ -89,17 +90,23 @@ class Encoder:
             set[int](),
             cast(Any, None),
         )  # of the prompts that came as ids, and the first that looks padded
+        surely = False
         for prompt in prompts:
             batch.append((prompt, rendered := self.render(prompt)))
             size += len(rendered.text if isinstance(rendered, Text) else rendered.ids)
             size += rendered.images.size >> 10 if rendered.images else 0
-            if isinstance(rendered, Ids) and not (rendered.chat or rendered.images) and MASK not in prompt.settings:
+            if (
+                isinstance(rendered, Ids)
+                and not (rendered.chat or rendered.images)
+                and prompt.settings.get(MASK) is None
+            ):
                 lengths.add(len(rendered.ids))
-                padded = padded or (self._looks_padded(rendered.ids) and prompt.place)
+                padded = padded or (self._ends_in(self._pads, 2, rendered.ids) and prompt.place)
+                surely = surely or self._surely_padded(rendered.ids)
             if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
                 yield self._rows(batch, count)
                 count, batch, size = count + len(batch), [], 0
-        if padded and len(lengths) == 1:
+        if padded and len(lengths) == 1 and (surely or count + len(batch) > 1):
             raise HookscopeError(
                 f"{padded}: all rows of ids have one length, and this one starts or ends with several pads. Give the "
                 f"tokenizer's whole batch, with its {MASK!r}, or tokenise without padding."
@@ -309,10 +316,16 @@ class Encoder:
             raise HookscopeError(f"{size} Cutting would leave nothing of the prompt's own text. Allow more tokens.")
         return np.delete(np.arange(len(ids)), own[:excess] if self._options.truncate == "left" else own[-excess:])
 
-    def _looks_padded(self, ids: np.ndarray) -> bool:
-        return len(ids) > 2 and any(
-            ids[end] == ids[inner] and ids[end] in self._pads for end, inner in ((0, 1), (-1, -2))
-        )
+    def _surely_padded(self, ids: np.ndarray) -> bool:
+        """A single row may well have its start or its end token twice."""
+        pad = getattr(self._source.outline.config, "pad_token_id", None)
+        return self._ends_in({pad}, 2, ids) or self._ends_in(self._pads, 3, ids)
+
+    @staticmethod
+    def _ends_in(tokens: set[int | None], times: int, ids: np.ndarray) -> bool:
+        """Whether one of them stands that many times at either end."""
+        ends = (ids[:times], ids[-times:]) if len(ids) > times else ()
+        return any(end[0] in tokens and bool((end == end[0]).all()) for end in ends)
 
     @cached_property
     def _pads(self) -> set[int | None]:

@@ -28,6 +28,9 @@ def with_marks(value: Any, found: list[Any]) -> Any:
         found.append(next((value[name] for name in _HOLDERS if value.get(name) is not None), None))
     elif _is_image(value):
         found.append(value)
+    elif isinstance(value, Mapping) and "role" in value and (own := as_list(value.get("images"))):  # as Ollama has it
+        parts = [*({"type": "image", "image": one} for one in own), *as_list(value.get("content"))]
+        return with_marks({**value, "images": None, "content": parts}, found)
     elif isinstance(value, Mapping):
         inner = value.keys() & {*COLUMNS, REQUEST_COLUMN, "content"}
         return {**value, **{name: with_marks(value[name], found) for name in inner}}
@@ -37,8 +40,8 @@ def with_marks(value: Any, found: list[Any]) -> Any:
 
 
 def in_column(row: Mapping[str, Any]) -> list[Any]:
-    given = next((row[name] for name in (COLUMN, f"{COLUMN}s") if name in row), None)
-    return [one for one in ([given] if _is_image(given) else as_list(given)) if one is not None and one != ""]
+    cells = [cell for name, cell in row.items() if str(name).strip().lower() in (COLUMN, f"{COLUMN}s")]
+    return [one for cell in cells for one in as_list(cell) if one is not None and one != ""]
 
 
 def images_refused(place: str) -> HookscopeError:
@@ -51,8 +54,12 @@ def images_refused(place: str) -> HookscopeError:
 def read_images(given: list[Any], text: str, processor: Any, prompt: Prompt) -> tuple[Images, list[int]]:
     """With the ids that the processor makes of `text` and them."""
     contents, digest = [_content(one, prompt) for one in given], xxhash.xxh3_128()
-    for one in contents:
-        digest.update(one if isinstance(one, bytes) else repr((one.mode, one.size)).encode() + one.tobytes())
+    for one in contents:  # 0x112 says which way is up
+        digest.update(
+            one
+            if isinstance(one, bytes)
+            else repr((one.size, one.getexif().get(0x112))).encode() + one.convert("RGB").tobytes()
+        )
     images = Images(contents, text, digest.hexdigest(), processor)
     try:
         return images, images.processed()["input_ids"][0].tolist()

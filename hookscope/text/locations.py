@@ -1,12 +1,14 @@
 """The files that a path, a folder, a glob or a URL stands for."""
 
+import json
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
+from urllib.parse import unquote
 
 import fsspec
 
@@ -15,8 +17,10 @@ from hookscope.core.options import FORMATS
 
 _SUFFIXES = {"text": "txt", "ndjson": "jsonl", "json5": "json", "tab": "tsv", "pq": "parquet", "feather": "arrow"}
 _PACKED = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
-_URL = re.compile(r"(\w+)://\S*")
-_NO_DATA = re.compile(r"(?i)[._~].*|(readme|licen[cs]e)\b.*|(dataset_infos?|dataset_dict|state)\.json")
+_URL = re.compile(r"(\w+)://(?:\S*|[^\s/]*/[^\n]*\.(\w+))")  # with a space only if it ends as a data file does
+_NO_DATA = re.compile(
+    r"(?i)[._~].*|(readme|licen[cs]e)(\.\w+)?|cache-.*\.arrow|(dataset_infos?|dataset_dict|state)\.json"
+)
 _SPLIT = re.compile(r"(?i)(?<![a-z])(train|test|validation|valid|val|dev|eval)(?:ing)?(?![a-z])")
 
 
@@ -25,6 +29,7 @@ class File:
     name: str  # for messages
     path: str
     system: Any = None  # of fsspec; None for standard input
+    columns: dict[str, str] = field(default_factory=dict)  # that its folders name, as in "label=a/"
 
     @property
     def format(self) -> str:
@@ -52,7 +57,9 @@ class File:
 
 def is_url(text: str) -> bool:
     found = _URL.fullmatch(text)
-    return found is not None and found[1] in fsspec.available_protocols()
+    return bool(
+        found and found[1] in fsspec.available_protocols() and (not found[2] or File(text, text).format in FORMATS)
+    )
 
 
 def names_data(text: str) -> bool:
@@ -65,7 +72,7 @@ def names_data(text: str) -> bool:
         return False
 
 
-def files_of(where: str | Path) -> list[File]:
+def files_of(where: str | Path, format: str | None = None) -> list[File]:
     """In natural order, so that part-2 comes before part-10. "-" is standard input."""
     name = str(where)
     if name == "-":
@@ -82,25 +89,46 @@ def files_of(where: str | Path) -> list[File]:
     except ImportError as error:
         raise HookscopeError(f"Cannot read {name} without another package: {first_line(error)}") from error
     prefix = re.split(r"[*?[]", name)[0].rpartition("/")[0] if is_glob else name.rstrip("/")
-    files = {
-        own: File(f"{prefix}/{own}" if prefix else own, inner[own], system)
-        for own in sorted(
-            inner, key=lambda own: [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", own)]
-        )
-        if not any(map(_NO_DATA.fullmatch, own.split("/"))) and not PurePosixPath(own).name.startswith("cache-")
-    }
-    return _one_table(name, files if is_glob else {own: file for own, file in files.items() if file.format in FORMATS})
+    files = {}
+    for own in sorted(_as_saved(inner, system, name), key=_natural):
+        *folders, last = own.split("/")
+        columns = {key: unquote(value) for key, equals, value in (one.partition("=") for one in folders) if equals}
+        file = File(f"{prefix}/{own}" if prefix else own, inner[own], system, columns)
+        is_data = is_glob or format or file.format in FORMATS or not set(FORMATS).isdisjoint(last.split(".")[1:])
+        if is_data and not any(map(_NO_DATA.fullmatch, own.split("/"))):
+            files[own] = file
+    return _one_table(name, files, format)
 
 
-def _one_table(name: str, files: dict[str, File]) -> list[File]:
+def _natural(name: str) -> list[str]:
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def _as_saved(inner: dict[str, str], system: Any, name: str) -> list[str]:
+    """`save_to_disk` lists its splits and its files, and leaves those of an earlier save lying."""
+    try:
+        splits = json.loads(system.cat(inner["dataset_dict.json"]))["splits"] if "dataset_dict.json" in inner else []
+        if len(splits) > 1:
+            raise several_splits(name, splits, f"by its path, such as {name}/{splits[0]}")
+        start = "".join(f"{split}/" for split in splits)
+        listed = json.loads(system.cat(inner[f"{start}state.json"]))["_data_files"]
+        own = [start + one["filename"] for one in listed]
+    except (KeyError, TypeError, ValueError):
+        return list(inner)
+    if lost := [one for one in own if one not in inner]:
+        raise HookscopeError(f"{name} lacks {lost[0]}, which its state.json lists. Save the data set again.")
+    return own
+
+
+def _one_table(name: str, files: dict[str, File], format: str | None) -> list[File]:
     if not files:
         raise HookscopeError(f"{name} has no file of the kinds {listing(FORMATS)}. Check the path.")
-    splits = {found[1].lower(): own for own in reversed(files) if (found := _SPLIT.search(own))}
-    if len(splits) > 1:
-        raise several_splits(
-            name, sorted(splits), f"by its path or a glob, such as one for {files[min(splits.values())].name}"
-        )
-    if len(formats := {file.format for file in files.values()}) > 1:
+    marks = {own: {word.lower() for word in _SPLIT.findall(own)} for own in files}
+    marked = [words for words in marks.values() if words]
+    if marked and (splits := set.union(*marked) - set.intersection(*marked)):
+        example = next(files[own].name for own in files if marks[own] & splits)
+        raise several_splits(name, sorted(splits), f"by its path or a glob, such as one for {example}")
+    if not format and len(formats := {file.format for file in files.values()}) > 1:
         raise HookscopeError(f"{name} has files of the kinds {listing(sorted(formats))}. Choose one kind with a glob.")
     return list(files.values())
 

@@ -106,7 +106,7 @@ def _from_message(given: Mapping[str, Any]) -> Iterator[Message]:
     calls = [call for name in ("tool_calls", "function_call") for call in as_list(parsed(fields.pop(name, 0) or None))]
     if role == "function_call":
         role, content, calls = "assistant", None, as_list(parsed(content))
-    parts = as_list(content)
+    parts = as_list(content) + [{"type": "image"}] * bool(fields.pop("images", None))
     for name in ("refusal", "audio"):
         if value := fields.pop(name, None):
             spoken = value if name == "refusal" else isinstance(value, Mapping) and value.get("transcript")
@@ -304,6 +304,6 @@ def plain(value: Any) -> Any:
         return value.model_dump()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.asdict(value)
-    if isinstance(value, float) and value != value:
+    if (isinstance(value, float) and value != value) or type(value).__name__ in ("NAType", "NaTType"):
         return None
     return value.tolist() if hasattr(value, "tolist") else value

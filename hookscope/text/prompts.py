@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hookscope.core.rows import Record
+from hookscope.core.records import Record
 
 
 @dataclass

@@ -188,11 +188,14 @@ def _json(lines: Iterator[Line], name: str, start: int, needed: Sequence[str]) -
 
 def are_columns(value: Mapping[Any, Any]) -> bool:
     """Whether each entry is a list with a value for each row, and so neither a conversation nor one row's ids."""
-    lists = [own for own in value.values() if isinstance(own, list | tuple) or _has_axes(own)]
+    lists = [own for own in value.values() if isinstance(own, list | tuple | range) or _has_axes(own)]
     if not lists or len(lists) < len(value) or any(isinstance(own, list) and _are_messages(own) for own in lists):
         return False
     firsts = [next(iter(own), None) for own in lists]
-    return any(isinstance(first, str | list | tuple | Mapping) or _has_axes(first) for first in firsts)
+    may_be_ids = not value.keys().isdisjoint(("input_ids", "prompt", "text"))
+    return not may_be_ids or any(
+        isinstance(first, str | list | tuple | Mapping) or _has_axes(first) for first in firsts
+    )
 
 
 def _has_axes(value: Any) -> bool:
@@ -244,7 +247,11 @@ def _sheet(raw: Any, name: str, is_needed: Callable[[str], bool]) -> Values:
     def lines(sheet: Any) -> Iterator[Line]:
         sheet.reset_dimensions()  # which some programs write wrongly
         width = 0
-        for number, cells in enumerate(sheet.iter_rows(values_only=True), 1):
+        (typed := formulas[sheet.title]).reset_dimensions()
+        both = zip(sheet.iter_rows(values_only=True), typed.iter_rows(values_only=True))
+        for number, (cells, as_typed) in enumerate(both, 1):
+            if all(cell is None for cell in cells) and any(as_typed) and book.calculation.fullCalcOnLoad:
+                raise HookscopeError(f"{name}, row {number} has formulas without values. Save it from a spreadsheet.")
             width = max(width, len(cells))
             texts = [_cell_text(cell).replace('"', '""') for cell in (*cells, *[None] * (width - len(cells)))]
             yield number, ",".join(f'"{text}"' for text in texts) + "\n"
@@ -253,16 +260,16 @@ def _sheet(raw: Any, name: str, is_needed: Callable[[str], bool]) -> Values:
         return any(is_needed(str(cell)) for cells in sheet.iter_rows(max_row=20, values_only=True) for cell in cells)
 
     try:
-        book = openpyxl.load_workbook(raw, read_only=True, data_only=True)
-    except (zipfile.BadZipFile, KeyError, ValueError) as error:
+        book, formulas = (openpyxl.load_workbook(raw, read_only=True, data_only=own) for own in (True, False))
+        sheets = list(filter(has_column, book.worksheets)) or book.worksheets[:1]
+        if len(sheets) > 1:
+            titles = listing(sheet.title for sheet in sheets)
+            raise HookscopeError(f"{name} has prompts in the sheets {titles}. Save the one that you mean by itself.")
+        if any(sheets[0].iter_rows(values_only=True)):
+            for place, row in read_table(lines(sheets[0]), name, is_needed, ","):
+                yield place.replace("line", "row"), row
+    except (zipfile.BadZipFile, KeyError, SyntaxError) as error:  # the last is that of XML
         raise HookscopeError(f"{name} cannot be read as xlsx ({first_line(error)}). Save it as that again.") from error
-    sheets = list(filter(has_column, book.worksheets)) or book.worksheets[:1]
-    if len(sheets) > 1:
-        titles = listing(sheet.title for sheet in sheets)
-        raise HookscopeError(f"{name} has prompts in the sheets {titles}. Save the one that you mean by itself.")
-    if any(sheets[0].iter_rows(values_only=True)):
-        for place, row in read_table(lines(sheets[0]), name, is_needed, ","):
-            yield place.replace("line", "row"), row
 
 
 def _cell_text(cell: Any) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.options import Options
-from hookscope.core.rows import Record, check_columns
+from hookscope.core.records import Record, check_columns
 from hookscope.text.conversations import COLUMNS, REQUEST_COLUMN, is_conversation, is_request
 from hookscope.text.locations import names_data
 from hookscope.text.message_formats import as_list, plain
@@ -33,14 +33,17 @@ def read_prompts(data: Any, options: Options, stores: bool = False, **beside: It
     chooser, in_files = _Chooser(options), isinstance(data, Path) or (isinstance(data, str) and names_data(data))
     if not in_files and (options.format or options.encoding):
         raise HookscopeError("format= and encoding= are for files. Give a pathlib.Path, or leave them out.")
+    folders: list[Path | None] = [None]  # the last is that of the file being read
     rows = read_records(
         [data] if isinstance(data, str) and not in_files else data,
         chooser.needed,
         list(columns.values()),
         options.format,
         encoding=options.encoding,
+        on_file=lambda file: folders.append(
+            Path(file.path).parent if "local" in getattr(file.system, "protocol", ()) else None
+        ),
     )
-    folder = (Path(data) if Path(data).is_dir() else Path(data).parent) if in_files else None
     entries = [rows_in(one, name) if name == "records" else _entries(one, name) for name, one in lists.items()]
     zipped = itertools.zip_longest(rows, *entries, fillvalue=_ENDED)
     for number, (placed, *others) in enumerate(itertools.islice(zipped, options.limit)):
@@ -58,6 +61,8 @@ def read_prompts(data: Any, options: Options, stores: bool = False, **beside: It
         answer = "" if given.get("answers", "") is None else given.get("answers")  # which is refused as empty
         rival = "" if given.get("against", "") is None else given.get("against")
         added = check_columns(given["records"], place) if "records" in given else {}
+        if chooser.has_variants and added.keys() & {"variant", "item"}:
+            raise HookscopeError(f"{place}: variants have the columns 'variant' and 'item'. Rename yours in records=.")
         for value, record, where in chooser.prompts_of(row, place, number, in_files):
             yield Prompt(
                 value,
@@ -68,7 +73,7 @@ def read_prompts(data: Any, options: Options, stores: bool = False, **beside: It
                 False,
                 rival,
                 settings,
-                folder,
+                folders[-1],
             )
 
 
@@ -107,7 +112,7 @@ class _Chooser:
             str(name): checked_template(one, f"The template {name!r}" if name else "prompt_template")
             for name, one in named.items()
         }
-        self._has_variants = isinstance(templates, Mapping) or len(self._columns) > 1
+        self.has_variants = isinstance(templates, Mapping) or len(self._columns) > 1
         fields = [field for template in self._templates.values() for field in fields_of(template)]
         if self._templates and not fields:
             raise HookscopeError("The template names no column. Write {column} where a row's value goes.")
@@ -127,13 +132,14 @@ class _Chooser:
         if not self._columns and not self._templates:
             yield self._usual(row, place, in_files), dict(row), place
         for name in self._columns or self._templates:
-            record, where = dict(row), f"{place}, variant {name!r}" if self._has_variants else place
+            record, where = dict(row), f"{place}, variant {name!r}" if self.has_variants else place
             if self._templates:
                 value = fill(self._templates[name], row, place, f"the template {name!r}" if name else "the template")
-                record.setdefault("prompt" if isinstance(value, str) else "messages", value)
+                record |= {f"input_{own}": record.pop(own) for own in ("prompt", "messages") if own in row}
+                record["prompt" if isinstance(value, str) else "messages"] = value
             else:
                 value = _prompt_in(row, name, place)
-            if self._has_variants:
+            if self.has_variants:
                 record |= {f"input_{own}": row[own] for own in ("variant", "item") if own in row}
                 record |= {"variant": name, "item": number}
             yield value, record, where
@@ -162,8 +168,11 @@ def _prompt_in(row: Mapping[str, Any], column: str, place: str) -> Any:
     if column == REQUEST_COLUMN and is_request(row) and is_conversation(value):
         return row
     value = messages_in(value, place) if column in (*COLUMNS, IDS) else value
-    if column == IDS and (mask := plain(messages_in(row.get(MASK), place))) is not None:
+    are_ids = isinstance(value, list) and value and type(value[0]) is int
+    if are_ids and (mask := plain(messages_in(row.get(MASK), place))) is not None:
         if not isinstance(mask, list) or not isinstance(value, list) or len(mask) != len(value):
-            raise HookscopeError(f"{place}: {MASK!r} is not a list as long as {IDS!r}. Give both as the tokenizer did.")
+            raise HookscopeError(
+                f"{place}: {MASK!r} is not a list as long as {column!r}. Give both as the tokenizer did."
+            )
         return [id for id, real in zip(value, mask) if real]
     return value

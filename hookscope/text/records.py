@@ -1,14 +1,14 @@
 """The one reader: data as people hold it in, rows with their columns out."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from hookscope.core.errors import HookscopeError, listing
 from hookscope.text.conversations import BESIDE, COLUMNS, is_conversation
-from hookscope.text.locations import files_of, several_splits
+from hookscope.text.locations import File, files_of, several_splits
 from hookscope.text.message_formats import plain
 from hookscope.text.readers import (
     are_columns,
@@ -31,6 +31,7 @@ def read_records(
     format: str | None = None,
     flag: str = "--text-column",
     encoding: str | None = None,
+    on_file: Callable[[File], Any] = lambda _file: None,
 ) -> Iterator[Placed]:
     """Each row of files, which a text or a path names, or of any data in memory. A file's empty rows are skipped.
 
@@ -44,18 +45,19 @@ def read_records(
         return
     needed, rows = [*needed, *(name.partition(".")[0] for name in needed if "." in name and name not in COLUMNS)], 0
     with explained(str(data)):
-        files = files_of(data)
+        files = files_of(data, format)
     for file in files:
         own = format or file.format
+        on_file(file)
         try:
             for where, value in read_values(file, own, needed, encoding):
                 record, place = value if isinstance(value, dict) else {needed[0]: value}, f"{file.name}, {where}"
                 if own in ("json", "jsonl") or any(cell is not None and cell != "" for cell in record.values()):
                     rows += 1
                     record = _without_nulls(record, needed) if own in ("parquet", "arrow") else record
-                    yield place, respelled(record, needed, known, place)
+                    yield place, respelled(file.columns | record if file.columns else record, needed, known, place)
         except NoHeader as found:
-            raise missing_column(file.name, needed, found.args[0], flag) from None
+            raise missing_column(file.name, needed[:5], found.args[0], flag) from None
     if not rows:
         raise HookscopeError(f"{files[0].name if len(files) == 1 else data} has no rows.")
 
@@ -75,6 +77,7 @@ def rows_in(data: Any, name: str = "prompts") -> Iterable[Any]:
     if hasattr(data, "to_arrow") and hasattr(data, "columns"):  # polars
         data = data.to_arrow()
     if hasattr(data, "column_names"):  # Arrow, and `datasets` on top of it
+        data = data.with_format(None) if hasattr(data, "with_format") else data
         rows = rows_of_batches(data.to_batches()) if hasattr(data, "to_batches") else data
         return (_without_nulls(row, row) for row in rows)
     if isinstance(data, str):

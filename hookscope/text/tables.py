@@ -28,7 +28,7 @@ def read_table(
     spaced = f"{delimiter} " in text and text.count(f"{delimiter} ") == text.count(delimiter)
     texts: Iterator[str] = (text for _, text in itertools.chain(head[n:], lines))
     one_column, quoted = delimiter not in text, True
-    if one_column or delimiter == "\t":  # these are often written without quoting
+    if (one_column or delimiter == "\t") and '"' not in text:  # these are often written without quoting
         quoted, texts = _follows_quoting(texts, delimiter, one_column)
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     between = "\0" if one_column and not quoted else delimiter

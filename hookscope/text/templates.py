@@ -12,7 +12,8 @@ from hookscope.text.records import value_at
 
 Template = str | Messages
 _FIELD = re.compile(r"\{([^{}\n]+)\}")
-_NAME = re.compile(r"\s*[^\W\d][\w .!:\[\]-]*")  # what looks meant as a column, unlike JSON or the 2 of x^{2}
+# What looks meant as a column, unlike JSON or the 2 of x^{2}.
+_NAME = re.compile(r"(?=.*[^\W\d])\s*\w[\w .!?:/<>\[\]-]*")
 
 
 def checked_template(template: Any, what: str) -> Template:

@@ -176,9 +176,12 @@ def test_every_way_to_give_an_image(seeing, tmp_path):
     for given in (
         *([[said("user", [part, text])]] for part in parts),
         [{"messages": [said("user", [{"type": "image"}, text])], "images": [path]}],
+        [{"Text": "What?", "image": None, "Images": [path]}],
+        [[said("user", "What?", images=[path])]],
         table,
         tmp_path / "a.parquet",
         write_lines(tmp_path / "a.jsonl", [{"text": "What?", "image": "a.png"}]),
+        tmp_path.parent / f"{tmp_path.name[:-1]}[{tmp_path.name[-1]}]" / "a.jsonl",
     ):
         assert worst(hookscope.extract(model, given, tokenizer=processor, chat=True).layer(2), expected) < EXACT
 

@@ -293,3 +293,59 @@ def test_a_missing_extra_is_named(model, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(HookscopeError, match=r"hookscope\[datasets\]"):
         hookscope.extract(model, [[5]]).to_dataset()
+
+
+@pytest.mark.parametrize("name", ["my_eval_{}.jsonl", "eval/{}.jsonl"])
+def test_a_word_that_all_parts_share_hides_no_split(name, tmp_path):
+    (tmp_path / "eval").mkdir()
+    for split in "train", "test":
+        write_lines(tmp_path / name.format(split), ROWS)
+    with pytest.raises(HookscopeError, match="splits 'test', 'train'"):
+        read(tmp_path)
+
+
+def test_what_save_to_disk_lists_counts(tmp_path):
+    data = datasets.Dataset.from_list(ROWS)
+    data.save_to_disk(tmp_path / "a", num_shards=2)
+    data.select([0]).save_to_disk(tmp_path / "a")
+    assert texts(tmp_path / "a") == TEXTS[:1]
+    datasets.DatasetDict(train=data, unsupervised=data).save_to_disk(tmp_path / "b")
+    with pytest.raises(HookscopeError, match="splits 'train', 'unsupervised'"):
+        read(tmp_path / "b")
+    assert texts(tmp_path / "b" / "train") == texts(data.with_format("pandas")) == TEXTS
+
+
+def test_no_part_and_no_column_of_a_folder_is_lost(tmp_path):
+    pd.DataFrame(ROWS).to_parquet(tmp_path / "hive", partition_cols=["label"])
+    assert dict(read(tmp_path / "hive")) == dict(zip(TEXTS, ROWS))
+    (folder := tmp_path / "my parts").mkdir()
+    for name in "cache-hits.jsonl", "license-qa.jsonl", "part-00000":
+        write_lines(folder / name, [{"text": name}])
+    assert texts(folder, format="jsonl") == ["cache-hits.jsonl", "license-qa.jsonl", "part-00000"]
+    assert texts(f"file://{folder}/cache-hits.jsonl") == ["cache-hits.jsonl"]
+
+
+def test_a_mask_counts_for_ids_in_any_column(model):
+    assert texts([{"ids": [5, 6, 0], "attention_mask": [1, 1, 0]}], text_column="ids") == [[5, 6]]
+    with pytest.raises(HookscopeError, match="several pads"):
+        hookscope.extract(model, [{"input_ids": [5, 0, 0], "attention_mask": None}])
+    assert worst(hookscope.extract(model, [[1, 1, 5, 6]]).tensor(), alone(model, [[1, 1, 5, 6]])) < EXACT
+
+
+def test_templates_on_numbers_and_on_a_column_called_prompt():
+    assert texts({"a": [1, 2], "b": range(2)}, prompt_template="{a}+{b}=") == ["1+0=", "2+1="]
+    assert read(["hi"], prompt_template="{prompt}!") == [("hi!", {"input_prompt": "hi", "prompt": "hi!"})]
+    for field in "{2nd}", "{why?}", "{a:>5}":
+        with pytest.raises(HookscopeError, match="is no column"):
+            read([{"a": 1}], prompt_template="{a} " + field)
+
+
+def test_a_quoted_header_keeps_its_quoting(tmp_path):
+    (tmp_path / "a.tsv").write_text('"text"\t"n"\n"a, b"\t1\n5" nail\t2\n')
+    assert texts(tmp_path / "a.tsv") == ["a, b", '5" nail']
+
+
+def test_formulas_without_values_are_refused(tmp_path):
+    pd.DataFrame({"text": ["a", "=1+1", "b"]}).to_excel(tmp_path / "a.xlsx", index=False)
+    with pytest.raises(HookscopeError, match="row 3 has formulas"):
+        read(tmp_path / "a.xlsx")
