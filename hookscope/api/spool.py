@@ -33,11 +33,14 @@ class Spool:
             for rows in encoder.batches(prompts):
                 for row, record in zip(rows, _as_stored([row.record for row in rows])):
                     row.record, row.added_columns = record | row.added_columns, {}
-                    self.as_text |= dict.fromkeys(row.as_text)
-                    self.tokens += len(row.ids)
-                    self.vectors += 1 if encoder.tokens.pooled else row.wanted[1] - row.wanted[0]
-                    self.long += long_from is not None and len(row.ids) > long_from
-                    self.with_images += row.images is not None
+                lengths = [len(row.ids) for row in rows]
+                self.as_text |= dict.fromkeys(what for row in rows for what in row.as_text)
+                self.tokens += sum(lengths)
+                self.vectors += (
+                    len(rows) if encoder.tokens.pooled else sum(row.wanted[1] - row.wanted[0] for row in rows)
+                )
+                self.long += sum(length > long_from for length in lengths) if long_from else 0
+                self.with_images += sum(row.images is not None for row in rows)
                 if self.count < start <= self.count + len(rows):
                     (shorter := digest.copy()).update(self._hashed(rows[: start - self.count]))
                     self.start_sha256 = shorter.hexdigest()

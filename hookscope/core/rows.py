@@ -33,7 +33,7 @@ class Row(RowInfo):
     @classmethod
     def of(cls, number: int, prompt: Sequence[int] | np.ndarray, answer: Sequence[int] | np.ndarray = ()) -> "Row":
         """Wanted are the tokens that predict the answer's, or without one the prompt's last."""
-        ids = np.concatenate([prompt, answer[:-1]]).astype(np.int32) if len(answer) else np.array(prompt, np.int32)
+        ids = np.concatenate([prompt, answer[:-1]]).astype(np.int32) if len(answer) else np.asarray(prompt, np.int32)
         own = np.array(answer, np.int32) if len(answer) else NO_TOKENS
         return cls(number=number, prompt_length=len(prompt), ids=ids, wanted=(len(prompt) - 1, len(ids)), answer=own)
 

@@ -132,6 +132,12 @@ class Encoder:
     def render(self, prompt: Prompt) -> Text | Ids:
         """The text to tokenise, or ids."""
         value, place = prompt.value.tolist() if hasattr(prompt.value, "tolist") else prompt.value, prompt.place
+        if (
+            type(value) is str
+            and value
+            and not (self._options.chat or prompt.assembled or self._image_token is not None)
+        ):
+            return Text(checked_text(value, place), place, self.tokenizer)  # as most are
         if self._image_token is not None and (seen := self._with_images(prompt, value)):
             return seen
         if value is None or (isinstance(value, str | list | tuple) and not len(value)):
@@ -253,7 +259,7 @@ class Encoder:
             return low, high
 
         row.span = located(prompt.span) if self._needs_span else None
-        if prompt.answer is None or self._options.gradients:
+        if (prompt.answer is None and self.tokens.name != "last") or self._options.gradients:  # else as `Row.of` has it
             row.wanted = self.tokens.range_in_prompt(len(ids), row.span)
         if self.tokens.name == "image":
             row.scattered = np.flatnonzero(row.ids == self._image_token)

@@ -103,7 +103,7 @@ def explained(name: str, encoding: str | None = None) -> Iterator[None]:
 
 def parse_json(text: str, place: str) -> Any:
     """JSON as people type it: comments, single quotes and trailing commas are fine."""
-    if bad := _BAD_ESCAPE.match(text):
+    if "\\" in text and (bad := _BAD_ESCAPE.match(text)):
         place = _with_line(place, text, bad.end())
         raise HookscopeError(f"{place}: {bad[1]} is not a JSON escape. Write a backslash as \\\\.")
     try:

@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.positions import Range
@@ -90,9 +91,19 @@ class TextTokenizer:
         return [self._framed_once(found[n], closed) if framed else found[n] for n in range(len(texts))]
 
     def _as_given(self, texts: list[str], framed: bool, offsets: bool) -> list[Encoded]:
+        if len(texts) > 1 and not offsets and self._is_only_its_backend:
+            self.inner("a")  # which turns off any truncation and padding that the backend was left with
+            quick = self.inner.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=framed)
+            return [Encoded(one.ids, None) for one in quick]
         more = {"return_offsets_mapping": True} if offsets and getattr(self.inner, "is_fast", False) else {}
         found = self.inner(texts, add_special_tokens=framed, return_attention_mask=False, verbose=False, **more)
         return list(map(Encoded, found["input_ids"], found["offset_mapping"] if more else [None] * len(texts)))
+
+    @cached_property
+    def _is_only_its_backend(self) -> bool:
+        """Then the backend can be asked for ids without offsets, which takes half the time."""
+        kind, steps = type(self.inner), ("__call__", "_encode_plus", "_batch_encode_plus", "_switch_to_input_mode")
+        return all(getattr(kind, step, None) is getattr(PreTrainedTokenizerFast, step, None) for step in steps)
 
     def _as_text(self, texts: list[str], framed: bool, offsets: bool) -> list[Encoded]:
         if not getattr(self.inner, "is_fast", False):
