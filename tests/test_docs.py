@@ -86,8 +86,11 @@ def test_outputs_that_differ_are_told():
     )
 
 
+SLOW = ("own-code", "images", "analysis", "monitors", "heads", "models")
+
+
 @pytest.mark.parametrize(
-    "name", ["capture", "own-code", "running", "edits", "input", "images", "analysis", "monitors", "heads", "models"]
+    "name", ["capture", "running", "edits", "input", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
 )
 def test_a_pages_examples_print_what_it_shows(name, cli, capsys, tmp_path, monkeypatch):
     """With the real models."""

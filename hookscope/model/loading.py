@@ -185,6 +185,7 @@ class ModelSource:
     def exact_about(self) -> dict[str, Any]:
         """With a hash of every weight that no commit vouches for. A run that can be resumed needs that."""
         if self._name is None:
+            quantisers.settle(self.outline)  # a first pass may repack the weights, and remove a hook
             hooks = compat.foreign_hooks(self.outline.model)
             hashes = {"weights_xxh3": fingerprints.weights_digest(self.outline.model)}
             return self.about | hashes | ({"hooks_xxh3": value_hash(hooks)} if hooks else {})

@@ -228,6 +228,7 @@ def test_what_is_refused(seeing, tokenizer, tmp_path, request):
             call()
 
 
+@pytest.mark.slow
 def test_smolvlm():
     real_tokenizer(SMOLVLM)  # which skips where nothing downloads
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)

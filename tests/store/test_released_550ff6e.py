@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import hookscope
 from hookscope import HookscopeError
+from hookscope.report.build import write_comparison, write_tables
 
 DATA = Path(__file__).parents[1] / "data"
 PROMPTS = [task["prompt"] + mark for task in TASKS[:2] for mark in "!?"]
@@ -79,7 +80,11 @@ def test_runs_and_probes_know_their_model(model):
 def test_the_tables_come_out_as_they_did(run, tables, cli):
     for table in tables:
         Path(run, table).unlink()
-    cli("report", run)
+    if run == "models":  # without the pages, whose projections take long
+        write_tables(hookscope.load_study("models/tiny-b"))
+        write_comparison(hookscope.load_study("models"), page=False)
+    else:
+        cli("report", run)
     for table in tables:
         stored, found = read_csv(DATA / "550ff6e" / run / table), read_csv(Path(run, table))
         assert len(found) == len(stored) > 0
