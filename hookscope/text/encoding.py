@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from hookscope.text.answers import joined_tokens, refuse_missing_space, tokens_a
 from hookscope.text.chats import ChatTemplate
 from hookscope.text.conversations import Conversation, is_conversation
 from hookscope.text.image_prompts import ImagePrompts
+from hookscope.text.padding import PaddingCheck
 from hookscope.text.prompts import Prompt
 from hookscope.text.reading import MASK
 from hookscope.text.texts import Ids, Text, common_end
@@ -86,11 +87,7 @@ class Encoder:
         """Some rows at a time, since tokenizers are faster on many texts."""
         batch: list[tuple[Prompt, Text | Ids]] = []
         count = size = 0
-        lengths, padded = (
-            set[int](),
-            cast(Any, None),
-        )  # of the prompts that came as ids, and the first that looks padded
-        surely = False
+        padding = PaddingCheck(self._source)
         for prompt in prompts:
             batch.append((prompt, rendered := self.render(prompt)))
             size += len(rendered.text if isinstance(rendered, Text) else rendered.ids)
@@ -100,17 +97,11 @@ class Encoder:
                 and not (rendered.chat or rendered.images)
                 and prompt.settings.get(MASK) is None
             ):
-                lengths.add(len(rendered.ids))
-                padded = padded or (self._ends_in(self._pads, 2, rendered.ids) and prompt.place)
-                surely = surely or self._surely_padded(rendered.ids)
+                padding.note(rendered.ids, prompt.place)
             if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
                 yield self._rows(batch, count)
                 count, batch, size = count + len(batch), [], 0
-        if padded and len(lengths) == 1 and (surely or count + len(batch) > 1):
-            raise HookscopeError(
-                f"{padded}: all rows of ids have one length, and this one starts or ends with several pads. Give the "
-                f"tokenizer's whole batch, with its {MASK!r}, or tokenise without padding."
-            )
+        padding.refuse_if_padded(rows=count + len(batch))
         if batch:
             yield self._rows(batch, count)
         if not count + len(batch):
@@ -321,22 +312,6 @@ class Encoder:
         if excess >= len(own):
             raise HookscopeError(f"{size} Cutting would leave nothing of the prompt's own text. Allow more tokens.")
         return np.delete(np.arange(len(ids)), own[:excess] if self._options.truncate == "left" else own[-excess:])
-
-    def _surely_padded(self, ids: np.ndarray) -> bool:
-        """A single row may well have its start or its end token twice."""
-        pad = getattr(self._source.outline.config, "pad_token_id", None)
-        return self._ends_in({pad}, 2, ids) or self._ends_in(self._pads, 3, ids)
-
-    @staticmethod
-    def _ends_in(tokens: set[int | None], times: int, ids: np.ndarray) -> bool:
-        """Whether one of them stands that many times at either end."""
-        ends = (ids[:times], ids[-times:]) if len(ids) > times else ()
-        return any(end[0] in tokens and bool((end == end[0]).all()) for end in ends)
-
-    @cached_property
-    def _pads(self) -> set[int | None]:
-        """Many tokenizers are told to pad with their end token."""
-        return {getattr(self._source.outline.config, "pad_token_id", None), *self._source.known_special_ids}
 
     def _ordinary_ids(self, ids: np.ndarray) -> np.ndarray:
         """True but at the tokens that the config, or a tokenizer that came with the call, names as special."""
