@@ -66,8 +66,8 @@ def capture(
     it records the state that gave each new token, in the model's own `generate` or in hookscope's.
     """
     choice = Tokens.parse(tokens)
-    if choice.name == "image":
-        raise HookscopeError("tokens='image' is for extract. Here, use tokens='all', and choose by token_ids.")
+    if choice.name == "image" or choice.roles:
+        raise HookscopeError(f"tokens={tokens!r} is for extract. Here, use tokens='all', and choose by token_ids.")
     choice.check_spans(spans is not None)
     if rows is not None and (not isinstance(rows, int) or rows < 1):
         raise HookscopeError(f"rows= is the number of rows to make room for, at least 1, not {rows!r}.")

@@ -1,6 +1,6 @@
 """`steer`, `patch`, `edit`, `ablate` and `knock_out`: context managers that change what a model computes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hookscope.core import edit_scope
 from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
-from hookscope.core.layers import Layers, resolve_layer, resolve_layers
+from hookscope.core.layers import Layers, format_layers, resolve_layer, resolve_layers
 from hookscope.core.options import Options
 from hookscope.core.positions import EDITABLE, Span, Tokens, is_pair
 from hookscope.core.sites import ATTENTION, BRANCHES, FINAL, HEADS, OF_UNITS, RESID, Site, find_unit, unit_name
@@ -35,7 +35,7 @@ Spans = Iterable[Span] | Span | None
 def steer(
     model: nn.Module,
     *,
-    layer: int,
+    layer: Layers,
     vector: Any,
     scale: float = 1.0,
     tokens: str = "all",
@@ -43,18 +43,33 @@ def steer(
     site: str = "resid",
     blocks: Blocks = None,
 ) -> AbstractContextManager[None]:
-    """Add `scale * vector` to a site at `layer`.
+    """Add `scale * vector` to a site at `layer`, or at each of several.
 
         with hookscope.steer(model, layer=12, vector=direction, scale=2):
             model.generate(**batch)
 
-    `vector` is [hidden], or [rows, hidden]. `tokens` is "all" (generated ones too), "last" (of the prompt), "last:N",
-    "from-last" (that token and all after it), or "span" or "span-last" with `spans`.
+    `vector` is [hidden], or [rows, hidden]. For several layers it is one [hidden] for all, or a dict with an entry for
+    each, as `Probe.directions` gives. `tokens` is "all" (generated ones too), "last" (of the prompt), "last:N",
+    "from-last" (that token and all after it), "span" or "span-last" with `spans`, or a role such as "user".
     `site` is any that `extract` reads but "attention", and `vector` has its width.
     """
     stack = find_stack(model, blocks)
-    targets = edit_targets(stack, layer, tokens, spans, site)
-    return _with_vectors(stack, targets, vector, operation="add", scale=float(scale))
+    layers: Sequence[Any] = resolve_layers(layer, stack.depth) if isinstance(layer, Iterable) else [layer]
+    edits = []
+    for number in layers:
+        targets = edit_targets(stack, number, tokens, spans, site)
+        own = _vector_at(targets[0]["layer"], vector, stack.depth) if isinstance(vector, Mapping) else vector
+        edits += _state_edits(stack, targets, own, operation="add", scale=float(scale))
+    if len(layers) > 1 and edits[0].per_row and not isinstance(vector, Mapping):
+        raise HookscopeError("Several vectors may be meant for the layers or for the rows. Give {layer: vector}.")
+    return intervening(stack, edits)
+
+
+def _vector_at(layer: int, vectors: Mapping[int, Any], depth: int) -> Any:
+    by_layer = {resolve_layer(number, depth): vector for number, vector in vectors.items()}
+    if layer not in by_layer:
+        raise HookscopeError(f"There is no vector for layer {layer}, only for {format_layers(sorted(by_layer))}.")
+    return by_layer[layer]
 
 
 @public
@@ -76,7 +91,8 @@ def patch(
     `state` is [hidden], [rows, hidden], or a list with a [tokens, hidden] for each row. The rest is as for `steer`.
     """
     stack = find_stack(model, blocks)
-    return _with_vectors(stack, edit_targets(stack, layer, tokens, spans, site), state, operation="replace")
+    targets = edit_targets(stack, layer, tokens, spans, site)
+    return intervening(stack, _state_edits(stack, targets, state, operation="replace"))
 
 
 @public
@@ -210,13 +226,13 @@ def edit_targets(stack: Stack, layer: int | None, tokens: str, spans: Spans, sit
     return [shared | {"site": name, "layer": number, "module": module} for (name, number), module in targets.items()]
 
 
-def _with_vectors(stack: Stack, targets: list[dict[str, Any]], given: Any, **how: Any) -> AbstractContextManager[None]:
+def _state_edits(stack: Stack, targets: list[dict[str, Any]], given: Any, **how: Any) -> list[StateEdit]:
     edits = [StateEdit(**target, **_vectors(given, _head_size(stack, target)), **how) for target in targets]
     hidden = getattr(stack.config, "hidden_size", None)
     # A stream may be several times as wide, and then a pass will tell.
     if hidden and edits[0].site in (RESID, *BRANCHES) and edits[0].values.shape[-1] % hidden:
         edits[0].check_width(hidden)
-    return intervening(stack, edits)
+    return edits
 
 
 def _head_size(stack: Stack, target: dict[str, Any]) -> int | None:

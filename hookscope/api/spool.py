@@ -42,9 +42,9 @@ class Spool:
                 self.long += sum(length > long_from for length in lengths) if long_from else 0
                 self.with_images += sum(row.images is not None for row in rows)
                 if self.count < start <= self.count + len(rows):
-                    (shorter := digest.copy()).update(self._hashed(rows[: start - self.count]))
+                    (shorter := digest.copy()).update(self.hashed(rows[: start - self.count]))
                     self.start_sha256 = shorter.hexdigest()
-                digest.update(self._hashed(rows))
+                digest.update(self.hashed(rows))
                 self._write(rows)
                 advance(len(rows))
         self.sha256 = digest.hexdigest()
@@ -57,9 +57,11 @@ class Spool:
                     row.images.processor = self._encoder.processor
                 yield row
 
-    def _hashed(self, rows: list[Row]) -> bytes:
+    def hashed(self, rows: list[Row]) -> bytes:
+        """All that the rows' results depend on."""
         parts = [encode_rows(row.record for row in rows), ids_digest(rows).encode()]
         parts.append(np.array([row.wanted for row in rows], "<i8").tobytes())
+        parts += [row.scattered.astype("<i4").tobytes() for row in rows if row.scattered is not None]
         if answers := [side.answer.tolist() for row in rows for side, _ in row.sides if len(side.answer)]:
             parts.append(json.dumps(answers).encode())
         if not self._encoder.tokens.needs_span:

@@ -12,6 +12,7 @@ from hookscope.core.errors import HookscopeError, listing
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 FORMATS = ("txt", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "xlsx")
 MAX_NEW_TOKENS = 96
+FALSE_ALARMS = 0.01
 METHODS = ("auto", "delete", "estimate", "knock-out")  # of attribution
 
 
@@ -19,11 +20,11 @@ class Topic(Flag):
     """What an option is about. A call takes those about some of these things."""
 
     MODEL, BLOCKS, PROGRESS, TEMPLATE, LENGTH, CHAT_END, FOLDER, LAYERS = (1 << n for n in range(8))
-    ENCODING, DATA, SPANS, ANSWERS = (1 << n for n in range(8, 12))
+    ENCODING, DATA, SPANS, ANSWERS, TRUNCATION = (1 << n for n in range(8, 13))
 
 
 # What a call annotates its `**options` with. `public` spells them out in its signature, and the parser as flags.
-_ASKING = Topic.MODEL | Topic.BLOCKS | Topic.PROGRESS | Topic.TEMPLATE | Topic.LENGTH
+_ASKING = Topic.MODEL | Topic.BLOCKS | Topic.PROGRESS | Topic.TEMPLATE | Topic.LENGTH | Topic.TRUNCATION
 Opening = Annotated[Any, Topic.MODEL | Topic.BLOCKS]
 Attributing = Annotated[Any, _ASKING]
 _RUNNING = _ASKING | Topic.CHAT_END | Topic.ENCODING | Topic.DATA
@@ -31,6 +32,7 @@ Tracing = Annotated[Any, _ASKING | Topic.CHAT_END]
 Running = Annotated[Any, _RUNNING]
 Scoring = Annotated[Any, _RUNNING | Topic.ANSWERS]
 Extracting = Annotated[Any, _RUNNING | Topic.FOLDER | Topic.SPANS]
+Scanning = Annotated[Any, _RUNNING & ~Topic.TRUNCATION | Topic.FOLDER | Topic.SPANS]
 Differentiating = Annotated[Any, _RUNNING | Topic.FOLDER | Topic.SPANS | Topic.ANSWERS]
 Studying = Annotated[Any, Topic.MODEL | Topic.TEMPLATE | Topic.FOLDER | Topic.LAYERS | Topic.ENCODING]
 
@@ -77,7 +79,10 @@ class Options:
         ("resid",), None, "resid (default), attn, mlp, heads, neurons, final, attention or module globs, with commas"
     )
     tokens: str | int = _option(
-        "last", None, "last, mean, last:N, all, span, span-last, span-mean or image (default: last)"
+        "last",
+        None,
+        "last (default), mean, last:N, all, image, span, or a role: system, user, assistant, tool, thought, call; "
+        "span and roles also with -last or -mean",
     )
     chat: bool = _option(False, None, "put each text into the chat template, as a user's message", action="store_true")
     generation_prompt: bool | None = _option(
@@ -104,7 +109,7 @@ class Options:
         None, Topic.LENGTH, "most tokens in a row (default: the model's context)", type=int
     )
     truncate: str | None = _option(
-        None, Topic.LENGTH, "cut longer rows on this side, in place of an error", choices=("left", "right")
+        None, Topic.TRUNCATION, "cut longer rows on this side, in place of an error", choices=("left", "right")
     )
     blocks: Any = _option(None, Topic.BLOCKS, "glob for the blocks, where they cannot be found")
     dtype: Any = _option(

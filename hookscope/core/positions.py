@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol, Self
 
 import numpy as np
@@ -16,22 +17,32 @@ Span = Range | str
 
 OPEN_END = 1 << 62  # the stop of a range that takes in all later tokens, generated ones too
 NO_TOKENS = np.empty(0, np.int32)  # one for all rows, which makes them quicker to build and to spool
-READABLE = ("last", "mean", "all", "span", "span-last", "span-mean", "image", "generated")
-EDITABLE = ("all", "last", "span", "span-last", "from-last")
+ROLES = ("system", "user", "assistant", "tool", "thought", "call")
+READABLE = ("last", "mean", "all", "span", "span-last", "span-mean", "image", "generated", *ROLES)
+EDITABLE = ("all", "last", "span", "span-last", "from-last", *ROLES)
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """A token choice. Each is one range of a row's real tokens, kept whole or averaged."""
+    """A token choice: one range of a row's real tokens, or the texts of some roles. They are kept or averaged."""
 
     name: str
 
     @classmethod
     def parse(cls, tokens: str | int, choices: Collection[str] = READABLE) -> Self:
-        name = f"last:{tokens}" if str(tokens).isdigit() else str(tokens)
-        if name not in choices and not re.fullmatch(r"last:[1-9]\d*", name):
-            raise HookscopeError(f"Unknown token choice {tokens!r}. Choose from last:N, {', '.join(choices)}.")
-        return cls(name)
+        found = cls(f"last:{tokens}" if str(tokens).isdigit() else str(tokens))
+        by_role = found.roles and ROLES[0] in choices and ("mean" in choices or not found.pooled)
+        if not by_role and found.name not in choices and not re.fullmatch(r"last:[1-9]\d*", found.name):
+            endings = "-last or -mean" if "mean" in choices else "-last"
+            roles = f" Roles may be joined, as in user,tool, and may end in {endings}." if ROLES[0] in choices else ""
+            raise HookscopeError(f"Unknown token choice {tokens!r}. Choose from last:N, {', '.join(choices)}.{roles}")
+        return found
+
+    @cached_property
+    def roles(self) -> tuple[str, ...]:
+        """None for a choice by position."""
+        names = tuple(name.strip() for name in re.sub("-(last|mean)$", "", self.name).split(","))
+        return names if set(names) <= set(ROLES) else ()
 
     @property
     def pooled(self) -> bool:
@@ -67,6 +78,16 @@ class Tokens:
         start, stop = self.range(length, span)
         return start, min(stop, length)
 
+    def of_roles(self, row: "RowInfo") -> list[Range]:
+        """For a choice by role: the tokens of each text in the prompt, in their order."""
+        if row.roles is None:
+            raise HookscopeError(
+                f"Row {row.number}: tokens={self.name!r} needs the conversation, and here hookscope sees only its "
+                "tokens. Use hookscope's extract, score or generate, or choose tokens by position."
+            )
+        ranges = [tokens for role, tokens in row.roles if role in self.roles]
+        return [(stop - 1, stop) for _, stop in ranges[-1:]] if self.name.endswith("-last") else ranges
+
 
 def is_pair(span: object) -> bool:
     values = span.tolist() if isinstance(span, np.ndarray | Tensor) else span
@@ -94,6 +115,7 @@ class RowInfo:
     # Where the interventions' spans are: pieces of text, and pairs that truncation may have moved.
     located_spans: dict[Span, Range] = field(default_factory=dict)
     cut: np.ndarray = field(default_factory=lambda: NO_TOKENS)  # the positions that truncation removed
+    roles: list[tuple[str, Range]] | None = None  # the tokens of each text of a conversation, where those are needed
 
     def after_cut(self, position: int) -> int:
         """Callers count positions in the row as they gave it. For a token that is gone, the next that stays."""

@@ -5,6 +5,7 @@ from typing import Any
 from hookscope.core.errors import HookscopeError
 
 PREFIX = "hookscope_"  # of the columns that hookscope adds to a row
+PASSAGES = f"{PREFIX}passages"  # which of a conversation's vectors lie in one text: a [start, stop] for each
 Record = dict[str, Any]
 
 

@@ -30,6 +30,12 @@ class Row(RowInfo):
         """An index into the row's tokens."""
         return slice(*self.wanted) if self.scattered is None else self.scattered
 
+    def want(self, tokens: np.ndarray) -> None:
+        """These tokens, in ascending order."""
+        together = len(tokens) and tokens[-1] - tokens[0] == len(tokens) - 1
+        self.wanted = (int(tokens[0]), int(tokens[-1]) + 1) if together else (0, len(tokens))
+        self.scattered = None if together else tokens.astype(np.int32)
+
     @classmethod
     def of(cls, number: int, prompt: Sequence[int] | np.ndarray, answer: Sequence[int] | np.ndarray = ()) -> "Row":
         """Wanted are the tokens that predict the answer's, or without one the prompt's last."""

@@ -66,7 +66,10 @@ class Job:
         return replace(self, rows=[self.rows[n] for n in chosen], slots=self.slots[list(chosen)])
 
     def pick(self, paths: Sequence[Path]) -> Pick:
-        wanted = [path[row.wanted_tokens] for path, row in zip(paths, self.rows)]
+        wanted = [
+            path[slice(*row.wanted)] if row.scattered is None else path[:][row.scattered]
+            for path, row in zip(paths, self.rows)
+        ]
         return Pick.of(wanted, self.slots, self.readout.pooled)
 
     def placements(self, paths: Sequence[Path]) -> list[Placement]:

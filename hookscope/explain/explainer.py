@@ -68,7 +68,7 @@ class Explainer:
         self._interventions = active_interventions(source.outline)
         if not all(one.serves_any_prompt for one in self._interventions):
             raise HookscopeError(
-                "attribute runs many prompts of its own, which an edit with spans or with a vector for each row "
+                "attribute runs many prompts of its own, which an edit with spans, roles or a vector for each row "
                 "cannot follow. Call it outside that block."
             )
         # Turns are dropped once, and not for each deletion, so that all rows have the same.

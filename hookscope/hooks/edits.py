@@ -35,8 +35,24 @@ class Edit(Intervention):
         """For `count` of a row's edited tokens from its `first` on, the numbers that `changed` gets."""
         return np.full(count, self.entry(row.number) if self.per_row else 0)
 
-    def range(self, row: RowInfo) -> Range:
-        return self.tokens.range(row.prompt_length, self.span(row))
+    def ranges(self, row: RowInfo) -> list[Range]:
+        """The edited tokens, in their order. New tokens are the assistant's."""
+        if not self.tokens.roles:
+            return [self.tokens.range(row.prompt_length, self.span(row))]
+        takes_new = "assistant" in self.tokens.roles and self.tokens.ragged
+        return self.tokens.of_roles(row) + [(row.prompt_length, OPEN_END)] * takes_new
+
+    @property
+    def needs_roles(self) -> bool:
+        return bool(self.tokens.roles)
+
+    def check_row(self, row: RowInfo, length: int, place: str) -> None:
+        super().check_row(row, length, place)
+        if self.needs_roles and not Edit.ranges(self, row):
+            raise HookscopeError(
+                f"{place}: the model sees no text of the role {self.tokens.name!r}, so the edit would not act. Run "
+                "this row outside the edit."
+            )
 
     @property
     def name(self) -> str:
@@ -61,8 +77,8 @@ class Edit(Intervention):
     def fork(self, row: RowInfo) -> Fork | None:
         if self.tokens.name == "all" and not self.per_row and self.rows is None:  # alike for all
             return None
-        start, stop = self.range(row)
-        return Fork(start, self.first_block, (id(self), stop, row.number if self.per_row else None))
+        ranges = self.ranges(row)
+        return Fork(ranges[0][0], self.first_block, (id(self), *ranges, row.number if self.per_row else None))
 
     def place(self, placements: Sequence[Placement], size: int) -> Placed:
         index, slots = self.tokens_and_slots(placements)
@@ -73,11 +89,12 @@ class Edit(Intervention):
         """Of one row after another."""
         index, slots = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
         for placement in placements:
-            if self.serves(placement.row.number):
-                start, stop = self.range(placement.row)
+            before = 0
+            for start, stop in self.ranges(placement.row) if self.serves(placement.row.number) else ():
                 first, tokens = placement.between(start, stop)
                 index.append(tokens)
-                slots.append(self.slots(placement.row, first - start, len(tokens)))
+                slots.append(self.slots(placement.row, before + first - start, len(tokens)))
+                before += stop - start
         return np.concatenate(index), np.concatenate(slots)
 
 
@@ -99,9 +116,13 @@ class StateEdit(Edit):
     def slots(self, row: RowInfo, first: int, count: int) -> np.ndarray:
         return super().slots(row, first, count) if self.offsets is None else self._own_vectors(row)[first:][:count]
 
-    def range(self, row: RowInfo) -> Range:
-        start, stop = super().range(row)
-        return (start, stop) if self.offsets is None else (start, min(stop, start + len(self._own_vectors(row))))
+    def ranges(self, row: RowInfo) -> list[Range]:
+        """An open end lasts for as long as there are vectors."""
+        *earlier, (start, stop) = ranges = super().ranges(row)
+        if self.offsets is None:
+            return ranges
+        left = len(self._own_vectors(row)) - sum(high - low for low, high in earlier)
+        return [*earlier, (start, min(stop, start + left))]
 
     def fork(self, row: RowInfo) -> Fork | None:
         return super().fork(row) if self.scale else None
@@ -122,9 +143,9 @@ class StateEdit(Edit):
     def check_row(self, row: RowInfo, length: int, place: str) -> None:
         super().check_row(row, length, place)
         if self.offsets is not None and self.has_entries_for(row.number):
-            start, stop = super().range(row)
-            needed, given = (row.prompt_length if stop == OPEN_END else stop) - start, len(self._own_vectors(row))
-            if given < needed or (given > needed and stop != OPEN_END):
+            ranges, given = super().ranges(row), len(self._own_vectors(row))
+            needed = sum((row.prompt_length if stop == OPEN_END else stop) - start for start, stop in ranges)
+            if given < needed or (given > needed and ranges[-1][1] != OPEN_END):
                 raise HookscopeError(
                     f"{place}: the patch has {given} vectors for {needed} tokens. Give one for each token."
                 )

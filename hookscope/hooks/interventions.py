@@ -69,7 +69,12 @@ class Intervention(ABC):
     @property
     def serves_any_prompt(self) -> bool:
         """Whether it needs to know nothing of the rows beforehand."""
-        return self.spans is None and not self.counts()
+        return self.spans is None and not self.counts() and not self.needs_roles
+
+    @property
+    def needs_roles(self) -> bool:
+        """Whether a row has to say which of its tokens are whose."""
+        return False
 
     def acts_in(self, blocks: Sequence[int]) -> bool:
         """False only saves the work of placing it."""

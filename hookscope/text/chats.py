@@ -17,14 +17,14 @@ from hookscope.core.positions import Range
 from hookscope.model import compat
 from hookscope.model.tokenizers import encodes_chats_itself
 from hookscope.text import thoughts
-from hookscope.text.conversations import Conversation
+from hookscope.text.conversations import Conversation, Said
 from hookscope.text.message_formats import IMAGE_MARK, Message
 from hookscope.text.rewrites import OPTIONAL, SPELLINGS, Rewrite, rewritten, written_as_text
 from hookscope.text.tokenizing import TextTokenizer
 
 Place = tuple[int, int, int]  # a message's number, and a start and stop among the characters of its text
 _OPEN, _CLOSE = "\U000f0001", "\U000f0002"  # private-use characters, to mark text on its way through a template
-_MARK = re.compile(f"{_OPEN}(\\d+){_CLOSE}")
+_MARK = re.compile(rf"(?:{_OPEN}|\\udb80\\udc01)(\d+)(?:{_CLOSE}|\\udb80\\udc02)")  # also as JSON escapes them
 _OURS = {"tokenize", "add_generation_prompt", "continue_final_message", "return_dict", "return_tensors", "conversation"}
 _REFUSALS = jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError
 _WITH_NULLS = (
@@ -108,34 +108,44 @@ class ChatTemplate:
         `places` are in order and apart. One has no range if it is in a thought that the template removes, and two if
         it has a thought.
         """
-        contents = [message["content"] for message in conversation.messages]
+        texts = conversation.texts
+        contents = {said.message: n for n, said in enumerate(texts) if said.role not in ("thought", "call")}
         pieces = [
-            (owner, message, start + low, start + high)
+            (owner, (contents[message], start + low, start + high))
             for owner, (message, start, stop) in enumerate(places)
-            for low, high in thoughts.between_tags(contents[message][start:stop])
+            for low, high in thoughts.between_tags(conversation.messages[message]["content"][start:stop])
         ]
         found: list[list[Range]] = [[] for _ in places]
-        marks = self._marks(conversation, [piece[1:] for piece in pieces], text)
-        done = 0
-        for n, (owner, message, start, stop) in enumerate(pieces):
-            if marks is None and (first := text.find(contents[message][start:stop], done)) >= 0:
-                found[owner].append((first, done := first + stop - start))
-            elif marks and 2 * n in marks and 2 * n + 1 in marks:
-                found[owner].append((marks[2 * n], marks[2 * n + 1]))
+        for (owner, _), characters in zip(pieces, self.find(conversation, [piece for _, piece in pieces], text)):
+            found[owner] += [characters] if characters else []
         return found
 
-    def _marks(self, conversation: Conversation, places: Sequence[Place], text: str) -> dict[int, int] | None:
-        """Where place n starts (2n) and stops (2n + 1) in `text`. None if marks change what the template does."""
-        parts: dict[int, list[str]] = {}
-        done: dict[int, int] = {}
-        for n, (message, start, stop) in enumerate(places):
-            content = conversation.messages[message]["content"]
-            parts.setdefault(message, []).extend(
-                [content[done.get(message, 0) : start], _mark(2 * n), content[start:stop], _mark(2 * n + 1)]
-            )
-            done[message] = stop
-        texts = {m: "".join(own) + conversation.messages[m]["content"][done[m] :] for m, own in parts.items()}
-        marked, marks, added = str(self.render(conversation.with_texts(texts), "A row")[0]), {}, 0
+    def find(self, conversation: Conversation, pieces: Sequence[Place], text: str) -> list[Range | None]:
+        """Where each piece is in `text`, if it is there. Here a piece starts with a number in `conversation.texts`."""
+        if (marks := self._marks(conversation, pieces, text)) is not None:
+            pairs = ((marks.get(2 * n), marks.get(2 * n + 1)) for n in range(len(pieces)))
+            return [None if start is None or stop is None else (start, stop) for start, stop in pairs]
+        texts, found, done = conversation.texts, list[Range | None](), 0
+        for number, start, stop in pieces:
+            first = text.find(texts[number].text[start:stop], done)
+            found.append(None if first < 0 else (first, done := first + stop - start))
+        return found
+
+    def _marks(self, conversation: Conversation, pieces: Sequence[Place], text: str) -> dict[int, int] | None:
+        """Where piece n starts (2n) and stops (2n + 1) in `text`. None if marks change what the template does."""
+        ends: list[list[Range]] = [[] for _ in conversation.texts]  # each mark's character and number
+        for n, (number, start, stop) in enumerate(pieces):
+            ends[number] += [(start, 2 * n), (stop, 2 * n + 1)]
+        ends_of_next = iter(ends)
+
+        def with_marks(said: Said) -> str:
+            parts, done = [], 0
+            for character, number in next(ends_of_next):
+                parts += [said.text[done:character], _mark(number)]
+                done = character
+            return "".join(parts) + said.text[done:]
+
+        marked, marks, added = str(self.render(conversation.mapped(with_marks), "A row")[0]), {}, 0
         for found in _MARK.finditer(marked):
             marks[int(found[1])] = found.start() - added
             added += len(found[0])

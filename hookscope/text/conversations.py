@@ -1,8 +1,8 @@
 """A conversation in the shape that chat templates take, from a list of messages or from a logged request."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 from hookscope.core.errors import HookscopeError
 from hookscope.text import thoughts
@@ -27,10 +27,20 @@ _POINTERS = ("previous_response_id", "conversation", "prompt")  # to what a serv
 BESIDE = (*_SYSTEM, *_TOOLS, *_REPLIES, "input", "instructions")  # the others that may hold a part of it
 
 
+class Said(NamedTuple):
+    """One text of a message: its content, its separate thought, or an argument of one of its tool calls."""
+
+    message: int
+    role: str  # the message's, "thought" or "call"
+    text: str
+
+
 @dataclass
 class Conversation:
     messages: Messages
     tools: list[Any] | None = None
+    # For each message, its number in the list that it was read from; None for a system message from a column.
+    origins: list[int | None] = field(default_factory=list, compare=False, repr=False)
 
     @classmethod
     def of(cls, value: Any, place: str, row: Mapping[str, Any] | None = None) -> Self:
@@ -50,11 +60,15 @@ class Conversation:
         # Beside `messages`, a column `output` or `instructions` is the data set's own, and may hold the label.
         names = _REPLIES if requested else _REPLIES[1:] if COLUMNS[-1] in row else ()
         replies = [one for name in names if _are_logged(own := parsed(row.get(name))) for one in as_list(own)]
-        where, tools, system = "", list[Any](), Messages()
+        where, tools, system, origins = "", list[Any](), Messages(), list[int | None]()
         try:
             for number, given in enumerate([*value, *replies]):
                 where = f"message {number}"
+                last = messages[-1]["content"] if messages else None
                 add_message(messages, given)
+                if origins and not last and messages[len(origins) - 1]["content"]:  # its text joined an earlier item
+                    origins[-1] = number
+                origins += [number] * (len(messages) - len(origins))
             for name in (*_SYSTEM, "instructions") if requested else _SYSTEM:
                 where, given = repr(name), row.get(name)
                 text = text_of_parts(parsed(given) if _are_logged(parsed(given)) else given)
@@ -66,7 +80,41 @@ class Conversation:
                     tools += tools_of(row.get(name))
         except Malformed as fault:
             raise HookscopeError(f"{place}: {where} {fault}") from None
-        return cls(system + messages, tools or None)
+        return cls(system + messages, tools or None, [*[None] * len(system), *origins])
+
+    @property
+    def texts(self) -> list[Said]:
+        """All of them, in the order in which templates write them."""
+        found: list[Said] = []
+
+        def note(said: Said) -> str:
+            found.append(said)
+            return said.text
+
+        self.mapped(note)
+        return found
+
+    def mapped(self, change: Callable[[Said], str]) -> Self:
+        """With what `change` makes of each of `texts`."""
+
+        def arguments(number: int, value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {name: arguments(number, inner) for name, inner in value.items()}
+            if isinstance(value, list | tuple):
+                return [arguments(number, inner) for inner in value]
+            return change(Said(number, "call", value)) if isinstance(value, str) else value
+
+        messages = list(map(dict, self.messages))
+        for n, message in enumerate(messages):
+            if isinstance(message.get("reasoning_content"), str):
+                message["reasoning_content"] = change(Said(n, "thought", message["reasoning_content"]))
+            message["content"] = change(Said(n, message["role"], message["content"]))
+            if "tool_calls" in message:
+                message["tool_calls"] = [
+                    call | {"function": call["function"] | {"arguments": arguments(n, call["function"]["arguments"])}}
+                    for call in message["tool_calls"]
+                ]
+        return replace(self, messages=messages)
 
     def with_texts(self, texts: Mapping[int, str]) -> Self:
         """With other texts in some messages, which are given by their numbers."""

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -12,7 +13,7 @@ import numpy as np
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Options
 from hookscope.core.positions import NO_TOKENS, Range, RowInfo, Span, Tokens, checked_span
-from hookscope.core.records import PREFIX
+from hookscope.core.records import PASSAGES, PREFIX
 from hookscope.core.rows import Row
 from hookscope.core.sites import ATTENTION, site_names
 from hookscope.model.loading import ModelSource
@@ -22,6 +23,7 @@ from hookscope.text.chats import ChatTemplate
 from hookscope.text.conversations import Conversation, is_conversation
 from hookscope.text.image_prompts import ImagePrompts
 from hookscope.text.padding import PaddingCheck
+from hookscope.text.passages import passages_of
 from hookscope.text.prompts import Prompt
 from hookscope.text.reading import MASK
 from hookscope.text.texts import Ids, Text, common_end
@@ -34,6 +36,8 @@ _CUT_IT = "Shorten it, or cut its start with --truncate left (truncate='left'), 
 class RowCheck(Protocol):
     """An intervention, as far as it concerns the rows."""
 
+    @property
+    def needs_roles(self) -> bool: ...
     def given_span(self, number: int) -> Span | None: ...
     def check_row(self, row: RowInfo, length: int, place: str) -> None: ...
     def check_count(self, rows: int) -> None: ...
@@ -57,6 +61,7 @@ class Encoder:
         self.date = date or datetime.now().replace(microsecond=0)
         self.tokens = Tokens.parse(options.tokens)
         self._needs_span = self.tokens.needs_span or ATTENTION in site_names(options.sites)
+        self._needs_roles = bool(self.tokens.roles) or any(one.needs_roles for one in interventions)
         self.limit = min(filter(None, (options.max_length, source.spec.context_length)), default=None)
 
     @cached_property
@@ -250,18 +255,44 @@ class Encoder:
             return low, high
 
         row.span = located(prompt.span) if self._needs_span else None
+        if self._needs_roles or self.tokens.name == "all":  # a probe keeps the texts of a row apart
+            self._find_roles(row, text, np.arange(given) if numbers is None else numbers, prompt.place)
         if (prompt.answer is None and self.tokens.name != "last") or self._options.gradients:  # else as `Row.of` has it
-            row.wanted = self.tokens.range_in_prompt(len(ids), row.span)
-        if self.tokens.name == "image":
-            row.scattered = np.flatnonzero(row.ids == self._image_token)
-            if not (text.images and len(row.scattered)):
-                raise HookscopeError(f"{prompt.place} has no image, which tokens='image' needs. Leave the row out.")
-            row.wanted = 0, len(row.scattered)
+            self._choose_tokens(row, prompt.place)
         for intervention in self._interventions:
             if (span := intervention.given_span(number)) is not None:
                 row.located_spans[span] = located(span)
             intervention.check_row(row, len(ids) + len(answer), prompt.place)
         return row
+
+    def _find_roles(self, row: Row, text: Text | Ids, numbers: np.ndarray, place: str) -> None:
+        if isinstance(text, Text) and text.chat and not text.images:
+            with nullcontext() if self._needs_roles else suppress(HookscopeError):
+                row.roles = _roles(text, row, numbers)
+        elif self._needs_roles:
+            raise HookscopeError(
+                f"{place}: tokens by role need a conversation without images, and a tokenizer that writes it as text. "
+                "Give messages, or make each text a user's message with --chat (chat=True)."
+            )
+
+    def _choose_tokens(self, row: Row, place: str) -> None:
+        if self.tokens.roles:
+            row.want(np.concatenate([NO_TOKENS, *(np.arange(*tokens) for tokens in self.tokens.of_roles(row))]))
+        elif self.tokens.name == "image":
+            row.want(np.flatnonzero(row.ids == self._image_token) if row.images else NO_TOKENS)
+        else:
+            row.wanted = self.tokens.range_in_prompt(row.prompt_length, row.span)
+        if row.wanted[0] == row.wanted[1]:
+            self._without_tokens(place)
+        if row.roles is not None and self.tokens.ragged:
+            # A row's first token is unlike all others, so it is in no passage.
+            ranges = np.maximum(np.reshape([tokens for _, tokens in row.roles], (-1, 2)), 1)
+            ends = np.searchsorted(np.arange(len(row.ids))[row.wanted_tokens], ranges)
+            row.added_columns[PASSAGES] = [pair for pair in ends.tolist() if pair[0] < pair[1]]
+
+    def _without_tokens(self, place: str) -> None:
+        what = "no text of that role which the model sees" if self.tokens.roles else "no image"
+        raise HookscopeError(f"{place} has {what}, and tokens={self.tokens.name!r} needs one. Leave the row out.")
 
     def _truncated(
         self, prompt: Prompt, text: Text | Ids, ids: np.ndarray, answer: np.ndarray
@@ -322,6 +353,17 @@ class Encoder:
         if min(ids) < 0 or max(ids) >= (vocabulary or 2**31):
             raise HookscopeError(f"{place}: a token id is outside the model's {vocabulary} tokens.")
         return np.array(ids, np.int32)
+
+
+def _roles(text: Text, row: Row, numbers: np.ndarray) -> list[tuple[str, Range]]:
+    """What truncation and an answer have left of each passage. `numbers` are the text's tokens before the cut."""
+    found = []
+    for passage in passages_of(text):
+        first, last = (int(numbers[min(token, len(numbers) - 1)]) for token in np.subtract(passage.tokens, (0, 1)))
+        start, stop = row.after_cut(first), min(row.after_cut(last + 1), row.prompt_length)
+        if start < stop and passage.tokens[0] < len(numbers):
+            found.append((passage.role, (start, stop)))
+    return found
 
 
 def require_one_prompt(row: Row, place: str) -> None:

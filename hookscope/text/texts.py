@@ -1,5 +1,6 @@
 """A prompt as the tokenizer gets it, and the way from its characters to its tokens."""
 
+import bisect
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -74,6 +75,18 @@ class Text:
         after = common_start(up_to_stop, ids)
         ends_inside_token = not set(up_to_stop[after:]) <= set(self.tokenizer.inner.all_special_ids)
         return first, min(len(ids), max(first + 1, after + ends_inside_token))
+
+    def characters(self, start: int, stop: int) -> Range:
+        """The reverse: the characters that these tokens overlap."""
+        if self._offsets is not None:
+            return int(self._offsets[start, 0]), int(self._offsets[start:stop, 1].max())
+
+        def tokens_at(character: int) -> Range:
+            return self.tokens(character, character + 1) or (0, 0)
+
+        every = range(len(self.text))
+        first = bisect.bisect_right(every, start, key=lambda character: tokens_at(character)[1])
+        return first, bisect.bisect_left(every, stop, key=lambda character: tokens_at(character)[0])
 
     def find(self, piece: str) -> Range:
         """The tokens of the piece's last occurrence in the user's own text, as a whole word if it occurs as one."""
