@@ -1,8 +1,8 @@
 # The public names. lazy-loader reads this file, and imports each on its first use.
 from .analysis.drift import drift as drift
+from .analysis.probe_fitting import probe as probe
 from .analysis.probes import Probe as Probe
 from .analysis.probes import load_probe as load_probe
-from .analysis.probes import probe as probe
 from .analysis.projections import project as project
 from .api.capture import capture as capture
 from .api.edits import ablate as ablate
@@ -25,6 +25,9 @@ from .explain.attribute import attribute as attribute
 from .explain.result import Attribution as Attribution
 from .explain.trace import trace as trace
 from .explain.traced import Trace as Trace
+from .monitor.result import Scan as Scan
+from .monitor.result import load_scan as load_scan
+from .pipelines.scan import scan as scan
 from .pipelines.study import run_study as run_study
 from .store.activations import Activations as Activations
 from .store.activations import concat as concat

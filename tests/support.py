@@ -297,3 +297,13 @@ def gemma4(**overrides):
     return tiny(
         "gemma4_text", num_kv_shared_layers=2, vocab_size_per_layer_input=VOCABULARY, **kinds | sizes | overrides
     )
+
+
+def planted_rows(count, length=60, seed=0):
+    """Texts of letters, each with a planted piece: digits in every second (`label` 1), and else capitals."""
+    rng, rows = np.random.default_rng(seed), []
+    for n in range(count):
+        text = "".join(rng.choice(list("abcdefghij "), length + rng.integers(length // 2)))
+        planted, at = "".join(rng.choice(list("0123456789" if n % 2 else "ABCDEFGHIJ"), 12)), rng.integers(1, length)
+        rows.append({"text": text[:at] + planted + text[at:], "label": n % 2, "planted": planted})
+    return rows

@@ -9,7 +9,7 @@ import hookscope
 
 PACKAGE = Path(hookscope.__file__).parent
 ORDER = ["core", "model", "text", "grading", "tasks", "store", "hooks", "engine", "analysis", "api", "explain"]
-ORDER += ["study", "report", "pipelines", "check", "bench", "cli"]
+ORDER += ["monitor", "study", "report", "pipelines", "check", "bench", "cli"]
 FILES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 FILES = {name.removesuffix(".__init__"): path for name, path in FILES.items()} | {"hookscope": PACKAGE / "__init__.pyi"}
 

@@ -30,8 +30,12 @@ def standardise(states: np.ndarray, population: np.ndarray) -> np.ndarray:
 
 def scale_of(population: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each dimension's mean and spread. One that varies by no more than rounding gets an infinite spread."""
-    mean, spread = population.mean(0, dtype=float), population.std(0, dtype=float)
-    return mean, np.where(spread > 1e-6 * np.abs(mean), spread, np.inf)
+    mean, some_rows = population.mean(0, dtype=float), np.array_split(population, 1 + population.size // (1 << 20))
+    return mean, checked_spread(mean, np.sqrt(sum(((rows - mean) ** 2).sum(0) for rows in some_rows) / len(population)))
+
+
+def checked_spread(mean: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    return np.where(spread > 1e-6 * np.abs(mean), spread, np.inf)
 
 
 def shared_direction(shifts: np.ndarray, clusters: np.ndarray) -> Estimate:

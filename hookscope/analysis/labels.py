@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from hookscope.core.errors import HookscopeError, listing
-from hookscope.store.activations import Activations, one_vector_a_row
+from hookscope.store.activations import Activations, require_run
 from hookscope.store.columns import as_text, column_name
 
 Label = str | Sequence[Any]  # a column, or a value for each row
@@ -18,15 +18,20 @@ _MOST_CLASSES = 10  # a column of more different numbers than this is a quantity
 
 def labelled_rows(acts: Activations, label: Label) -> tuple[str, np.ndarray, list[Any]]:
     """The label's name, the rows that have one, and their values."""
-    one_vector_a_row(acts, "A probe")
+    require_run(acts, "A probe")
     name = column_name(acts.rows, label) if isinstance(label, str) else "label"
     values = [row.get(name) for row in acts.rows] if isinstance(label, str) else pd.Series(label).tolist()
-    if len(values) != len(acts):
-        raise HookscopeError(f"There are {len(values)} labels for {len(acts)} rows. Give one for each.")
+    return name, *with_labels(values, len(acts), name)
+
+
+def with_labels(values: list[Any], rows: int, name: str) -> tuple[np.ndarray, list[Any]]:
+    """The rows that have a label, and those labels."""
+    if len(values) != rows:
+        raise HookscopeError(f"There are {len(values)} labels for {rows} rows. Give one for each.")
     kept = np.flatnonzero([value is not pd.NA and _text(value) is not None for value in values])
     if not len(kept):
         raise HookscopeError(f"No row has a value for {name!r}. Choose another column.")
-    return name, kept, [values[n] for n in kept]
+    return kept, [values[n] for n in kept]
 
 
 def as_targets(values: list[Any], name: str, numeric: bool | None) -> tuple[np.ndarray, bool]:
@@ -63,6 +68,16 @@ def class_numbers(values: Sequence[Any], classes: list[Any]) -> np.ndarray:
                 )
             places[_text(value)] = meanings.index(_meaning(value))
     return np.array([places[_text(value)] for value in values])
+
+
+def watched_class(classes: list[Any], name: Any, request: str) -> int:
+    """The place of the class with this name. Of two, the default is the second. `request` asks for a name."""
+    if name is None and len(classes) == 2:
+        return 1
+    try:
+        return int(class_numbers([name], classes)[0])
+    except HookscopeError:
+        raise HookscopeError(f"{request}: one of {listing(classes)}.") from None
 
 
 def _text(value: Any) -> str | None:

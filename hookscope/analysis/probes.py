@@ -1,12 +1,11 @@
-"""`probe`: a linear readout of a column from each layer, which can be used again on other runs."""
+"""A fitted probe: a linear readout of one layer, which can be saved and used on other states."""
 
 import json
 import math
-import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -16,24 +15,26 @@ import safetensors.numpy
 import torch
 from matplotlib.figure import Figure
 from scipy.special import logsumexp, softmax
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import r2_score, roc_auc_score
 
-from hookscope.analysis.distances import scale_of
-from hookscope.analysis.drift import groups_of
-from hookscope.analysis.labels import Label, as_targets, class_numbers, labelled_rows
+from hookscope.analysis.labels import Label, as_targets, class_numbers, labelled_rows, watched_class
 from hookscope.analysis.plots import literal, plot_curves
-from hookscope.analysis.validation import CannotProbe, CrossValidation, linear_model
-from hookscope.core.errors import HookscopeError, first_line, listing
+from hookscope.analysis.stretches import RunPassages
+from hookscope.core.errors import HookscopeError, first_line
 from hookscope.core.identity import Identity, difference, identity_of
 from hookscope.core.keywords import public
-from hookscope.core.layers import Layers, format_layers, resolve_layers
 from hookscope.core.positions import Tokens
-from hookscope.core.progress import bar
-from hookscope.store.activations import Activations, held_layer, holds_gradients, read_vectors, require_run
+from hookscope.store.activations import (
+    Activations,
+    held_layer,
+    holds_gradients,
+    one_vector_a_row,
+    read_vectors,
+    require_run,
+)
 from hookscope.store.files import write_bytes
 
-_SHUFFLES = 3
+_TENSORS = ("weight", "bias", "means", "layer_means")
 
 States = Activations | torch.Tensor | np.ndarray
 
@@ -47,6 +48,9 @@ class _About(msgspec.Struct):
     scores: dict[str, list[float | None]]
     tokens: str | None = None
     reads_gradients: bool = False
+    stretch: int | None = None
+    others: list[Any] = []
+    chat: bool = False
 
 
 @dataclass(repr=False)
@@ -68,25 +72,45 @@ class Probe:
     means: np.ndarray  # [classes, width]; for numbers, one row: how the state moves as the number grows by 1
     tokens: str | None = None  # the token choice of the run that it was fitted on; None in files that do not say
     reads_gradients: bool = False
+    stretch: int | None = None  # tokens, where a row had several vectors and scores as its best stretch does
+    others: list[Any] = field(default_factory=list)  # the labels that the first class stands for, if it has several
+    chat: bool = False  # whether its texts were made users' messages
+    layer_means: np.ndarray | None = None  # `means` for each line of `scores`; None in files that do not say
 
     def __repr__(self) -> str:
         best = self.scores.set_index("layer").loc[self.layer]
         interval = f" ({best.low:.2f} to {best.high:.2f})" if np.isfinite(best.low) else ""
+        watched = f" = {self.classes[1]!r} in stretches" if self.stretch and self.classes else ""
         return (
-            f"<Probe for {self.label!r}: {self._measure} {best.score:.2f}{interval} at layer {self.layer}, "
+            f"<Probe for {self.label!r}{watched}: {self._measure} {best.score:.2f}{interval} at layer {self.layer}, "
             f"shuffled {best.shuffled:.2f}, {best.n:.0f} rows>"
         )
 
     def probabilities(self, x: States) -> np.ndarray:
-        """[..., classes], in the order of `classes`: for a run of the same model, or for states, [..., hidden]."""
+        """[..., classes], in the order of `classes`: for a run of the same model, or for states, [..., hidden].
+
+        A probe on stretches gives a run's rows those of their best stretches, and NaN to a row without one.
+        """
         if self.classes is None:
             raise HookscopeError(f"The probe for {self.label!r} gives numbers, not classes. Use predict.")
-        return softmax(self._logits(self._states(x)), axis=-1)
+        return softmax(self.logits(x), axis=-1)
 
     def predict(self, acts: States) -> np.ndarray:
-        """A class or a number for each vector of a run of the same model, or for each of some states."""
-        logits = self._logits(self._states(acts))
+        """A class or a number wherever `probabilities` has a line."""
+        logits = self.logits(acts)
+        if self.stretch and isinstance(acts, Activations) and np.isnan(logits).any():
+            raise HookscopeError(f"Row {np.isnan(logits[:, 1]).argmax()} has no token to score. Leave it out.")
         return logits[..., 0] if self.classes is None else np.array(self.classes)[logits.argmax(-1)]
+
+    def logits(self, x: States) -> np.ndarray:
+        """What `probabilities` is the softmax of. For two classes the first is 0, and so the second is its log-odds."""
+        if isinstance(x, Activations):
+            require_fit(self, identity_of(x.manifest), x.manifest["tokens"], holds_gradients(x))
+            key = self.site, held_layer(x, self.layer, self.site)
+            if self.stretch:
+                return logits_of(self, RunPassages(x).scores(key, self.weight[0], self.stretch)[:, None])
+        states = read_vectors(x, key) if isinstance(x, Activations) else self._states(x)
+        return logits_of(self, np.einsum("...w,ow->...o", states, self.weight))  # BLAS's threads would fight torch's
 
     def evaluate(self, acts: Activations, label: Label | None = None) -> pd.Series:
         """How well it does on another run: `balanced_accuracy`, `auroc` and `n`; for numbers, `r2` and `n`.
@@ -94,16 +118,24 @@ class Probe:
         `label` is a column (default: the one that it was fitted on), or a value for each row.
         """
         name, kept, values = labelled_rows(acts, self.label if label is None else label)
-        logits = self._logits(self._states(acts, kept))
+        if not self.stretch:
+            one_vector_a_row(acts, "This probe")
+        logits = self.logits(acts.select(kept))
         if self.classes is None:
             return pd.Series({"r2": r2_score(as_targets(values, name, True)[0], logits[:, 0]), "n": len(kept)})
-        truth = class_numbers(values, self.classes)
+        scored = ~np.isnan(logits[:, 1])
+        truth, logits = self.class_numbers(values)[scored], logits[scored]
         present = np.unique(truth)
         recalls = [np.mean(logits[truth == n].argmax(1) == n) for n in present]
         # Odds keep the rows in order where probabilities have all rounded to 0 or 1, as on unfamiliar text.
-        odds = {n: logits[:, n] - logsumexp(np.delete(logits, n, 1), axis=1) for n in present}
-        auroc = np.mean([roc_auc_score(truth == n, odds[n]) for n in present]) if len(present) > 1 else np.nan
-        return pd.Series({"balanced_accuracy": np.mean(recalls), "auroc": auroc, "n": len(kept)})
+        aurocs = [roc_auc_score(truth == n, log_odds(logits, n)) for n in present] if len(present) > 1 else [np.nan]
+        return pd.Series({"balanced_accuracy": np.mean(recalls), "auroc": np.mean(aurocs), "n": len(truth)})
+
+    def class_numbers(self, labels: Sequence[Any]) -> np.ndarray:
+        """Each label's place in `classes`, however it is spelt."""
+        classes = self.classes or []
+        numbers = class_numbers(labels, [*classes, *self.others])
+        return np.where(numbers < len(classes), numbers, 0)
 
     def direction(self, toward: Any = None) -> torch.Tensor:
         """A vector for `steer` at `layer`: from the mean state of the other classes to that of `toward`.
@@ -111,14 +143,19 @@ class Probe:
         For two classes the default is the second of `classes`. For numbers it is the step that goes with 1 more.
         The probe's own weights would not do: they lean on dimensions that hardly vary, and so hardly steer.
         """
+        return self._direction(self.means, toward)
+
+    def directions(self, toward: Any = None) -> dict[int, torch.Tensor]:
+        """The same for each layer that was tried, as `steer` takes it for several layers."""
+        if self.layer_means is None:
+            return {self.layer: self.direction(toward)}
+        return {layer: self._direction(means, toward) for layer, means in zip(self.scores.layer, self.layer_means)}
+
+    def _direction(self, means: np.ndarray, toward: Any) -> torch.Tensor:
         if self.classes is None:
-            return torch.tensor(self.means[0], dtype=torch.float32)
-        toward = self.classes[1] if toward is None and len(self.classes) == 2 else toward
-        try:
-            (n,) = class_numbers([toward], self.classes)
-        except HookscopeError:
-            raise HookscopeError(f"Name the class to steer toward: one of {listing(self.classes)}.") from None
-        return torch.tensor(self.means[n] - np.delete(self.means, n, 0).mean(0), dtype=torch.float32)
+            return torch.tensor(means[0], dtype=torch.float32)
+        n = watched_class(self.classes, toward, "Name the class to steer toward")
+        return torch.tensor(means[n] - np.delete(means, n, 0).mean(0), dtype=torch.float32)
 
     def plot(self) -> Figure:
         """The score by layer, beside that of shuffled labels."""
@@ -131,11 +168,9 @@ class Probe:
 
     def save(self, path: str | Path) -> None:
         """Write a safetensors file that `hookscope.load_probe` opens."""
-        scores = self.scores.to_dict("list")
-        about = _About(
-            self.label, self.site, self.layer, self.classes, self.model, scores, self.tokens, self.reads_gradients
-        )
-        tensors = {name: np.ascontiguousarray(getattr(self, name)) for name in ("weight", "bias", "means")}
+        known = vars(self) | {"scores": self.scores.to_dict("list")}
+        about = _About(**{name: known[name] for name in _About.__struct_fields__})
+        tensors = {name: np.ascontiguousarray(known[name]) for name in _TENSORS if known[name] is not None}
         metadata = {"hookscope_probe": msgspec.json.encode(about).decode()}
         write_bytes(Path(path).expanduser(), safetensors.numpy.save(tensors, metadata))
 
@@ -143,10 +178,7 @@ class Probe:
     def _measure(self) -> str:
         return "R²" if self.classes is None else "balanced accuracy"
 
-    def _states(self, x: States, chosen: np.ndarray | None = None) -> np.ndarray:
-        if isinstance(x, Activations):
-            require_fit(self, identity_of(x.manifest), x.manifest["tokens"], holds_gradients(x))
-            return read_vectors(x, (self.site, held_layer(x, self.layer, self.site)), chosen)
+    def _states(self, x: States) -> np.ndarray:
         if isinstance(x, list) and any(isinstance(one, Activations) for one in x):
             require_run(x, "A probe")
         if not isinstance(x, torch.Tensor | np.ndarray | list):
@@ -162,98 +194,6 @@ class Probe:
             )
         return states
 
-    def _logits(self, states: np.ndarray) -> np.ndarray:
-        """[..., classes], or [..., 1] for numbers."""
-        outputs = np.einsum("...w,ow->...o", states, self.weight) + self.bias  # BLAS's threads would fight torch's
-        two = self.classes is not None and len(self.classes) == 2
-        return np.concatenate([np.zeros_like(outputs), outputs], -1) if two else outputs
-
-
-@public
-def probe(
-    acts: Activations,
-    label: Label,
-    group: str | None = None,
-    *,
-    numeric: bool | None = None,
-    layers: Layers = None,
-    site: str | None = None,
-    seed: int = 0,
-    test: Activations | None = None,
-    progress: bool = False,
-) -> Probe:
-    """Fit a linear probe at each layer, cross-validated, and keep the best.
-
-        probe = hookscope.probe(acts, "mood", group="subject")
-
-    `label` is a column, or a value for each row; rows without one are left out. Rows with the same `group` stay in
-    one fold. A label is a number, not a class, where it has fractions or more than ten different numbers; `numeric`
-    overrules that, and must say which if they count up from 0 or 1, as class ids do. Of layers that tie, the one
-    nearest the middle is kept. Its score is a little too high, for being the best of many. With `test`, each layer's
-    probe is also evaluated on that run, in the columns `test_...` of `scores`; the best is chosen without.
-    """
-    found, tested = probe_and_test(
-        acts, label, group, numeric, layers, site, seed, [] if test is None else [test], progress
-    )
-    found.scores = pd.concat([found.scores, *tested], axis=1)
-    return found
-
-
-def probe_and_test(
-    acts: Activations,
-    label: Label,
-    group: str | None,
-    numeric: bool | None,
-    layers: Layers,
-    site: str | None,
-    seed: int,
-    tests: Sequence[Activations],
-    progress: bool,
-) -> tuple[Probe, list[pd.DataFrame]]:
-    """The best probe, and for each of `tests` a table with a row for each layer."""
-    name, kept, values = labelled_rows(acts, label)
-    labels, numeric = as_targets(values, name, numeric)
-    if tests and not isinstance(label, str):
-        raise HookscopeError("With test=, the label is the name of a column that both runs have.")
-    try:
-        validation = CrossValidation(labels, groups_of(acts, group, kept), _SHUFFLES, seed, numeric=numeric)
-    except CannotProbe as reason:
-        raise HookscopeError(f"Cannot probe {name!r}: {reason}. Choose another column, or add rows.") from None
-
-    site, rows = site or acts.main_site, list[dict[str, Any]]()
-    wanted = resolve_layers(layers, acts.manifest["model"]["depth"])
-    chosen = [layer for layer in acts.layers_of(site) if layer in wanted]
-    if not chosen:
-        raise HookscopeError(f"None of these layers was captured. This run has {format_layers(acts.layers_of(site))}.")
-    classes, model = None if numeric else validation.classes.tolist(), identity_of(acts.manifest)
-    tested: list[list[dict[str, float]]] = [[] for _ in tests]
-
-    def fitted(layer: int) -> Probe:
-        weights = _fit(read_vectors(acts, (site, layer), kept).astype(float), validation.targets[:, 0], numeric)
-        return Probe(
-            name,
-            site,
-            layer,
-            pd.DataFrame(rows),
-            classes,
-            model,
-            *weights,
-            acts.manifest["tokens"],
-            holds_gradients(acts),
-        )
-
-    with bar(progress, "Probing", len(chosen), "layers") as advance:
-        for layer in chosen:
-            of_layer = fitted(layer) if tests else None
-            for test, results in zip(tests, tested):
-                results.append(_tested(cast(Probe, of_layer), test))
-            rows.append({"layer": layer, **_scores(validation, read_vectors(acts, (site, layer), kept), seed)})
-            advance(1)
-    scores = pd.DataFrame(rows).score
-    tied = [layer for layer, score in zip(chosen, scores) if score >= scores.max() - 1e-9]
-    best = min(tied, key=lambda layer: abs(layer - model["depth"] / 2))  # the ends know mostly words
-    return fitted(best), list(map(pd.DataFrame, tested))
-
 
 @public
 def load_probe(path: str | Path) -> Probe:
@@ -261,13 +201,24 @@ def load_probe(path: str | Path) -> Probe:
     try:
         with safetensors.safe_open(Path(path).expanduser(), "np") as file:
             about = msgspec.convert(json.loads(file.metadata()["hookscope_probe"]), _About)
-            tensors = {name: file.get_tensor(name) for name in ("weight", "bias", "means")}
+            tensors = {name: file.get_tensor(name) for name in _TENSORS if name != "layer_means" or name in file.keys()}  # noqa: SIM118
         scores = pd.DataFrame(about.scores, dtype=float).astype({"layer": int, "n": int})
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError, msgspec.MsgspecError) as error:
         raise HookscopeError(
             f"{path} is not a probe ({first_line(error)}). Give a file that Probe.save wrote."
         ) from error
     return Probe(**msgspec.structs.asdict(about) | tensors | {"scores": scores})
+
+
+def logits_of(probe: Probe, products: np.ndarray) -> np.ndarray:
+    """From states' products with its weights: [..., classes], or [..., 1] for numbers."""
+    outputs, two = products + probe.bias, len(probe.classes or ()) == 2
+    return np.concatenate([np.zeros_like(outputs), outputs], -1) if two else outputs
+
+
+def log_odds(logits: np.ndarray, number: int) -> np.ndarray:
+    """Of one class against the rest."""
+    return logits[..., number] - logsumexp(np.delete(logits, number, -1), axis=-1)
 
 
 def require_fit(
@@ -289,29 +240,3 @@ def require_fit(
             "mean varies far less than one token's state, so its probabilities would be wrong. Fit it on the same "
             "kind. To read them all the same, give predict or probabilities the tensor, acts.layer(probe.layer)."
         )
-
-
-def _tested(fitted: Probe, test: Activations) -> dict[str, float]:
-    try:
-        return fitted.evaluate(test).add_prefix("test_").to_dict()
-    except HookscopeError as error:
-        raise HookscopeError(f"The test run does not fit. {error}") from None
-
-
-def _scores(validation: CrossValidation, states: np.ndarray, seed: int) -> dict[str, Any]:
-    predicted = validation.predictions(states)
-    (score, *shuffled), (low, high) = validation.scores_of(predicted), validation.interval(predicted[:, 0], seed)
-    return {"score": score, "low": low, "high": high, "shuffled": np.mean(shuffled), "n": len(states)}
-
-
-def _fit(states: np.ndarray, targets: np.ndarray, numeric: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Weight and bias with the standardising folded in, and the means."""
-    mean, spread = scale_of(states)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        model = linear_model(numeric).fit((states - mean) / spread, targets)
-    weight = np.atleast_2d(model.coef_) / spread
-    if numeric:
-        means = ((targets - targets.mean()) @ (states - mean) / (targets.var() * len(targets)))[None]
-    else:
-        means = np.stack([states[targets == code].mean(0) for code in np.unique(targets)])
-    return weight, np.atleast_1d(model.intercept_) - weight @ mean, means

@@ -1,6 +1,6 @@
 """Intervals and tests that resample whole clusters, and correct for many layers by the maximum statistic."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -97,7 +97,13 @@ def _single(mean: float, low: float, high: float, clusters: int) -> Estimate:
 @lru_cache(2)  # a study asks for many intervals over the same clusters
 def resampled(clusters: int, seed: int) -> np.ndarray:
     """How often each cluster is drawn in each bootstrap sample, [draws, clusters]."""
-    return np.random.default_rng(seed).multinomial(clusters, np.full(clusters, 1 / clusters), _DRAWS).astype(np.float32)
+    return np.concatenate(list(resampled_in_parts(clusters, seed)))
+
+
+def resampled_in_parts(clusters: int, seed: int, draws_at_once: int = _DRAWS) -> Iterator[np.ndarray]:
+    rng, chances = np.random.default_rng(seed), np.full(clusters, 1 / clusters)
+    for done in range(0, _DRAWS, draws_at_once):
+        yield rng.multinomial(clusters, chances, min(draws_at_once, _DRAWS - done)).astype(np.float32)
 
 
 def odd_one_out(

@@ -19,6 +19,7 @@ from hookscope.analysis.distances import scale_of
 from hookscope.core.errors import HookscopeError, listing
 
 _FOLDS = 5
+_LARGE = 1 << 21  # numbers, from which on threads are worth their cost, and float64 is not
 _SMALL = 128  # dimensions, up to which Newton's method is the quickest
 
 
@@ -30,6 +31,29 @@ def linear_model(numeric: bool) -> Any:
     if numeric:
         return RidgeCV(np.logspace(-2, 5, 8), alpha_per_target=True)
     return LogisticRegression(class_weight="balanced", max_iter=300)
+
+
+def in_fitting_precision(states: np.ndarray) -> np.ndarray:
+    return states.astype(float if states.size < _LARGE else np.float32, copy=False)
+
+
+def nearest_mean(states: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Weight and bias by which the nearest of the classes' means wins. For two classes they have one output.
+
+    The outputs are log-odds if the classes spread normally, and as far as they do along the lines between the means.
+    """
+    present, own = np.unique(codes, return_inverse=True)
+    means = class_means(states, codes)
+    offsets = means - (centre := means.mean(0))
+    along = (states @ offsets.T.astype(states.dtype)) - (means @ offsets.T)[own]
+    size = (offsets**2).sum()
+    variance = max((along**2).mean(0).sum() / size, 1e-6 * size) if size else np.inf
+    weight, bias = offsets / variance, -(offsets @ centre + (offsets**2).sum(1) / 2) / variance
+    return (np.diff(weight, axis=0), np.diff(bias)) if len(present) == 2 else (weight, bias)
+
+
+def class_means(states: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    return np.stack([states.mean(0, dtype=float, where=(codes == code)[:, None]) for code in np.unique(codes)])
 
 
 class CrossValidation:
@@ -47,31 +71,36 @@ class CrossValidation:
         seed: int = 0,
         kinds: np.ndarray | None = None,
         numeric: bool = False,
+        names: list[Any] | None = None,
     ) -> None:
-        self.classes, codes = np.unique(labels, return_inverse=True)
+        """`names` are those of the sorted labels, for messages."""
+        distinct, codes = np.unique(labels, return_inverse=True)
+        self.classes = names or distinct.tolist()
         if len(self.classes) < 2:
-            raise CannotProbe(f"it has only one class ({listing(self.classes.tolist())}), and a probe needs two")
+            raise CannotProbe(f"it has only one class ({listing(self.classes)}), and a probe needs two")
         self.groups, self._numeric = np.unique(groups, return_inverse=True)[1], numeric
         self._kinds = np.zeros(len(codes), int) if kinds is None else kinds
         stratified = not numeric and kinds is None
-        self._folds = self._class_folds(codes, seed) if stratified else self._blind_folds(seed)
+        self.folds = self._class_folds(codes, seed) if stratified else self._blind_folds(seed)
         rng, targets = np.random.default_rng(seed), labels.astype(float) if numeric else codes
         self.targets = np.stack([targets, *(self._shuffled(targets, rng) for _ in range(shuffles))], 1)
 
-    def predictions(self, states: np.ndarray) -> np.ndarray:
+    def predictions(self, states: np.ndarray, by_means: bool = False) -> np.ndarray:
         """Each row's, by a model that did not see its group: [rows, 1 + shuffles]."""
         if not np.isfinite(scale_of(states)[1]).any():  # nothing varies, so the score is that of chance
             return np.broadcast_to(self.targets.mean(0) if self._numeric else 0, self.targets.shape)
-        states = states.astype(float)
+        states = in_fitting_precision(states)
         if len(kinds := np.unique(self._kinds)) > 1:
+            states = states.copy()
             for kind in kinds:
                 states[self._kinds == kind] -= states[self._kinds == kind].mean(0)
         # With fewer rows than dimensions, the same model is found faster in the space that the rows span.
         span = [PCA(svd_solver="full")] if len(states) < states.shape[1] else []
         pipeline = make_pipeline(_Standardiser(), *span, linear_model(True) if self._numeric else _Classifiers())
-        small = 1 if states.size < 1 << 21 else None  # there threads cost more than they give
+        pipeline = _NearestMeans() if by_means else pipeline
+        small = 1 if states.size < _LARGE else None
         with threadpool_limits(small), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            return cross_val_predict(pipeline, states, self.targets, cv=self._folds).reshape(self.targets.shape)
+            return cross_val_predict(pipeline, states, self.targets, cv=self.folds).reshape(self.targets.shape)
 
     def scores(self, states: np.ndarray) -> np.ndarray:
         """For the true labels, then for each shuffle."""
@@ -95,7 +124,7 @@ class CrossValidation:
         """95%, of the score of these predictions of the true labels. Whole groups are resampled, and it takes ten."""
         if (groups := self.groups.max() + 1) < stats.MIN_CLUSTERS:
             return np.nan, np.nan
-        draws = np.array_split(stats.resampled(groups, seed), 10)  # a few hundred at a time
+        draws = stats.resampled_in_parts(groups, seed, 1 + _LARGE // 4 // len(predicted))
         found = [self.score(self.targets[:, 0], predicted, part[:, self.groups]) for part in draws]
         low, high = np.nanquantile(np.concatenate(found), [0.025, 0.975])
         return low, high
@@ -104,7 +133,7 @@ class CrossValidation:
         groups_with_class = np.bincount(np.unique(np.stack([codes, self.groups]), axis=1)[0])
         if groups_with_class.min() < 2:
             raise CannotProbe(
-                f"its class {self.classes.tolist()[groups_with_class.argmin()]!r:.60} occurs in one row or group only, "
+                f"its class {self.classes[groups_with_class.argmin()]!r:.60} occurs in one row or group only, "
                 "and a probe needs one to learn from and one to test on"
             )
         folds = StratifiedGroupKFold(min(_FOLDS, groups_with_class.min()), shuffle=True, random_state=seed)
@@ -137,7 +166,24 @@ class _Standardiser(TransformerMixin, BaseEstimator):
         return self
 
     def transform(self, states: np.ndarray) -> np.ndarray:
-        return (states - self.mean_) / self.spread_
+        """In place, since a fold is a copy."""
+        states -= self.mean_
+        states /= self.spread_
+        return states
+
+
+class _NearestMeans(BaseEstimator):
+    """`nearest_mean` for each column of labels."""
+
+    def fit(self, states: np.ndarray, labels: np.ndarray) -> Self:
+        self.models_ = [(np.unique(column), *nearest_mean(states, column)) for column in labels.T]
+        return self
+
+    def predict(self, states: np.ndarray) -> np.ndarray:
+        outputs = [(present, states @ weight.T + bias) for present, weight, bias in self.models_]
+        return np.stack(
+            [own[(out[:, 0] > 0).astype(int) if len(own) == 2 else out.argmax(1)] for own, out in outputs], 1
+        )
 
 
 class _Classifiers(BaseEstimator):

@@ -1,6 +1,5 @@
 """Work through an input a window at a time, and keep the states in memory or write them to a run."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from datetime import datetime
@@ -11,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from hookscope.api.spool import Spool, ids_digest
-from hookscope.api.windows import windows
+from hookscope.api.windows import windows_of_grown
 from hookscope.core.errors import HookscopeError, redone_if_disproved
 from hookscope.core.hashing import value_hash
 from hookscope.core.layers import Key
@@ -36,7 +35,7 @@ from hookscope.model.loading import ModelSource
 from hookscope.store.activations import Activations, first_non_finite, load
 from hookscope.store.distributed import Processes
 from hookscope.store.folder import Piece
-from hookscope.store.manifest import Manifest, growth, new_manifest
+from hookscope.store.manifest import Manifest, Signature, growth, new_manifest
 from hookscope.store.parts import InMemory, Part
 from hookscope.store.shards import TensorFile, dtype_name, vector_bytes
 from hookscope.store.writer import RunWriter
@@ -88,7 +87,7 @@ def run_extraction(
         earlier_rows = stored["input"]["rows"] if stored else 0
         rows = Spool(prompts, encoder, options.progress, source.spec.rope_threshold, earlier_rows)
         held.callback(rows.close)
-        described = _described_input(options, encoder, rows, own_options)
+        described = described_input(options, encoder, rows, own_options)
         if stored and (grown := growth(stored, rows.count, rows.start_sha256)):
             described["grown"] = grown
         if writer and writer.processes.leads:
@@ -104,12 +103,8 @@ def run_extraction(
                 )
                 described["options"] |= {"blocks": source.stack.names[0], "edits_sha256": edits}
                 if writer and source.came_loaded:
-                    described["signature"] = {
-                        "values": engine.signature(
-                            source.stack.depth if options.gradients else sites.deepest, interventions
-                        ),
-                        "tolerance": 10 * tolerance(source.stack),
-                    }
+                    deepest = source.stack.depth if options.gradients else sites.deepest
+                    described["signature"] = signature(engine, deepest, interventions)
                 manifest = new_manifest(
                     about,
                     dtype_name(proof.dtype),
@@ -121,7 +116,7 @@ def run_extraction(
                     autocast=fingerprints.autocast_dtype(input_device(source.stack)),
                     **fingerprints.identifying(source.stack),
                     special_ids=source.known_special_ids,
-                    plan=_described_plan(runner if isinstance(runner, Gradients) else proof, rows, options),
+                    plan=described_plan(runner if isinstance(runner, Gradients) else proof, rows, options),
                 )
                 extraction = _Extraction(runner, sites, interventions, manifest, rows, options)
                 if writer is None:
@@ -132,7 +127,11 @@ def run_extraction(
         return redone_if_disproved(extract)
 
 
-def _described_input(options: Options, encoder: Encoder, rows: Spool, own_options: dict[str, Any]) -> dict[str, Any]:
+def signature(engine: Engine, layer: int, interventions: Sequence[Intervention]) -> Signature:
+    return {"values": engine.signature(layer, interventions), "tolerance": 10 * tolerance(engine.model.stack)}
+
+
+def described_input(options: Options, encoder: Encoder, rows: Spool, own_options: dict[str, Any]) -> dict[str, Any]:
     settings = {
         name: getattr(options, name) for name in ("chat", "generation_prompt", "max_length", "truncate", "shard_rows")
     }
@@ -151,7 +150,7 @@ def _described_input(options: Options, encoder: Encoder, rows: Spool, own_option
     }
 
 
-def _described_plan(proof: Proof | Gradients, rows: Spool, options: Options) -> dict[str, str]:
+def described_plan(proof: Proof | Gradients, rows: Spool, options: Options) -> dict[str, str]:
     name, reason = proof.plan, proof.reason
     if name == BLOCK_WISE and rows.with_images:
         name = PADDED if rows.with_images == rows.count else f"{BLOCK_WISE} and {PADDED}"
@@ -207,14 +206,8 @@ class _Extraction:
         return {**manifest, "plan": manifest["plan"] | {"name": AUTOGRAD, "reason": self._engine.reason}}
 
     def _windows(self) -> Iterator[list[list[Row]]]:
-        """A window ends wherever the input once did, so that the earlier shards stay as they are."""
-        rows, ends = (
-            iter(self._rows),
-            [0, *(step["rows"] for step in self._manifest.get("grown", ())), self._rows.count],
-        )
-        for start, stop in itertools.pairwise(ends):
-            own = itertools.islice(rows, stop - start)
-            yield from windows(own, self._options.shard_rows, vector_bytes(self._manifest), self._tokens.pooled)
+        grown, size = self._manifest.get("grown", ()), vector_bytes(self._manifest)
+        return windows_of_grown(self._rows, grown, self._options.shard_rows, size, self._tokens.pooled)
 
     def _offsets(self, rows: list[Row]) -> np.ndarray:
         return slot_offsets([row.wanted for row in rows], self._tokens.pooled)

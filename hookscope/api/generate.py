@@ -85,8 +85,9 @@ def generate(
     `temperature` it is sampled, from the `top_k` or `top_p` likeliest if those are given; a row's draws depend on
     `seed` and its number alone. `model`, `prompts` and the `options` that apply are as for `extract`.
 
-    Each of `probes` reads the state that gave each new token, into `Reply.readings`. `on_token(row, token_id,
-    readings)` is called as each token is made. If it returns True, that row ends after the token.
+    Each of `probes` reads the state that gave each new token, into `Reply.readings`; a probe on stretches reads the
+    stretch of states that ends there. `on_token(row, token_id, readings)` is called as each token is made. If it
+    returns True, that row ends after the token.
     """
     settings = Options(chat=chat, **options)
     check_count("max_new_tokens", max_new_tokens)

@@ -18,7 +18,7 @@ from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import distributions
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, ModelSource
-from hookscope.store.activations import Activations, read_vectors, require_run, require_states
+from hookscope.store.activations import Activations, last_vectors, require_run, require_states
 
 
 @dataclass(repr=False)
@@ -101,14 +101,14 @@ def logit_lens(
     layers, width = acts.layers_of("resid"), acts.manifest["sites"]["resid"]["width"]
     followed, found = None if answers is None else _first_tokens(source, answers, len(acts)), {}
     require_states(acts, source.identity, "The lens")
-    last_vectors, logits = acts.offsets.numpy()[1:] - 1, list[torch.Tensor]()
+    logits = list[torch.Tensor]()
     with Engine.on(source.stack, settings.plan, settings.chunk_tokens) as engine:
         engine.require_head_on_stream()
         proof = engine.proof(engine.last_layer)
         if width not in proof.widths.values():
             raise HookscopeError(f"These states are from another model, {acts.manifest['model']['name']}. Give that.")
         for layer in reversed(layers):
-            states = torch.from_numpy(read_vectors(acts, ("resid", layer), last_vectors)).to(proof.dtype)
+            states = torch.from_numpy(last_vectors(acts, ("resid", layer))).to(proof.dtype)
             found[layer] = _read_layer(engine, states, followed, top)
             followed = found[layer][0][:, 0] if followed is None else followed
             if keep_logits:

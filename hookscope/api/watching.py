@@ -1,12 +1,12 @@
 """The probes, callback and captures that `generate` runs at each token."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor
+from scipy.special import softmax
 
 from hookscope.api.capture import Recorder
 from hookscope.core import edit_scope
@@ -40,6 +40,7 @@ class Watchers:
         self._recorders: list[Recorder] = []
         self._latest: dict[int, dict[str, np.ndarray]] = {}  # by row
         self._readings: dict[tuple[int, str], list[np.ndarray]] = defaultdict(list)
+        self._stretches: dict[tuple[int, str], deque[np.ndarray]] = {}  # logits
 
     @contextmanager
     def watching(self, rows: list[Row]) -> Iterator[Watched]:
@@ -57,6 +58,7 @@ class Watchers:
         targets = dict(self._targets)
         self._recorders.clear()
         self._readings.clear()
+        self._stretches.clear()
         with ExitStack() as recording:
             for recorder in edit_scope.own(self._source.stack.key, is_edit=False):
                 if sites := recording.enter_context(recorder.generating(rows)):
@@ -85,8 +87,18 @@ class Watchers:
         numbers = [row.number for row in rows]
         for recorder in self._recorders:
             recorder.stepped(np.array(numbers), inputs, states)
-        readings = {name: _read(probe, states[probe.site, probe.layer]) for name, probe in self.probes.items()}
-        self._latest = {row: {name: values[n] for name, values in readings.items()} for n, row in enumerate(numbers)}
+        logits = {name: probe.logits(states[probe.site, probe.layer]) for name, probe in self.probes.items()}
+        self._latest = {
+            row: {name: self._reading(row, name, values[n]) for name, values in logits.items()}
+            for n, row in enumerate(numbers)
+        }
+
+    def _reading(self, row: int, name: str, logits: np.ndarray) -> np.ndarray:
+        """A probe on stretches reads the row's latest states together."""
+        probe = self.probes[name]
+        stretch = self._stretches.setdefault((row, name), deque(maxlen=probe.stretch or 1))
+        stretch.append(logits)
+        return logits if probe.classes is None else softmax(np.mean(stretch, 0))
 
 
 def _checked(probes: Any, source: ModelSource) -> dict[str, "Probe"]:
@@ -105,7 +117,3 @@ def _target(probe: "Probe", source: ModelSource) -> dict[Key, str | None]:
     if probe.site == ATTENTION:
         raise HookscopeError("A probe on the site 'attention' needs a span, so it cannot watch generate. Use resid.")
     return Sites(source.outline, probe.site, [probe.layer]).targets
-
-
-def _read(probe: "Probe", states: Tensor) -> np.ndarray:
-    return probe.predict(states)[:, None] if probe.classes is None else probe.probabilities(states)

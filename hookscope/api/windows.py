@@ -2,13 +2,23 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from hookscope.core.rows import Row
 from hookscope.engine.tree import SortKey, shared_tokens, sort_keys
+from hookscope.store.manifest import Growth
 from hookscope.store.shards import SHARD_BYTES, SHARD_ROWS
 
 _DISTINCT_TOKENS, _ALL_TOKENS = 16384, 1 << 20
+
+
+def windows_of_grown(
+    rows: Iterable[Row], grown: Sequence[Growth], shard_rows: int | None, vector_bytes: int, pooled: bool
+) -> Iterator[list[list[Row]]]:
+    """A window ends wherever the input once did, so that the earlier ones stay as they are."""
+    rows, ends = iter(rows), [0, *(step["rows"] for step in grown)]
+    for count in [*(stop - start for start, stop in itertools.pairwise(ends)), None]:
+        yield from windows(itertools.islice(rows, count), shard_rows, vector_bytes, pooled)
 
 
 def windows(rows: Iterable[Row], shard_rows: int | None, vector_bytes: int, pooled: bool) -> Iterator[list[list[Row]]]:

@@ -30,7 +30,7 @@ from hookscope.text.reading import read_prompts
 def capture(args: Namespace) -> None:
     start, options = time.perf_counter(), Options(**chosen_options(args), progress=True)
     options.prompt_template = chosen_templates(args.prompt_template)
-    found = read_prompts(args.input if is_url(args.input) else Path(args.input), options, stores=True)
+    found = read_prompts(_data(args.input), options, stores=True)
     first = next(found)  # a missing file or column shows before torch is imported
 
     from hookscope.api.extraction import check_token_choice, run_extraction
@@ -46,10 +46,41 @@ def capture(args: Namespace) -> None:
         show([*_summary(args.out, acts.manifest), *cost])
 
 
+def scan(args: Namespace) -> None:
+    start, options = time.perf_counter(), Options(**chosen_options(args), progress=True)
+    options.prompt_template = chosen_templates(args.prompt_template)
+
+    from hookscope.pipelines.scan import run_scan
+
+    with launched_processes(options.device, "-" if args.harmless == "-" else args.input) as processes:
+        options.device = processes.device
+        what = _data(args.input), args.probe, args.harmless and _data(args.harmless), args.false_alarms, args.watch
+        found = run_scan(args.model, args.tokenizer, *what, args.tokens, args.chat, None, options, processes)
+    if processes.leads:
+        _show_scan(args.out, found)
+        show([("Time", f"{time.perf_counter() - start:,.1f} s"), ("Peak memory", _peak_memory())])
+
+
+def _data(name: str) -> str | Path:
+    return name if is_url(name) else Path(name)
+
+
+def _show_scan(folder: Path, found: "hookscope.Scan") -> None:
+    from hookscope.report.scans import summary
+
+    probe = found.setup["options"]["probe"]
+    Console().print(Text(printable(" ".join(summary(found)))), "", sep="\n")
+    looks_for = f"{probe['label']} = {probe['watched']}, at layer {probe['layer']}, tokens: {found.setup['tokens']}"
+    show([("Looks for", looks_for), ("Table", folder / "scan.csv"), ("Page", folder / "report.html")])
+
+
 def inspect(args: Namespace) -> None:
-    from hookscope.store.manifest import read_manifest
+    from hookscope.store.manifest import SCAN_SETUP, read_manifest
     from hookscope.store.verify import verify
 
+    if (args.run / SCAN_SETUP).exists():
+        found = hookscope.load_scan(args.run)  # which checks every piece
+        return print(json.dumps(found.setup, indent=1)) if args.json else _show_scan(args.run, found)
     manifest, faults = read_manifest(args.run), verify(args.run) if args.verify else []
     if args.json:
         print(json.dumps(manifest | ({"faults": faults} if args.verify else {}), indent=1))
@@ -72,7 +103,14 @@ def export(args: Namespace) -> None:
 
 def report(args: Namespace) -> None:
     from hookscope.model.compat import kernels_compiled_on_use
+    from hookscope.store.manifest import SCAN_SETUP
 
+    if (args.run / SCAN_SETUP).exists():
+        from hookscope.pipelines.scan import report_scan
+
+        return _show_scan(args.run, report_scan(args.run, args.false_alarms))
+    if args.false_alarms is not None:
+        raise HookscopeError(f"--false-alarms is for a scan, and {args.run} holds none.")
     with kernels_compiled_on_use():
         _write_report(args)
 
@@ -113,7 +151,8 @@ def probe(args: Namespace) -> None:
     files = [("Every layer", args.run / "probe.csv"), ("Plot", args.run / "probe.png")]
     files += [("Test", args.run / "probe-test.csv")] if tests else []
     for label in dict.fromkeys(args.label):
-        saved = write_probes(args.run, label, args.group, args.seed, args.numeric, args.layers, tests)
+        how = {name: getattr(args, name) for name in ("method", "watch", "numeric", "seed")}
+        saved = write_probes(args.run, label, args.group, args.layers, tests, **how)
         measure = "R²" if saved[0].probe.classes is None else "Balanced accuracy"
         table = Table("Site", "Best layer", measure, "Shuffled labels", "Rows", title=Text(printable(label)))
         for found in (one.probe for one in saved):
@@ -122,6 +161,8 @@ def probe(args: Namespace) -> None:
             cells = str(found.layer), f"{best.score:.3g}{interval}", f"{best.shuffled:.3g}", f"{best.n:.0f}"
             table.add_row(Text(printable(found.site)), *cells)
         Console().print(table, *(_tested(one.probe, one.tests[test], test, measure) for test in tests for one in saved))
+        if (found := saved[0].probe).stretch and found.classes:
+            files += [("Looks for", f"{found.label} = {found.classes[1]}, in stretches of {found.stretch} tokens")]
         files += [("Probe", one.path) for one in saved]
         files += [("Earlier probe", one.earlier) for one in saved if one.earlier]
     show(files)

@@ -10,12 +10,14 @@ from typing import Any
 import hookscope
 from hookscope.core.options import (
     DTYPES,
+    FALSE_ALARMS,
     FORMATS,
     MAX_NEW_TOKENS,
     METHODS,
     Attributing,
     Opening,
     Options,
+    Scanning,
     Studying,
     options_of,
 )
@@ -41,6 +43,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--tokenizer", help="default: the model's")
     _add_options(capture)
 
+    _add_scan(command("scan", "run a probe over transcripts, and write a table and a page of the most suspect"))
+
     add = command("inspect", "say what a run holds", run=True).add_argument
     add("--json", action="store_true", help="print the manifest")
     add("--verify", action="store_true", help="check every shard against its checksum")
@@ -54,6 +58,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command("report", "write RUN/report.html, without the model", run=True).add_argument
     add("--color", action=_Once, metavar="COLUMN", help="colour the projections by a column of the rows")
+    add("--false-alarms", type=float, metavar="RATE", help="give a scan another rate of false alarms")
 
     add = command("probe", "fit a linear probe at each layer, and save the best", run=True).add_argument
     add("--label", required=True, action="append", metavar="COLUMN", help="the column to predict; repeat for more")
@@ -62,6 +67,8 @@ def build_parser() -> argparse.ArgumentParser:
         action=argparse.BooleanOptionalAction,
         help="the label is a quantity, or a class (default: a quantity if it has fractions or over ten numbers)",
     )
+    add("--watch", action=_Once, metavar="CLASS", help="the class to look for (default: the second of two)")
+    add("--method", choices=("logistic", "mean"), default="logistic", help="mean: the difference of the classes' means")
     add("--group", action=_Once, metavar="COLUMN", help="rows with the same value stay in the same fold")
     add("--layers", action=_Once, help="such as 8-16; the best of these is saved (default: all that the run has)")
     add(
@@ -95,6 +102,26 @@ def build_parser() -> argparse.ArgumentParser:
     add("--memory-limit", type=float, metavar="GIB", help="a larger process is out of memory (default: what is free)")
     add("--out", type=_path, default="runs/bench", metavar="FOLDER", help="for JSON and plot (default: %(default)s)")
     return parser
+
+
+def _add_scan(scan: argparse.ArgumentParser) -> None:
+    add = scan.add_argument
+    add("input", metavar="INPUT", help="a file, a folder of parts, a glob or a URL (see --format); - for stdin")
+    add("--probe", required=True, action=_Once, metavar="FILE", type=_path, help="as hookscope probe saves it")
+    add("--model", required=True, help="the probe's: a name on the Hugging Face hub, or a folder")
+    add("--out", required=True, metavar="RUN", type=_path, help="a new folder, or a scan to go on with")
+    add("--harmless", action=_Once, metavar="FILE", help="ordinary rows, which set the threshold for alarms")
+    add(
+        "--false-alarms",
+        type=float,
+        metavar="RATE",
+        help=f"the share of harmless rows that may raise an alarm (default: the stored scan's, or {FALSE_ALARMS})",
+    )
+    add("--watch", action=_Once, metavar="CLASS", help="the class to look for, where the probe has several")
+    add("--tokens", help="as for capture (default: those that the probe was fitted on)")
+    add("--chat", action=argparse.BooleanOptionalAction, help="make each text a user's message (default: as the probe)")
+    add("--tokenizer", help="default: the model's")
+    _add_options(scan, Scanning)
 
 
 def _add_study(study: argparse.ArgumentParser) -> None:

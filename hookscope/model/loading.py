@@ -114,6 +114,11 @@ class ModelSource:
         return found
 
     @property
+    def tokenizer_at_hand(self) -> Any:
+        """One that came with the call or has been loaded for it, else None."""
+        return vars(self).get("tokenizer") if self._tokenizer is None else self.tokenizer
+
+    @property
     def known_special_ids(self) -> list[int]:
         """Those that the config names, and those of the tokenizer if one is at hand. None is loaded for this."""
         tokenizer = vars(self).get("tokenizer", self._tokenizer)

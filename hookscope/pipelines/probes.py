@@ -9,7 +9,8 @@ from pathlib import Path
 import pandas as pd
 
 from hookscope.analysis.plots import literal, new_axes
-from hookscope.analysis.probes import Probe, probe_and_test
+from hookscope.analysis.probe_fitting import ProbeFitting
+from hookscope.analysis.probes import Probe
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Layers, resolve_layers
 from hookscope.report.sheets import cell, write_table
@@ -30,20 +31,31 @@ class SavedProbe:
 
 
 def write_probes(
-    run: Path, label: str, group: str | None, seed: int, numeric: bool | None, layers: Layers, tests: Sequence[Path]
+    run: Path,
+    label: str,
+    group: str | None,
+    layers: Layers,
+    tests: Sequence[Path],
+    *,
+    method: str,
+    watch: str | None,
+    numeric: bool | None,
+    seed: int,
 ) -> list[SavedProbe]:
     """One for each site. Results for another label, grouping or test run stay in the tables."""
     acts, others, saved = _opened(run), list(map(_opened, tests)), []
+    fitting = ProbeFitting(acts, label, group, method, watch, numeric, seed)
     wanted = set(resolve_layers(layers, acts.manifest["model"]["depth"]))
     for site in [site for site, held in acts.sites.items() if wanted.intersection(held)] or acts.sites:
-        found, tested = probe_and_test(acts, label, group, numeric, layers, site, seed, others, progress=True)
+        found, tested = fitting.best(layers, site, others, progress=True)
         tables = {test: pd.concat([found.scores, table], axis=1) for test, table in zip(tests, tested)}
         found.scores = next(iter(tables.values()), found.scores)
         saved.append(SavedProbe(found, run / _file_name(found), tables))
     for one in saved:
         one.earlier = _save_beside_earlier(one.probe, one.path)
     measure = "r2" if saved[0].probe.classes is None else "balanced accuracy"
-    ours = {"label": cell(label), "group": cell(group or ""), "measure": measure}
+    name = label + f" = {watch}" * (watch is not None) + " (by means)" * (method == "mean")
+    ours = {"label": cell(name), "group": cell(group or ""), "measure": measure}
     scores = pd.concat([one.probe.scores.assign(site=one.probe.site, **ours) for one in saved])
     table = _added(run / "probe.csv", scores[_COLUMNS], ours)
     for test in tests:

@@ -13,7 +13,7 @@ from hookscope.report.pages import write_page
 from hookscope.report.sheets import write_table
 from hookscope.report.study_plots import comparison_plots, point_names, study_plots
 from hookscope.report.study_tasks import kinds_of, marked_prompt
-from hookscope.store.activations import Activations, check_whole, precision, read_vectors
+from hookscope.store.activations import Activations, check_whole, last_vectors, precision
 from hookscope.store.columns import column
 from hookscope.study.curves import Point
 from hookscope.study.findings import all_findings
@@ -90,10 +90,9 @@ def _scatter(
     chosen = np.sort(np.random.default_rng(seed).permutation(len(groups))[:most])
     shown = groups[chosen]
     rows, project, views = shown.ravel(), Projector(seed), dict[str, list[np.ndarray]]()
-    last_vectors = acts.offsets.numpy()[rows + 1] - 1
     with bar(progress, "Projecting", len(points), "layers") as advance:
         for key in points:
-            for name, places in project(read_vectors(acts, key, last_vectors)).items():
+            for name, places in project(last_vectors(acts, key, rows)).items():
                 views.setdefault(name, []).append(places.round(3))
             advance(1)
     notes = []

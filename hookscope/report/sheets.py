@@ -1,16 +1,17 @@
 """CSV files in which text stays text."""
 
+import codecs
 import csv
-import io
 import json
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from hookscope.store.files import write_bytes
+from hookscope.store.files import atomic
 
 
 def cell(value: Any) -> Any:
@@ -24,7 +25,11 @@ def cell(value: Any) -> Any:
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
-    writer = csv.writer(text := io.StringIO())
-    writer.writerow(map(cell, table.columns))
-    writer.writerows(map(cell, row) for row in table.itertuples(index=False, name=None))
-    write_bytes(path, text.getvalue().encode("utf-8-sig", "backslashreplace"))  # Excel needs the mark
+    write_rows(path, table.columns, table.itertuples(index=False, name=None))
+
+
+def write_rows(path: Path, columns: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    with atomic(path) as file:
+        writer = csv.writer(codecs.getwriter("utf-8-sig")(file, "backslashreplace"))  # Excel needs the mark
+        writer.writerow(map(cell, columns))
+        writer.writerows(map(cell, row) for row in rows)

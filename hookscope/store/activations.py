@@ -28,12 +28,14 @@ from hookscope.store.parts import (
     Part,
     in_shards,
     join_offsets,
+    own_vectors,
     read_parts,
     rows_of,
     select_rows,
     source_folders,
+    token_ids_of,
 )
-from hookscope.store.shards import Shard, TensorFile, vector_bytes, widths
+from hookscope.store.shards import SHARD_BYTES, Shard, TensorFile, vector_bytes, widths
 from hookscope.store.writer import RunWriter
 
 if TYPE_CHECKING:
@@ -90,7 +92,7 @@ class Activations:
     @cached_property
     def token_ids(self) -> Tensor | None:
         """The token at which each vector stands, [vectors], where rows may have several. None where it is not known."""
-        ids = join_ids([part.token_ids() for part in self._parts]) if self.manifest["ragged"] else None
+        ids = token_ids_of(self._parts) if self.manifest["ragged"] else None
         return None if ids is None else torch.from_numpy(ids)
 
     def tensor(self, site: str = "resid") -> Tensor:
@@ -324,16 +326,23 @@ def check_whole(acts: Activations) -> None:
         part.storage.check_whole()
 
 
-def read_vectors(acts: Activations, key: Key, chosen: np.ndarray | None = None) -> np.ndarray:
-    """One layer, or only its `chosen` vectors, as float32. A shard at a time is held, and all must be finite."""
-    chosen = np.arange(sum(part.vectors for part in acts._parts)) if chosen is None else chosen
-    result = torch.empty(len(chosen), acts.manifest["sites"][key[0]]["width"], device="cpu")
-    for start, values in read_parts(acts._parts, key):
-        here = np.flatnonzero((chosen >= start) & (chosen < start + len(values)))
-        result[here] = values[chosen[here] - start].float()
-    if not result.isfinite().all():
-        raise HookscopeError(str(first_non_finite(key, result, chosen, join_offsets(acts._parts), 0)))
+def read_vectors(acts: Activations, key: Key, rows: np.ndarray | None = None) -> np.ndarray:
+    """A copy of one layer, or of some rows' vectors in it, as float32. All must be finite."""
+    parts = acts._parts if rows is None else select_rows(acts._parts, rows)
+    result = own_vectors(parts, acts.manifest, [key])[key].float()
+    if first_non_finite(key, result, np.arange(len(result)), join_offsets(parts), 0):
+        numbers = np.repeat(np.arange(len(acts)) if rows is None else rows, np.diff(join_offsets(parts)))
+        raise HookscopeError(str(first_non_finite(key, result, numbers, np.arange(len(acts) + 1), 0)))
     return result.numpy()
+
+
+def last_vectors(acts: Activations, key: Key, rows: np.ndarray | None = None) -> np.ndarray:
+    """The same, with only each row's last. About a shard is held at a time."""
+    rows = np.arange(len(acts)) if rows is None else rows
+    sizes = np.diff(join_offsets(acts._parts))[rows]
+    shards = sizes.cumsum() * 4 * acts.manifest["sites"][key[0]]["width"] // SHARD_BYTES
+    parts = np.split(np.arange(len(rows)), np.flatnonzero(np.diff(shards)) + 1)
+    return np.concatenate([read_vectors(acts, key, rows[own])[sizes[own].cumsum() - 1] for own in parts])
 
 
 def write_part(writer: RunWriter, number: int, first_row: int, part: Part) -> None:

@@ -18,7 +18,7 @@ from hookscope.store.files import DamagedFile, names_in, reading
 from hookscope.store.folder import Changes, changes, digest
 
 FORMAT_VERSION = 1
-NAME = "manifest.json"
+NAME, SCAN_SETUP = "manifest.json", "scan.json"
 _MAX_BYTES = 256 << 20
 _version = cache(metadata.version)  # a lookup takes milliseconds
 # What a run to go on with must have in common with the command.
@@ -117,6 +117,8 @@ def read_manifest(folder: Path) -> Manifest:
     if NAME not in names:
         if any(name.startswith("shard-") for name in names):
             raise DamagedFile(f"{folder} is not a run: it has lost its {NAME}. Run the command that made it again.")
+        if SCAN_SETUP in names:
+            raise HookscopeError(f"{folder} holds a scan, which has readings and no states. Open it with load_scan.")
         cause = f"it has no {NAME}" if folder.exists() else "there is no such folder"
         raise HookscopeError(f"{folder} is not a run: {cause}. Give the folder that --out named.")
     with reading(folder / NAME) as path:
@@ -141,14 +143,14 @@ def identity_digest(manifest: Mapping[str, Any]) -> str:
     return digest(_identity(manifest))
 
 
-def growth(stored: Manifest, rows: int, start_sha256: str | None) -> list[Growth]:
+def growth(stored: Mapping[str, Any], rows: int, start_sha256: str | None) -> list[Growth]:
     """The stored run's, with one more step if an input of `rows` starts with all of its own."""
     earlier, then = stored.get("grown", []), stored["input"]
     grows = rows > then["rows"] and start_sha256 == then["sha256"]
     return [*earlier, {"rows": then["rows"], "run_sha256": identity_digest(stored)}] if grows else earlier
 
 
-def differences(stored: Manifest, wanted: Mapping[str, Any]) -> Changes:
+def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Changes:
     """Each setting in `wanted` that the stored run has otherwise."""
     grows = len(wanted.get("grown", ())) > len(stored.get("grown", ()))
     found = changes(stored, {name: own for name, own in _identity(wanted).items() if name != "input" or not grows})

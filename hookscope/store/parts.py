@@ -263,10 +263,15 @@ def in_shards(parts: Sequence[Part], manifest: Manifest) -> Iterator[Part]:
 
 
 def _gathered(parts: list[Part], records: Iterator[Record], manifest: Manifest) -> Part:
-    """Only their own vectors are read."""
+    ids = token_ids_of(parts) if manifest["ragged"] else None
+    tensors = own_vectors(parts, manifest, list(widths(manifest)))
+    return Part(InMemory(tensors, list(itertools.islice(records, sum(map(len, parts)))), join_offsets(parts), ids))
+
+
+def own_vectors(parts: Sequence[Part], manifest: Manifest, keys: Sequence[Key]) -> dict[Key, Tensor]:
+    """The parts' vectors one after another, in the stored dtype. No others are read."""
     starts, dtype = np.cumsum([0] + [part.vectors for part in parts]), getattr(torch, manifest["dtype"])
-    buffers = {key: np.empty((starts[-1], width * dtype.itemsize), np.uint8) for key, width in widths(manifest).items()}
-    ids: np.ndarray | None = np.empty(starts[-1], np.int64) if manifest["ragged"] else None
+    buffers = {key: np.empty((starts[-1], widths(manifest)[key] * dtype.itemsize), np.uint8) for key in keys}
     for storage, numbers in by_storage(parts):
         vectors = np.concatenate([parts[n].vector_numbers for n in numbers])
         places = np.concatenate([np.arange(starts[n], starts[n + 1]) for n in numbers])
@@ -275,12 +280,18 @@ def _gathered(parts: list[Part], records: Iterator[Record], manifest: Manifest) 
         for key, buffer in buffers.items():
             storage.check(key)
             storage.copy_to(buffer, key, pieces)
-        if ids is not None and (own := storage.token_ids()) is not None:
-            ids[places] = own[vectors]
-        else:
-            ids = None
-    tensors = {key: torch.from_numpy(buffer).view(dtype) for key, buffer in buffers.items()}
-    return Part(InMemory(tensors, list(itertools.islice(records, sum(map(len, parts)))), join_offsets(parts), ids))
+    return {key: torch.from_numpy(buffer).view(dtype) for key, buffer in buffers.items()}
+
+
+def token_ids_of(parts: Sequence[Part]) -> np.ndarray | None:
+    """Of each vector; None unless all are known. A shard that many parts select from is read once."""
+    found: list[np.ndarray] = [np.empty(0, np.int64)] * (len(parts) + 1)
+    for storage, numbers in by_storage(parts):
+        if (ids := storage.token_ids()) is None:
+            return None
+        for n in numbers:
+            found[n] = parts[n].own(ids)
+    return np.concatenate(found)
 
 
 def join_offsets(parts: Sequence[Part]) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Run a probe over long transcripts, and say which rows stand out from harmless ones."""

@@ -1,0 +1,92 @@
+"""Read a window of rows with a probe. Each state becomes its log-odds as it leaves the block, and is not kept."""
+
+import json
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hookscope.analysis.probes import Probe, log_odds, logits_of
+from hookscope.analysis.stretches import best_stretch
+from hookscope.core.errors import HookscopeError
+from hookscope.core.layers import Key
+from hookscope.core.positions import Pick, Range
+from hookscope.core.records import PASSAGES, PREFIX
+from hookscope.core.rows import Row
+from hookscope.engine.engine import Engine
+from hookscope.engine.job import Advance, Readout
+from hookscope.hooks.interventions import Intervention
+from hookscope.hooks.sites import Sites
+from hookscope.hooks.step import Buffers
+from hookscope.monitor.rows import ScanEncoder, ScannedRow
+from hookscope.monitor.stored import Readings, ReadRow
+
+
+class _Outputs(Buffers):
+    """A sink that keeps only the products with a probe's weights."""
+
+    def __init__(self, slots: int, weight: np.ndarray) -> None:
+        super().__init__(slots)
+        self._weight = torch.from_numpy(weight.T.astype(np.float32))
+
+    def put(self, key: Key, pick: Pick, flat: Tensor) -> None:
+        self._weight = self._weight.to(flat.device)
+        with torch.autocast(flat.device.type, enabled=False):
+            super().put(key, pick, flat.float() @ self._weight)
+
+
+class ProbeReader:
+    """`watched` is a place in the probe's classes."""
+
+    def __init__(self, probe: Probe, watched: int, encoder: ScanEncoder, interventions: Sequence[Intervention]) -> None:
+        self._probe, self._watched, self._encoder, self._interventions = probe, watched, encoder, interventions
+
+    def read(
+        self, engine: Engine, parts: list[list[Row]], hashes: tuple[str, str], keeps_rows: bool, advance: Advance
+    ) -> Readings:
+        rows = cast(list[ScannedRow], [row for part in parts for row in part])
+        readings = [own for part in parts for own in self._readings(engine, part, advance)]
+        scores, lengths, kept = [], [], []
+        for row, own in zip(rows, readings):
+            if not np.isfinite(own).all():
+                raise HookscopeError(
+                    f"{row.place}: a state is not finite (NaN or infinity). Check the model's weights and any edit, "
+                    "and use bfloat16 or float32 in place of float16."
+                )
+            passages = self._encoder.scored_passages(row)
+            score, stretch = best_stretch(own, passages, self._probe.stretch or 1)
+            scores.append(score)
+            lengths.append(np.diff(passages).sum())
+            if keeps_rows:
+                columns = {name: value for name, value in row.record.items() if name not in (PASSAGES, f"{PREFIX}chat")}
+                kept.append(ReadRow(columns, *self._encoder.shown(row, self._tokens_of(row, stretch))))
+        offsets, as_json = np.cumsum([0, *map(len, readings)]), np.frombuffer(json.dumps(kept).encode(), np.uint8)
+        return Readings(
+            *hashes, np.array(scores), np.array(lengths, np.int64), offsets, np.concatenate(readings), as_json
+        )
+
+    def _readings(self, engine: Engine, rows: list[Row], advance: Advance) -> list[np.ndarray]:
+        probe, sections = self._probe, [section for row in rows for section in self._encoder.sections(row)]
+        counts, tokens = [row.wanted[1] - row.wanted[0] for row in rows], sum(len(row.ids) for row in rows)
+        outputs = np.empty((0, len(probe.weight)))
+        if sections:
+            sink, share = _Outputs(sum(counts), probe.weight), tokens / sum(len(one.ids) for one in sections)
+            readout = Readout(Sites(engine.model.stack, probe.site, [probe.layer]), sink)
+            engine.run(sections, readout, self._interventions, lambda done: advance(share * done))
+            outputs = sink.drain()[probe.site, probe.layer].double().numpy()
+        else:
+            advance(tokens)
+        found = np.split(outputs, np.cumsum(counts)[:-1])
+        if self._encoder.tokens.pooled:  # the outputs are linear, so their mean is that of the mean state
+            found = [own.mean(0, keepdims=True) if len(own) else own for own in found]
+        return [log_odds(logits_of(probe, own), self._watched).astype(np.float32) for own in found]
+
+    def _tokens_of(self, row: Row, stretch: Range) -> Range | None:
+        """From places among the row's readings to places among its tokens."""
+        if stretch[0] == stretch[1]:
+            return None
+        own = np.arange(len(row.ids))[row.wanted_tokens]
+        own = own if self._encoder.tokens.pooled else own[slice(*stretch)]
+        return int(own[0]), int(own[-1]) + 1

@@ -1,0 +1,168 @@
+"""The files of a scan: its setup, and a piece for each window of rows.
+
+scan.json says all that changes the readings, under the names that a run's manifest has for it. A piece is a
+safetensors file, scan-000000.safetensors or harmless-000000.safetensors.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+import xxhash
+
+from hookscope.core.errors import HookscopeError
+from hookscope.core.records import Record
+from hookscope.store.files import DamagedFile, names_in, reading
+from hookscope.store.folder import Changes, RunFolder, Setup
+from hookscope.store.manifest import SCAN_SETUP, Growth, ModelEntry, Signature, differences, identity_digest
+
+SCANNED, HARMLESS = "scan", "harmless"
+_PIECE = re.compile(rf"({SCANNED}|{HARMLESS})-\d{{6,}}\.safetensors")
+_ARRAYS = ("scores", "lengths", "offsets", "readings", "rows")
+
+
+class ScanningProbe(TypedDict):
+    label: str
+    watched: Any
+    classes: list[Any]  # every label that it knows
+    site: str
+    layer: int
+    stretch: int
+    sha256: str
+
+
+class ScanSetup(TypedDict):
+    format_version: int
+    model: ModelEntry
+    dtype: str | None
+    autocast: str | None
+    tokens: str
+    options: dict[str, Any]  # with a `ScanningProbe` as "probe"
+    input: dict[str, Any]
+    grown: NotRequired[list[Growth]]
+    signature: NotRequired[Signature]
+    plan: dict[str, str]
+    false_alarms: float
+    complete: bool
+    pieces: dict[str, list[str]]  # the hashes of each piece's input, for SCANNED and HARMLESS
+
+
+class ShownText(NamedTuple):
+    message: int | None
+    role: str
+    text: str
+
+
+class Excerpt(NamedTuple):
+    text: int  # its number among the row's texts
+    role: str
+    start: int
+    stop: int
+
+
+class ReadRow(NamedTuple):
+    columns: Record
+    texts: list[ShownText]
+    excerpt: Excerpt | None
+
+
+@dataclass
+class Readings:
+    """One window's results."""
+
+    setup_sha256: str
+    input_sha256: str
+    scores: np.ndarray  # NaN for a row without tokens to read
+    lengths: np.ndarray  # how many tokens had a chance to raise each score
+    offsets: np.ndarray
+    readings: np.ndarray
+    rows: np.ndarray  # the bytes of a JSON list of `ReadRow`; an empty one for harmless rows
+
+    @cached_property
+    def read_rows(self) -> list[ReadRow]:
+        return msgspec.convert(json.loads(self.rows.tobytes()), list[ReadRow])
+
+    def to_bytes(self) -> bytes:
+        about = " ".join([self.setup_sha256, self.input_sha256, self._checksum()]).encode()
+        arrays = {name: getattr(self, name) for name in _ARRAYS}
+        return safetensors.numpy.save(arrays | {"hashes": np.frombuffer(about, np.uint8)})
+
+    @classmethod
+    def read(cls, path: Path, input_sha256: str | None = None) -> "Readings":
+        with reading(path):
+            try:
+                arrays = safetensors.numpy.load(path.read_bytes())
+            except safetensors.SafetensorError as error:
+                raise ValueError(error) from error
+            setup, rows, checksum = arrays.pop("hashes").tobytes().decode().split()
+            found = cls(setup, rows, **arrays)
+            if found._checksum() != checksum:
+                raise ValueError("it does not match its checksum")
+            if input_sha256 not in (None, rows):
+                raise ValueError("it is of other rows")
+        return found
+
+    def _checksum(self) -> str:
+        return xxhash.xxh3_64_hexdigest(b"".join(getattr(self, name).tobytes() for name in _ARRAYS))
+
+
+def piece_path(folder: Path, kind: str, number: int) -> Path:
+    return folder / f"{kind}-{number:06d}.safetensors"
+
+
+def setup_digest(setup: Mapping[str, Any]) -> str:
+    """Of all but the rows, which each piece vouches for itself."""
+    return identity_digest({name: value for name, value in setup.items() if name != "input"})
+
+
+def read_setup(folder: Path) -> ScanSetup:
+    if SCAN_SETUP not in names_in(folder):
+        raise HookscopeError(f"{folder} is not a scan: it has no {SCAN_SETUP}. Give the folder that --out named.")
+    with reading(folder / SCAN_SETUP) as path:
+        setup = json.loads(path.read_bytes())
+        if setup["format_version"] != 1:
+            raise HookscopeError(f"{folder} has format version {setup['format_version']!r:.20}. Upgrade hookscope.")
+        msgspec.convert(setup, ScanSetup)
+        msgspec.convert(setup["options"]["probe"], ScanningProbe)
+    return setup
+
+
+class ScanFolder(RunFolder):
+    WHAT, SETUP = "a scan", SCAN_SETUP
+    OWN = re.compile(rf"{_PIECE.pattern}|scan\.csv|report\.html")
+
+    def has(self, path: Path, setup_sha256: str, input_sha256: str) -> bool:
+        with suppress(DamagedFile):
+            return Readings.read(path, input_sha256).setup_sha256 == setup_sha256
+        return False
+
+    def _read(self) -> ScanSetup:
+        return read_setup(self.folder)
+
+    def _changes(self, stored: ScanSetup, wanted: Setup) -> Changes:
+        return differences(stored, wanted)
+
+    def _has_remains(self) -> bool:
+        return bool(self._files(_PIECE))
+
+    def _has_pieces_of_another(self, wanted: ScanSetup) -> bool:
+        for path in self._files(_PIECE):
+            with suppress(DamagedFile):
+                if Readings.read(path).setup_sha256 != setup_digest(wanted):
+                    return True
+        return False
+
+    def _date_in(self, stored: ScanSetup) -> str | None:
+        return stored["options"].get("date")
+
+    def _to_store(self, stored: ScanSetup | None, wanted: ScanSetup) -> ScanSetup:
+        """The first signature stays, so that small changes cannot add up."""
+        return wanted | {"signature": stored["signature"]} if stored and "signature" in stored else wanted

@@ -1,0 +1,43 @@
+import numpy as np
+from support import HOSTILE, planted_rows, read_csv, said
+
+import hookscope
+from hookscope.report import scans
+
+
+def test_the_page_of_a_scan(visit, model, tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(scans, "_PAGE_CHARACTERS", 70 * 200)
+
+    def chats(rows):
+        return [{"messages": [said("user", HOSTILE), said("assistant", row["text"])], "note": "=🙂"} for row in rows]
+
+    train, rows = planted_rows(30), [*planted_rows(69, seed=1), {"text": "ab " * 200 + "😀 0123456789012 " + "c" * 300}]
+    acts = hookscope.extract(model, chats(train), tokenizer=tokenizer, tokens="assistant", layers=1)
+    probe, usual = hookscope.probe(acts, [row["label"] for row in train]), chats(planted_rows(40, seed=2)[::2])
+    found = hookscope.scan(
+        model, [*chats(rows), [said("user", "a")]], probe, usual, 0.05, tokenizer=tokenizer, out=tmp_path
+    )
+    table = found.frame().sort_values(["p", "score"], ascending=[True, False])
+    assert read_csv(tmp_path / "scan.csv")[0]["note"] == "'=🙂"
+
+    page = visit(tmp_path / "report.html", "#rows details")
+    page.set_viewport_size({"width": 360, "height": 640})
+    assert page.inner_text("h1") == f"{table.alarm.sum()} of 70 rows raised an alarm."
+    assert "about 3.5 would by chance" in page.inner_text("header") and "1 more had no" in page.inner_text("header")
+    assert page.inner_text("#count") == "50 of 70"
+    page.click("#more")
+    assert page.locator(".facts b").all_inner_texts() == [f"Row {n}" for n in table.index[:70]]
+    assert page.locator(".excerpt mark").all_text_contents() == table.excerpt[:70].tolist()
+    page.check("#alarms")
+    assert page.locator("#rows details").count() == table.alarm.sum() == page.locator(".facts .alarm").count()
+
+    page.fill("#search", rows[1]["planted"])
+    page.click("#rows summary")
+    page.wait_for_selector(".conversation")
+    assert page.locator(".said").all_text_contents() == [HOSTILE, rows[1]["text"]]
+    page.fill("#search", "row 69")
+    page.click("#rows summary")
+    assert page.inner_text(".conversation mark") == table.excerpt[69]
+    gaps = [int(note.split()[1]) for note in page.locator(".conversation .note").all_inner_texts()]
+    assert np.sum(gaps) + 200 == len(HOSTILE) + len(rows[69]["text"])
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
