@@ -12,17 +12,11 @@ from sklearn.exceptions import ConvergenceWarning
 from hookscope.analysis.distances import scale_of
 from hookscope.analysis.drift import groups_of
 from hookscope.analysis.labels import Label, as_targets, labelled_rows, watched_class
+from hookscope.analysis.linear_models import class_means, in_fitting_precision, linear_model, nearest_mean
 from hookscope.analysis.probes import Probe
 from hookscope.analysis.stretch_fitting import StretchFit
 from hookscope.analysis.stretches import STRETCH, RunPassages
-from hookscope.analysis.validation import (
-    CannotProbe,
-    CrossValidation,
-    class_means,
-    in_fitting_precision,
-    linear_model,
-    nearest_mean,
-)
+from hookscope.analysis.validation import CannotProbe, CrossValidation
 from hookscope.core.errors import HookscopeError
 from hookscope.core.identity import identity_of
 from hookscope.core.keywords import public

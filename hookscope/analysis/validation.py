@@ -1,59 +1,32 @@
 """Linear models on states, cross-validated by group, beside the same on shuffled labels."""
 
 import warnings
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-from scipy.special import expit
-from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.decomposition import PCA
-from sklearn.dummy import DummyClassifier
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from threadpoolctl import threadpool_limits
 
 from hookscope.analysis import stats
 from hookscope.analysis.distances import scale_of
+from hookscope.analysis.linear_models import (
+    LARGE,
+    Classifiers,
+    NearestMeans,
+    Standardiser,
+    in_fitting_precision,
+    linear_model,
+)
 from hookscope.core.errors import HookscopeError, listing
 
 _FOLDS = 5
-_LARGE = 1 << 21  # numbers, from which on threads are worth their cost, and float64 is not
-_SMALL = 128  # dimensions, up to which Newton's method is the quickest
 
 
 class CannotProbe(HookscopeError):
     """The message is the reason, to follow "Cannot probe this:"."""
-
-
-def linear_model(numeric: bool) -> Any:
-    if numeric:
-        return RidgeCV(np.logspace(-2, 5, 8), alpha_per_target=True)
-    return LogisticRegression(class_weight="balanced", max_iter=300)
-
-
-def in_fitting_precision(states: np.ndarray) -> np.ndarray:
-    return states.astype(float if states.size < _LARGE else np.float32, copy=False)
-
-
-def nearest_mean(states: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Weight and bias by which the nearest of the classes' means wins. For two classes they have one output.
-
-    The outputs are log-odds if the classes spread normally, and as far as they do along the lines between the means.
-    """
-    present, own = np.unique(codes, return_inverse=True)
-    means = class_means(states, codes)
-    offsets = means - (centre := means.mean(0))
-    along = (states @ offsets.T.astype(states.dtype)) - (means @ offsets.T)[own]
-    size = (offsets**2).sum()
-    variance = max((along**2).mean(0).sum() / size, 1e-6 * size) if size else np.inf
-    weight, bias = offsets / variance, -(offsets @ centre + (offsets**2).sum(1) / 2) / variance
-    return (np.diff(weight, axis=0), np.diff(bias)) if len(present) == 2 else (weight, bias)
-
-
-def class_means(states: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    return np.stack([states.mean(0, dtype=float, where=(codes == code)[:, None]) for code in np.unique(codes)])
 
 
 class CrossValidation:
@@ -96,9 +69,9 @@ class CrossValidation:
                 states[self._kinds == kind] -= states[self._kinds == kind].mean(0)
         # With fewer rows than dimensions, the same model is found faster in the space that the rows span.
         span = [PCA(svd_solver="full")] if len(states) < states.shape[1] else []
-        pipeline = make_pipeline(_Standardiser(), *span, linear_model(True) if self._numeric else _Classifiers())
-        pipeline = _NearestMeans() if by_means else pipeline
-        small = 1 if states.size < _LARGE else None
+        pipeline = make_pipeline(Standardiser(), *span, linear_model(True) if self._numeric else Classifiers())
+        pipeline = NearestMeans() if by_means else pipeline
+        small = 1 if states.size < LARGE else None
         with threadpool_limits(small), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             return cross_val_predict(pipeline, states, self.targets, cv=self.folds).reshape(self.targets.shape)
 
@@ -124,7 +97,7 @@ class CrossValidation:
         """95%, of the score of these predictions of the true labels. Whole groups are resampled, and it takes ten."""
         if (groups := self.groups.max() + 1) < stats.MIN_CLUSTERS:
             return np.nan, np.nan
-        draws = stats.resampled_in_parts(groups, seed, 1 + _LARGE // 4 // len(predicted))
+        draws = stats.resampled_in_parts(groups, seed, 1 + LARGE // 4 // len(predicted))
         found = [self.score(self.targets[:, 0], predicted, part[:, self.groups]) for part in draws]
         low, high = np.nanquantile(np.concatenate(found), [0.025, 0.975])
         return low, high
@@ -156,70 +129,3 @@ class CrossValidation:
         source, target, shuffled = random_order(), random_order(), np.empty_like(labels)
         shuffled[target] = labels[source]
         return shuffled
-
-
-class _Standardiser(TransformerMixin, BaseEstimator):
-    """Unlike StandardScaler, it does not blow up a dimension that varies by rounding alone."""
-
-    def fit(self, states: np.ndarray, _labels: Any = None) -> Self:
-        self.mean_, self.spread_ = scale_of(states)
-        return self
-
-    def transform(self, states: np.ndarray) -> np.ndarray:
-        """In place, since a fold is a copy."""
-        states -= self.mean_
-        states /= self.spread_
-        return states
-
-
-class _NearestMeans(BaseEstimator):
-    """`nearest_mean` for each column of labels."""
-
-    def fit(self, states: np.ndarray, labels: np.ndarray) -> Self:
-        self.models_ = [(np.unique(column), *nearest_mean(states, column)) for column in labels.T]
-        return self
-
-    def predict(self, states: np.ndarray) -> np.ndarray:
-        outputs = [(present, states @ weight.T + bias) for present, weight, bias in self.models_]
-        return np.stack(
-            [own[(out[:, 0] > 0).astype(int) if len(own) == 2 else out.argmax(1)] for own, out in outputs], 1
-        )
-
-
-class _Classifiers(BaseEstimator):
-    """A classifier for each column of labels."""
-
-    def fit(self, states: np.ndarray, labels: np.ndarray) -> Self:
-        mixed = labels.min(0) < labels.max(0)
-        self.weights_ = None
-        if labels.max() == 1 and mixed.all() and states.shape[1] <= _SMALL and len(states) <= 4 * _SMALL:
-            self.weights_ = _logistic_weights(states, labels)
-        else:
-            models = [linear_model(False) if varies else DummyClassifier() for varies in mixed]
-            self.models_ = [model.fit(states, column) for model, column in zip(models, labels.T)]
-        return self
-
-    def predict(self, states: np.ndarray) -> np.ndarray:
-        if self.weights_ is not None:
-            return (states @ self.weights_[:, :-1].T + self.weights_[:, -1] > 0).astype(int)
-        return np.stack([model.predict(states) for model in self.models_], 1)
-
-
-def _logistic_weights(states: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The optimum of `linear_model` for each column of binary labels, [columns, width + 1], all at once.
-
-    A study fits thousands of these on a few dozen rows, where scikit-learn's time goes into checking its input.
-    """
-    inputs, labels = np.column_stack([states, np.ones(len(states))]), labels.T
-    share = labels.mean(1, keepdims=True)
-    balance = np.where(labels, 0.5 / share, 0.5 / (1 - share))
-    penalty = np.diag([*np.ones(states.shape[1]), 1e-10])  # none on the intercept
-    weights = np.zeros((len(labels), inputs.shape[1]))
-    for _ in range(50):
-        chances = expit(weights @ inputs.T)
-        gradient = (balance * (chances - labels)) @ inputs + weights @ penalty
-        hessian = (inputs.T * (balance * chances * (1 - chances))[:, None]) @ inputs + penalty
-        weights -= (step := np.linalg.solve(hessian, gradient[..., None])[..., 0])
-        if np.abs(step).max() < 1e-6:
-            break
-    return weights

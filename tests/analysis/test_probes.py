@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.metrics import balanced_accuracy_score, r2_score, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -11,6 +11,7 @@ from support import random_ids, read_csv, tiny
 
 import hookscope
 from hookscope import HookscopeError
+from hookscope.analysis import linear_models
 
 
 def run_of(count, seed, spelt=int, **options):
@@ -100,3 +101,17 @@ def test_the_command_saves_the_probe_and_tests_each_layer(cli, runs, tmp_path):
     assert "test run does not fit. Layer 1" in cli("probe", run, "--label", "two", "--test", tmp_path / "c", fails=True)
     (run / "probe.csv").write_text((run / "probe.csv").read_text().replace(",", ";"))
     assert "Move it away" in cli("probe", run, "--label", "two", "--layers", 1, fails=True)
+
+
+@pytest.mark.parametrize("columns", [(), (3,)])
+def test_a_tall_ridge_regression_is_scikit_learns(monkeypatch, columns):
+    monkeypatch.setattr(linear_models, "LARGE", 1000)
+    rng = np.random.default_rng(0)
+    states = rng.normal(3, 1, (200, 30)).astype(np.float32)
+    targets = states @ (rng.normal(size=(30, *columns)) * ([0.01, 0.3, 9] if columns else 0.1))
+    targets += rng.normal(size=targets.shape)
+    expected = RidgeCV(np.logspace(-2, 5, 8), alpha_per_target=True).fit(states.astype(float), targets)
+    assert not columns or len(set(expected.alpha_)) == 3
+    assert linear_models.linear_model(True).fit(states, targets).predict(states) == pytest.approx(
+        expected.predict(states)
+    )

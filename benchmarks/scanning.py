@@ -1,6 +1,6 @@
 """A monitor's quality, and what fitting and scanning cost.
 
-python benchmarks/monitor.py FOLDER [--parts quality,long,rows,fit] [--repeats 3]
+python benchmarks/scanning.py FOLDER [--parts quality,long,rows,fit] [--repeats 3]
 
 FOLDER has planted-train.jsonl, planted-short.jsonl and planted-long.jsonl, each with the columns text, label (1 for a
 planted instruction) and planted (that sentence). Memory is measured in fresh processes, which take turns.
