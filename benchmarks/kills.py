@@ -1,6 +1,6 @@
 """Kill a command at seeded random moments, run it again, and compare with an unbroken run.
 
-python benchmarks/kills.py [--kills 50] [--kinds capture,attribute,study,models]
+python benchmarks/kills.py [--kills 50] [--kinds capture,scan,attribute,study,models]
 """
 
 import argparse
@@ -20,6 +20,8 @@ from tiny_models import VOCABULARY, build
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+import hookscope
+
 
 def prepare(folder: Path) -> dict[str, list[Any]]:
     """Each kind of run's command, without its --out."""
@@ -38,10 +40,14 @@ def prepare(folder: Path) -> dict[str, list[Any]]:
     ]
     for name, lines in ("rows", rows), ("tasks", tasks):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    trained = hookscope.extract(folder / "llama", rows[:20], tokens="all", layers=[1])
+    hookscope.probe(trained, [0, 1] * 10).save(folder / "probe.safetensors")
+    reading = [folder / "rows.jsonl", "--model", folder / "llama", "--shard-rows", 4]
     asked = [folder / "tasks.jsonl", "--model", folder / "llama", "--max-new-tokens", 3]
     study = ["study", *asked, "--shard-rows", 8, "--causal", "--no-report"]
     return {
-        "capture": ["capture", folder / "rows.jsonl", "--model", folder / "llama", "--shard-rows", 4],
+        "capture": ["capture", *reading],
+        "scan": ["scan", *reading, "--probe", folder / "probe.safetensors", "--harmless", folder / "rows.jsonl"],
         "attribute": ["attribute", *asked],
         "study": study,
         "models": [*study, "--model", folder / "qwen2"],
@@ -54,7 +60,7 @@ def files(run: Path) -> dict[Path, bytes]:
 
 def stamps(run: Path) -> set[tuple[Path, int, int]]:
     """Of the pieces that stay."""
-    pieces = [*run.rglob("shard-*.safetensors"), *run.glob("attribution-*.json")]
+    pieces = [*run.rglob("*-0*.safetensors"), *run.glob("attribution-*.json")]
     return {(path, path.stat().st_ino, path.stat().st_mtime_ns) for path in pieces}
 
 
@@ -99,7 +105,7 @@ def holds(kind: str, words: list[Any], run: Path, kills: int) -> bool:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
-    parser.add_argument("--kinds", default="capture,attribute,study,models")
+    parser.add_argument("--kinds", default="capture,scan,attribute,study,models")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         commands = prepare(Path(scratch))

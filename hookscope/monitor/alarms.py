@@ -53,9 +53,10 @@ class HarmlessScores:
         self._own = np.sort(self._by_curve(scores, lengths))
 
     def p(self, scores: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """Never below the share of the harmless rows that stand out as much, in case the curve's tail is too thin."""
+        """The curve's tail may be too thin. So p is at least the row's mid-rank, unless it is first of all."""
         fitted = self._by_curve(scores, lengths)
-        return np.maximum(fitted, np.searchsorted(self._own, fitted * (1 + 1e-4), "right") / len(self._own))
+        rivals = np.searchsorted(self._own, fitted * (1 + 1e-4), "right")
+        return np.maximum(fitted, (rivals + (rivals > 0) / 2) / (len(self._own) + 1))
 
     def _by_curve(self, scores: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore", invalid="ignore"):
