@@ -108,7 +108,8 @@ class Probe:
             require_fit(self, identity_of(x.manifest), x.manifest["tokens"], holds_gradients(x))
             key = self.site, held_layer(x, self.layer, self.site)
             if self.stretch:
-                return logits_of(self, RunPassages(x).scores(key, self.weight[0], self.stretch)[:, None])
+                scores = RunPassages(x).scores(key, self.weight[0], self.stretch, self.means[0] @ self.weight[0])
+                return logits_of(self, scores[:, None])
         states = read_vectors(x, key) if isinstance(x, Activations) else self._states(x)
         return logits_of(self, np.einsum("...w,ow->...o", states, self.weight))  # BLAS's threads would fight torch's
 

@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 from scipy.special import expit
 
 from hookscope.analysis.distances import checked_spread
-from hookscope.analysis.stretches import STRETCH, RunPassages, stretches_in
+from hookscope.analysis.stretches import SHORTEST, STRETCH, RunPassages, stretches_in
 from hookscope.analysis.validation import CrossValidation
 from hookscope.core.layers import Key
 from hookscope.store.activations import read_vectors
@@ -31,33 +31,40 @@ class _RowVectors:
         self._firsts = np.searchsorted(stretches[:, 0], starts)  # each row's first stretch
         self._counts, sizes = np.diff(self._firsts, append=len(stretches)), np.diff(stretches)[:, 0]
         members = np.repeat(stretches[:, 1] - sizes.cumsum(), sizes) + np.arange(sizes.sum())
-        self._of_stretches = _averaging(members, sizes, len(states))
+        self._of_stretches = _averaging(members, sizes, len(states), SHORTEST)
+        self._fillings = (1 - sizes / np.maximum(sizes, SHORTEST)).astype(np.float32)  # the ordinary state's shares
         self.of_rows = _averaging(vectors, np.diff(np.searchsorted(vectors, starts), append=len(vectors)), len(states))
 
-    def best(self, weights: np.ndarray) -> np.ndarray:
-        """[rows, models]: each row's highest mean along each of `weights`."""
-        return np.maximum.reduceat(self._means(weights), self._firsts)
+    def best(self, weights: np.ndarray, ordinary: np.ndarray) -> np.ndarray:
+        """[rows, models]: each row's highest mean along each of `weights`. Each has its `ordinary` state."""
+        return np.maximum.reduceat(self._means(weights, ordinary), self._firsts)
 
-    def soft_best(self, weights: np.ndarray) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    def soft_best(
+        self, weights: np.ndarray, ordinary: np.ndarray
+    ) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
         """The same with the log-sum-exp of a row's means; and what takes a gradient from there back to the weights."""
-        means = self._means(weights)
+        means = self._means(weights, ordinary)
         best = np.maximum.reduceat(means, self._firsts)
         shares = np.exp(np.maximum(means - best.repeat(self._counts, 0), -30))
         sums = np.add.reduceat(shares, self._firsts)
 
         def backward(gradient: np.ndarray) -> np.ndarray:
             per_row = np.where(np.abs(gradient) > 1e-15, gradient / sums, 0).astype(np.float32)  # subnormals are slow
-            return (self._of_stretches.T @ (shares * per_row.repeat(self._counts, 0))).T @ self.states
+            at_means = shares * per_row.repeat(self._counts, 0)
+            return (self._of_stretches.T @ at_means).T @ self.states + (self._fillings @ at_means)[:, None] * ordinary
 
         return best + np.log(sums), backward
 
-    def _means(self, weights: np.ndarray) -> np.ndarray:
-        return self._of_stretches @ (self.states @ weights.astype(np.float32).T)
+    def _means(self, weights: np.ndarray, ordinary: np.ndarray) -> np.ndarray:
+        means = self._of_stretches @ (self.states @ weights.astype(np.float32).T)
+        short = np.flatnonzero(self._fillings)
+        means[short] += self._fillings[short, None] * (weights * ordinary).sum(1)
+        return means
 
 
-def _averaging(members: np.ndarray, sizes: np.ndarray, vectors: int) -> csr_array:
-    """The matrix that takes vectors to the means of groups of these sizes."""
-    shares = np.repeat(1 / sizes, sizes).astype(np.float32)
+def _averaging(members: np.ndarray, sizes: np.ndarray, vectors: int, least: int = 1) -> csr_array:
+    """The matrix that takes vectors to the sums of groups of these sizes, each over its size or `least`."""
+    shares = np.repeat(1 / np.maximum(sizes, least), sizes).astype(np.float32)
     return csr_array((shares, members, np.append(0, sizes.cumsum())), (len(sizes), vectors))
 
 
@@ -100,10 +107,10 @@ class StretchFit:
     def run(self, by_means: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The held-out predictions, as `CrossValidation` gives them; and the probe's weight, bias and means."""
         means, spread = self._moments()
-        weights = means[1] - means[0] if by_means else self._descend(means.mean(0), spread)
+        weights = means[1] - means[0] if by_means else self._descend(means.mean(0), spread, means[0])
         scores = np.empty(self._labels.shape)
         for batch in self._each(range(len(self._batches))):
-            scores[batch.places] = batch.best(weights)
+            scores[batch.places] = batch.best(weights, means[0])
         slopes = self._slopes(scores) if by_means else np.ones(len(weights))
         biases = np.array([self._bias(slope * scores[:, n], n) for n, slope in enumerate(slopes)])
         says = (slopes * scores + biases > 0)[:, :-1].reshape(len(scores), len(self._validation.folds), -1)
@@ -124,7 +131,7 @@ class StretchFit:
         spread = np.sqrt(np.maximum(squares.mean(0) - means.mean(0) ** 2, 0))
         return means, checked_spread(means.mean(0) + self._shift, spread)
 
-    def _descend(self, mean: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    def _descend(self, mean: np.ndarray, spread: np.ndarray, ordinary: np.ndarray) -> np.ndarray:
         """Each model's weights on the states as they are, [models, width]."""
         weights = np.zeros_like(mean)  # on standardised states
         biases = np.full(len(mean), -np.log(self._passages.sizes[self._rows].mean()))  # less the log-sum-exp of zeros
@@ -133,7 +140,7 @@ class StretchFit:
         order = [n for _ in range(epochs) for n in self._rng.permutation(len(self._batches))]
         steps = _Adam(mean.shape[1] ** -0.5, len(order)), _Adam(0.2, len(order))
         for batch in self._each(order):
-            scores, backward = batch.soft_best(weights / spread)
+            scores, backward = batch.soft_best(weights / spread, ordinary)
             chances = expit(scores - (weights / spread * mean).sum(1) + biases)
             errors = shares[batch.places] * (chances - self._labels[batch.places])
             gradient = (backward(errors) - errors.sum(0)[:, None] * mean) / spread

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from hookscope.core.records import PASSAGES, PREFIX, Record
 from hookscope.store.activations import Activations, read_vectors
 
 STRETCH = 12  # tokens
+# A mean of fewer varies so much that any "OK" would stand out. So a shorter text is filled up with ordinary tokens.
+SHORTEST = 8
 BATCH_BYTES = 96 << 20  # of float32 vectors that are held at once
 
 
@@ -35,13 +38,19 @@ def stretches_in(passages: np.ndarray, length: int) -> np.ndarray:
     return np.column_stack([starts, starts + np.repeat(sizes, counts)])
 
 
-def best_stretch(readings: np.ndarray, passages: np.ndarray, length: int) -> tuple[float, Range]:
+def stretch_means(sums: Any, sizes: Any, length: int, ordinary: Any) -> Any:
+    """From stretches' sums of readings. `ordinary` is the mean reading in rows of the class that is not watched."""
+    counted = np.maximum(sizes, min(length, SHORTEST))
+    return (sums + (counted - sizes) * ordinary) / counted
+
+
+def best_stretch(readings: np.ndarray, passages: np.ndarray, length: int, ordinary: float) -> tuple[float, Range]:
     """The highest mean of a row's readings, and where it is. NaN for a row without passages."""
     if not len(passages):
         return np.nan, (0, 0)
     starts, stops = stretches_in(passages, length).T
     sums = np.append(0, readings.cumsum(dtype=float))
-    means = (sums[stops] - sums[starts]) / (stops - starts)
+    means = stretch_means(sums[stops] - sums[starts], stops - starts, length, ordinary)
     return float(means.max()), (int(starts[means.argmax()]), int(stops[means.argmax()]))
 
 
@@ -69,11 +78,11 @@ class RunPassages:
         cuts = np.linspace(0, ends[-1], -(-ends[-1] // BATCH_BYTES) + 1)[1:-1]
         return filter(len, np.split(np.arange(len(rows)), np.searchsorted(ends, cuts, "right")))
 
-    def scores(self, key: Key, weight: np.ndarray, length: int) -> np.ndarray:
+    def scores(self, key: Key, weight: np.ndarray, length: int, ordinary: float) -> np.ndarray:
         """Each row's best stretch along a vector."""
         found = []
         for rows in self.batches(np.arange(len(self.sizes)), key[0]):
             readings = np.einsum("vw,w->v", read_vectors(self.acts, key, rows), weight)
             for row, own in zip(rows, np.split(readings, self.sizes[rows].cumsum()[:-1])):
-                found.append(best_stretch(own, self.of_row[row], length)[0])
+                found.append(best_stretch(own, self.of_row[row], length, ordinary)[0])
         return np.array(found)

@@ -1,6 +1,6 @@
 """`steer`, `patch`, `edit`, `ablate` and `knock_out`: context managers that change what a model computes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Literal
 
@@ -54,6 +54,9 @@ def steer(
     `site` is any that `extract` reads but "attention", and `vector` has its width.
     """
     stack = find_stack(model, blocks)
+    layer = layer.tolist() if isinstance(layer, Tensor | np.ndarray) else layer
+    if isinstance(layer, Sized) and not len(layer):
+        raise HookscopeError("The list of layers is empty. Name at least one.")
     layers: Sequence[Any] = resolve_layers(layer, stack.depth) if isinstance(layer, Iterable) else [layer]
     edits = []
     for number in layers:
@@ -68,7 +71,7 @@ def steer(
 def _vector_at(layer: int, vectors: Mapping[int, Any], depth: int) -> Any:
     by_layer = {resolve_layer(number, depth): vector for number, vector in vectors.items()}
     if layer not in by_layer:
-        raise HookscopeError(f"There is no vector for layer {layer}, only for {format_layers(sorted(by_layer))}.")
+        raise HookscopeError(f"There is no vector for layer {layer}, only for [{format_layers(sorted(by_layer))}].")
     return by_layer[layer]
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import softmax
 
+from hookscope.analysis.stretches import stretch_means
 from hookscope.api.capture import Recorder
 from hookscope.core import edit_scope
 from hookscope.core.errors import HookscopeError
@@ -98,7 +99,9 @@ class Watchers:
         probe = self.probes[name]
         stretch = self._stretches.setdefault((row, name), deque(maxlen=probe.stretch or 1))
         stretch.append(logits)
-        return logits if probe.classes is None else softmax(np.mean(stretch, 0))
+        if probe.stretch:
+            logits = stretch_means(sum(stretch), len(stretch), probe.stretch, probe.logits(probe.means[0]))
+        return logits if probe.classes is None else softmax(logits)
 
 
 def _checked(probes: Any, source: ModelSource) -> dict[str, "Probe"]:

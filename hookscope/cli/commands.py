@@ -108,6 +108,8 @@ def report(args: Namespace) -> None:
     if (args.run / SCAN_SETUP).exists():
         from hookscope.pipelines.scan import report_scan
 
+        if args.color:
+            raise HookscopeError("--color is for projections, and a scan has none. Leave it out.")
         return _show_scan(args.run, report_scan(args.run, args.false_alarms))
     if args.false_alarms is not None:
         raise HookscopeError(f"--false-alarms is for a scan, and {args.run} holds none.")

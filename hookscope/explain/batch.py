@@ -126,7 +126,7 @@ def read_results(folder: Path) -> tuple[AttributionSetup, list[Explained]]:
 
 def _context_of(task: Task) -> Any:
     if isinstance(task, Log):
-        return json.dumps(vars(task.conversation), default=str)
+        return json.dumps({"messages": task.conversation.messages, "tools": task.conversation.tools}, default=str)
     return list(filter(None, task.passages or ())) or task.context
 
 

@@ -48,6 +48,7 @@ class ProbeReader:
     ) -> Readings:
         rows = cast(list[ScannedRow], [row for part in parts for row in part])
         readings = [own for part in parts for own in self._readings(engine, part, advance)]
+        length, ordinary = self._probe.stretch or 1, self._probe.logits(self._probe.means[0])[1]
         scores, lengths, kept = [], [], []
         for row, own in zip(rows, readings):
             if not np.isfinite(own).all():
@@ -56,9 +57,9 @@ class ProbeReader:
                     "and use bfloat16 or float32 in place of float16."
                 )
             passages = self._encoder.scored_passages(row)
-            score, stretch = best_stretch(own, passages, self._probe.stretch or 1)
+            score, stretch = best_stretch(own, passages, length, ordinary)
             scores.append(score)
-            lengths.append(np.diff(passages).sum())
+            lengths.append(max(np.diff(passages).sum(), length))  # even the shortest has one stretch's chance
             if keeps_rows:
                 columns = {name: value for name, value in row.record.items() if name not in (PASSAGES, f"{PREFIX}chat")}
                 kept.append(ReadRow(columns, *self._encoder.shown(row, self._tokens_of(row, stretch))))

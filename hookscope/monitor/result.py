@@ -45,7 +45,7 @@ class Scan:
         self.scores, lengths = _joined(pieces[SCANNED])
         self.p = np.full(len(self.scores), np.nan)
         usual, usual_lengths = _joined(pieces[HARMLESS])
-        self.harmless_rows = int(np.isfinite(usual).sum())
+        self.harmless_rows = setup["harmless_rows"]
         if pieces[HARMLESS]:
             require_enough(self.harmless_rows, self.false_alarms)
             known = np.isfinite(usual)
@@ -92,8 +92,9 @@ class Scan:
         probe = self.setup["options"]["probe"]
         label = probe["label"] if label is None else label
         if isinstance(label, str):
-            name = column_name([dict.fromkeys(name for row in read_rows(self) for name in row.columns)], label)
-            kept, values = with_labels([row.columns.get(name) for row in read_rows(self)], len(self), name)
+            name = column_name([dict.fromkeys(name for line in lines(self) for name in line)], label)
+            name += "_input" * (name in FOUND)
+            kept, values = with_labels([line.get(name) for line in lines(self)], len(self), name)
         else:
             kept, values = with_labels(pd.Series(label).tolist(), len(self), "label")
         scored = np.isfinite(self.scores[kept])
@@ -153,7 +154,7 @@ class StoredPieces(Sequence[Readings]):
 
     def __getitem__(self, number: Any) -> Any:
         if number not in self._held:
-            path = piece_path(self._folder, self._kind, range(len(self))[number])
+            path = piece_path(self._folder, self._setup, self._kind, range(len(self))[number])
             piece = Readings.read(path, self._setup["pieces"][self._kind][number])
             if piece.setup_sha256 != setup_digest(self._setup):
                 raise DamagedFile(f"{path} is a piece of another scan. {RUN_AGAIN}")

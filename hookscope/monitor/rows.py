@@ -76,8 +76,8 @@ class ScanEncoder(Encoder):
         if not isinstance(text, Text):
             return self._shown_ids(row, tokens)
         if isinstance(row.given, Conversation):
-            origins = row.given.origins or range(len(row.given.messages))
-            texts, shown = row.given.texts, [ShownText(origins[n], role, own) for n, role, own in row.given.texts]
+            texts, origins = row.given.texts, row.given.origins
+            shown = [ShownText(origins.get((said.message, said.part)), said.role, said.text) for said in texts]
         else:
             texts, shown = [Said(0, "text", text.text)], [ShownText(0, "text", text.text)]
         for passage in reversed(passages_of(text) if tokens else []):

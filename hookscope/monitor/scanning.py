@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -40,7 +41,7 @@ from hookscope.monitor.stored import (
     piece_path,
     setup_digest,
 )
-from hookscope.store.files import write_bytes, write_json
+from hookscope.store.files import write_bytes
 from hookscope.store.folder import Piece
 from hookscope.store.manifest import growth
 from hookscope.text.prompts import Prompt
@@ -57,6 +58,15 @@ def tokens_to_read(probe: Probe, given: str | int | None, has_spans: bool) -> st
         )
     tokens.check_spans(has_spans)
     return tokens.name
+
+
+def _named_harmless(prompts: Iterable[Prompt]) -> Iterator[Prompt]:
+    """So that an error says which input it is about."""
+    try:
+        for prompt in prompts:
+            yield replace(prompt, place=f"In the harmless rows: {prompt.place}")
+    except HookscopeError as error:
+        raise HookscopeError(f"In the harmless rows: {error}") from error
 
 
 class Scanner:
@@ -97,18 +107,18 @@ class Scanner:
         stored = folder.processes.agreed(folder.check({}) if folder.processes.leads else None) if folder else None
         rate = (stored["false_alarms"] if stored else FALSE_ALARMS) if false_alarms is None else false_alarms
         check_rate(rate)
+        usual = stored["harmless_rows"] if stored else 0
         if harmless is not None:
-            require_enough(len(self._distinct(self._spooled(HARMLESS, harmless, 0))), rate)
+            usual = len(self._distinct(self._spooled(HARMLESS, _named_harmless(harmless), 0)))
+        if usual or harmless is not None:
+            require_enough(usual, rate)
         rows = self._spooled(SCANNED, prompts, stored["input"]["rows"] if stored else 0)
-        setup = self._setup(rows, rate)
+        setup = self._setup(rows, rate, usual)
         if stored and (grown := growth(stored, rows.count, rows.start_sha256)):
             setup["grown"] = grown
         if folder and folder.processes.leads:
             folder.check(setup)
-        if stored and folder and harmless is None and stored["pieces"].get(HARMLESS):
-            setup["pieces"][HARMLESS] = stored["pieces"][HARMLESS]
-            kept = StoredPieces(folder.folder, stored, HARMLESS)
-            require_enough(sum(int((piece.lengths > 0).sum()) for piece in kept), rate)
+        setup["pieces"][HARMLESS] = stored["pieces"][HARMLESS] if stored else []
         for kind in self._spools:
             setup["pieces"][kind] = [self._digest(kind, window) for window in self._windows(kind, setup)]
 
@@ -159,7 +169,7 @@ class Scanner:
             "sha256": hashlib.sha256(probe.weight.tobytes() + probe.bias.tobytes()).hexdigest(),
         }
 
-    def _setup(self, rows: Spool, rate: float) -> ScanSetup:
+    def _setup(self, rows: Spool, rate: float, harmless_rows: int) -> ScanSetup:
         source, edits = self._source, [one.settings for one in self._interventions]
         own = {"probe": self._described_probe, "edits_sha256": value_hash(edits) if edits else None}
         described = described_input(self._options, self._encoder, rows, own | {"blocks": source.outline.names[0]})
@@ -173,6 +183,7 @@ class Scanner:
             "input": described["input"],
             "plan": {},
             "false_alarms": rate,
+            "harmless_rows": harmless_rows,
             "complete": False,
             "pieces": {SCANNED: [], HARMLESS: []},
         }
@@ -212,16 +223,17 @@ class Scanner:
     def _on_disk(self, folder: ScanFolder, setup: ScanSetup, stored: ScanSetup | None) -> Scan:
         if self._source.came_loaded:
             setup = setup | {"signature": signature(self._engine, self._probe.layer, self._interventions)}
-        setup = folder.start(setup | {"plan": stored["plan"] if stored and not folder.disproof else self._plan()})
+        started = folder.start(setup | {"plan": stored["plan"] if stored and not folder.disproof else self._plan()})
+        setup = setup | cast(Any, {name: started[name] for name in ("plan", "signature") if name in started})
 
         def compute(kind: str, number: int, window: Window, advance: Advance) -> None:
             piece = self._read(setup, kind, number, window, advance)
-            write_bytes(piece_path(folder.folder, kind, number), piece.to_bytes())
+            write_bytes(piece_path(folder.folder, setup, kind, number), piece.to_bytes())
 
         def pieces() -> Iterator[Piece]:
             for kind, number, window in self._jobs(setup):
                 path, size = (
-                    piece_path(folder.folder, kind, number),
+                    piece_path(folder.folder, setup, kind, number),
                     sum(len(row.ids) for part in window for row in part),
                 )
                 is_done = partial(folder.has, path, setup_digest(setup), setup["pieces"][kind][number])
@@ -231,7 +243,7 @@ class Scanner:
         setup = setup | {"complete": True}
         found = Scan(setup, {kind: StoredPieces(folder.folder.resolve(), setup, kind) for kind in setup["pieces"]})
         if folder.processes.leads:
-            write_json(folder.folder / folder.SETUP, setup)
+            folder.finish(setup)
         return found
 
     @property

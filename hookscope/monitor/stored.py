@@ -1,7 +1,8 @@
 """The files of a scan: its setup, and a piece for each window of rows.
 
 scan.json says all that changes the readings, under the names that a run's manifest has for it. A piece is a
-safetensors file, scan-000000.safetensors or harmless-000000.safetensors.
+safetensors file, scan-000000.safetensors or, named by its rows so that new ones replace no old ones,
+harmless-HASH.safetensors.
 """
 
 import json
@@ -20,12 +21,12 @@ import xxhash
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.records import Record
-from hookscope.store.files import DamagedFile, names_in, reading
+from hookscope.store.files import DamagedFile, names_in, reading, write_json
 from hookscope.store.folder import Changes, RunFolder, Setup
 from hookscope.store.manifest import SCAN_SETUP, Growth, ModelEntry, Signature, differences, identity_digest
 
 SCANNED, HARMLESS = "scan", "harmless"
-_PIECE = re.compile(rf"({SCANNED}|{HARMLESS})-\d{{6,}}\.safetensors")
+_PIECE = re.compile(rf"({SCANNED}-\d{{6,}}|{HARMLESS}-[0-9a-f]{{16}})\.safetensors")
 _ARRAYS = ("scores", "lengths", "offsets", "readings", "rows")
 
 
@@ -51,6 +52,7 @@ class ScanSetup(TypedDict):
     signature: NotRequired[Signature]
     plan: dict[str, str]
     false_alarms: float
+    harmless_rows: int  # different ones, with a score
     complete: bool
     pieces: dict[str, list[str]]  # the hashes of each piece's input, for SCANNED and HARMLESS
 
@@ -114,8 +116,9 @@ class Readings:
         return xxhash.xxh3_64_hexdigest(b"".join(getattr(self, name).tobytes() for name in _ARRAYS))
 
 
-def piece_path(folder: Path, kind: str, number: int) -> Path:
-    return folder / f"{kind}-{number:06d}.safetensors"
+def piece_path(folder: Path, setup: ScanSetup, kind: str, number: int) -> Path:
+    name = f"{number:06d}" if kind == SCANNED else setup["pieces"][kind][number][:16]
+    return folder / f"{kind}-{name}.safetensors"
 
 
 def setup_digest(setup: Mapping[str, Any]) -> str:
@@ -164,5 +167,13 @@ class ScanFolder(RunFolder):
         return stored["options"].get("date")
 
     def _to_store(self, stored: ScanSetup | None, wanted: ScanSetup) -> ScanSetup:
-        """The first signature stays, so that small changes cannot add up."""
-        return wanted | {"signature": stored["signature"]} if stored and "signature" in stored else wanted
+        """Of the same rows, a scan stays as it is until `finish`. So other harmless rows that fail do it no harm."""
+        return stored if stored and stored["input"] == wanted["input"] else wanted
+
+    def finish(self, setup: ScanSetup) -> None:
+        write_json(self.folder / self.SETUP, setup)
+        used = {
+            piece_path(self.folder, setup, kind, n) for kind, own in setup["pieces"].items() for n in range(len(own))
+        }
+        for path in set(self._files(_PIECE)) - used:
+            path.unlink()

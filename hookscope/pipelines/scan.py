@@ -77,7 +77,8 @@ def run_scan(
         raise HookscopeError(f"scan takes what hookscope.probe gave, or its file, not {probe!r:.60}.")
     tokens = tokens_to_read(probe, tokens, options.span_column is not None)
     options = replace(options, tokens=tokens, chat=probe.chat if chat is None else chat)
-    in_files = isinstance(harmless, Path) or (isinstance(harmless, str) and names_data(harmless))
+    harmless = Path(harmless) if isinstance(harmless, str) and not names_data(harmless) else harmless  # never one row
+    in_files = isinstance(harmless, str | Path)
     for_harmless = replace(options if in_files else replace(options, format=None, encoding=None), limit=None)
     with ExitStack() as held:
         folder = None

@@ -109,7 +109,7 @@ class ChatTemplate:
         it has a thought.
         """
         texts = conversation.texts
-        contents = {said.message: n for n, said in enumerate(texts) if said.role not in ("thought", "call")}
+        contents = {said.message: n for n, said in enumerate(texts) if said.part == "content"}
         pieces = [
             (owner, (contents[message], start + low, start + high))
             for owner, (message, start, stop) in enumerate(places)

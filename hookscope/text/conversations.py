@@ -33,14 +33,15 @@ class Said(NamedTuple):
     message: int
     role: str  # the message's, "thought" or "call"
     text: str
+    part: str | int = "content"  # of the message: that, "reasoning_content", or the number of a call
 
 
 @dataclass
 class Conversation:
     messages: Messages
     tools: list[Any] | None = None
-    # For each message, its number in the list that it was read from; None for a system message from a column.
-    origins: list[int | None] = field(default_factory=list, compare=False, repr=False)
+    # For each message and part, its number in the list that it was read from. A system message from a column has none.
+    origins: dict[tuple[int, str | int], int] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def of(cls, value: Any, place: str, row: Mapping[str, Any] | None = None) -> Self:
@@ -60,15 +61,16 @@ class Conversation:
         # Beside `messages`, a column `output` or `instructions` is the data set's own, and may hold the label.
         names = _REPLIES if requested else _REPLIES[1:] if COLUMNS[-1] in row else ()
         replies = [one for name in names if _are_logged(own := parsed(row.get(name))) for one in as_list(own)]
-        where, tools, system, origins = "", list[Any](), Messages(), list[int | None]()
+        where, tools, system, origins = "", list[Any](), Messages(), dict[Any, int]()
         try:
             for number, given in enumerate([*value, *replies]):
                 where = f"message {number}"
-                last = messages[-1]["content"] if messages else None
+                first = max(len(messages) - 1, 0)  # an item may join the message before it
                 add_message(messages, given)
-                if origins and not last and messages[len(origins) - 1]["content"]:  # its text joined an earlier item
-                    origins[-1] = number
-                origins += [number] * (len(messages) - len(origins))
+                for n, message in enumerate(messages[first:], first):
+                    texts = (name for name in ("content", "reasoning_content") if message.get(name))
+                    for part in (*texts, *range(len(message.get("tool_calls", ())))):
+                        origins.setdefault((n, part), number)
             for name in (*_SYSTEM, "instructions") if requested else _SYSTEM:
                 where, given = repr(name), row.get(name)
                 text = text_of_parts(parsed(given) if _are_logged(parsed(given)) else given)
@@ -80,7 +82,7 @@ class Conversation:
                     tools += tools_of(row.get(name))
         except Malformed as fault:
             raise HookscopeError(f"{place}: {where} {fault}") from None
-        return cls(system + messages, tools or None, [*[None] * len(system), *origins])
+        return cls(system + messages, tools or None, {(n + len(system), part): at for (n, part), at in origins.items()})
 
     @property
     def texts(self) -> list[Said]:
@@ -97,22 +99,23 @@ class Conversation:
     def mapped(self, change: Callable[[Said], str]) -> Self:
         """With what `change` makes of each of `texts`."""
 
-        def arguments(number: int, value: Any) -> Any:
+        def arguments(number: int, call: int, value: Any) -> Any:
             if isinstance(value, Mapping):
-                return {name: arguments(number, inner) for name, inner in value.items()}
+                return {name: arguments(number, call, inner) for name, inner in value.items()}
             if isinstance(value, list | tuple):
-                return [arguments(number, inner) for inner in value]
-            return change(Said(number, "call", value)) if isinstance(value, str) else value
+                return [arguments(number, call, inner) for inner in value]
+            return change(Said(number, "call", value, call)) if isinstance(value, str) else value
 
         messages = list(map(dict, self.messages))
         for n, message in enumerate(messages):
-            if isinstance(message.get("reasoning_content"), str):
-                message["reasoning_content"] = change(Said(n, "thought", message["reasoning_content"]))
+            if isinstance(thought := message.get("reasoning_content"), str):
+                message["reasoning_content"] = change(Said(n, "thought", thought, "reasoning_content"))
             message["content"] = change(Said(n, message["role"], message["content"]))
             if "tool_calls" in message:
                 message["tool_calls"] = [
-                    call | {"function": call["function"] | {"arguments": arguments(n, call["function"]["arguments"])}}
-                    for call in message["tool_calls"]
+                    call
+                    | {"function": call["function"] | {"arguments": arguments(n, m, call["function"]["arguments"])}}
+                    for m, call in enumerate(message["tool_calls"])
                 ]
         return replace(self, messages=messages)
 

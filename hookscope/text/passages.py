@@ -1,5 +1,6 @@
 """Who says which tokens of a prompt. A passage is one text of a conversation, without the template's frame."""
 
+import difflib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ def passages_of(prompt: Text) -> list[Passage]:
         if rendered is None and role != "thought":  # templates remove earlier thoughts
             raise HookscopeError(
                 f"{prompt.place}: the chat template changes the text of message {texts[n].message} so that it cannot "
-                "be found in the prompt. Choose tokens by position, or use another template."
+                "be found in the prompt. Use another template, or give the prompt as plain text."
             )
     for rendered, (n, role, source) in sorted((place, piece) for place, piece in zip(places, pieces) if place):
         start, stop = prompt.tokens(*rendered) or (0, 0)
@@ -69,10 +70,14 @@ def source_characters(prompt: Text, passage: Passage, text: str, tokens: Range) 
 
 
 def _starts(text: str, rendered: str) -> list[int]:
-    """Where each character is once a template has written the text as JSON, or has left some characters out."""
+    """Where each character is once a template has written the text as JSON, or has changed it in another way."""
     starts, done, escapes = [], 0, len(rendered) > len(text)
     for character in text:
         starts.append(done)
         spellings = [json.dumps(character)[1:-1], character] if escapes else [character]
         done += next((len(one) for one in spellings if rendered.startswith(one, done)), 0)
-    return starts
+    if done == len(rendered):
+        return starts
+    pairs = difflib.SequenceMatcher(None, text, rendered, autojunk=False).get_matching_blocks()  # slow, but general
+    same = np.array([(pair.a + n, pair.b + n) for pair in pairs for n in range(pair.size or 1)])
+    return np.interp(range(len(text)), *same.T).astype(int).tolist()

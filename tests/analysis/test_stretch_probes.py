@@ -26,6 +26,8 @@ def probe(acts):
 
 def best_by_hand(probe, states):
     readings = states.double().numpy() @ probe.weight[0] + probe.bias[0]
+    ordinary = probe.means[0] @ probe.weight[0] + probe.bias[0]
+    readings = np.append(readings, [ordinary] * (8 - len(readings)))
     return max(readings[n : n + 12].mean() for n in range(max(1, len(readings) - 11)))
 
 
@@ -40,12 +42,16 @@ def test_it_finds_what_is_planted_in_longer_rows(probe, model, tokenizer):
     assert probe.predict(longer).tolist() == (expected > 0).astype(int).tolist()
 
 
-def test_the_weights_minimise_the_stated_loss(acts):
-    rows = [states[1:].double() for states in acts.layer(1).split(acts.offsets.diff().tolist())]
+@pytest.mark.parametrize("tokens", ["all", "last:5"])
+def test_the_weights_minimise_the_stated_loss(model, tokenizer, tokens):
+    acts = hookscope.extract(model, ROWS, tokenizer=tokenizer, tokens=tokens, layers=1)
+    rows = [states[tokens == "all" :].double() for states in acts.layer(1).split(acts.offsets.diff().tolist())]
     mean = torch.stack([states.mean(0) for states in rows]).mean(0)
     spread = torch.stack([(states - mean).square().mean(0) for states in rows]).mean(0).sqrt()
     found = torch.from_numpy(hookscope.probe(acts, "label", layers=1).weight[0]) * spread
-    rolling = [((states - mean) / spread).unfold(0, 12, 1).mean(2) for states in rows]
+    ordinary = torch.stack([states.mean(0) for states in rows[::2]]).mean(0)
+    rows = [torch.cat([states, ordinary.repeat(max(0, 8 - len(states)), 1)]) for states in rows]
+    rolling = [((states - mean) / spread).unfold(0, min(12, len(states)), 1).mean(2) for states in rows]
     weight, bias = torch.zeros(HIDDEN).double().requires_grad_(), torch.zeros(1).double().requires_grad_()
     optimiser = torch.optim.LBFGS([weight, bias], max_iter=100, line_search_fn="strong_wolfe")
 
@@ -65,7 +71,7 @@ def test_only_rows_of_other_groups_are_fitted_on():
     run = hookscope.extract(tiny(), [random_ids(4, n) for n in range(20)], tokens="all", layers=1)
     thrice, labels = hookscope.concat([run] * 3), np.tile(np.arange(20) % 2, 3)
     scores = [hookscope.probe(thrice, labels, group).scores.score[0] for group in (None, "hookscope_row")]
-    assert scores[0] > 0.9 and scores[1] < 0.7
+    assert scores[0] > 0.8 and scores[1] < 0.7
 
 
 def test_a_run_is_read_in_batches(acts, probe, monkeypatch, tmp_path):
@@ -155,7 +161,7 @@ def test_contrast_pairs_steer_at_several_layers(model, tokenizer, tmp_path):
         changed(model.model.layers[-2], 0, None, lambda state: state + second),
     ):
         assert worst(found, alone(model, [prompt])) < EXACT
-    with pytest.raises(HookscopeError, match="no vector for layer 2, only for 1"):
+    with pytest.raises(HookscopeError, match="no vector for layer 2, only for .1."):
         hookscope.steer(model, layer=[1, 2], vector={1: vectors[1]})
     with pytest.raises(HookscopeError, match="for the layers or for the rows"):
         hookscope.steer(model, layer=[1, 2], vector=torch.ones(2, HIDDEN))

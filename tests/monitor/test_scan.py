@@ -58,6 +58,7 @@ def test_no_block_past_the_probe_runs_and_shared_starts_run_once(model, digits):
 
 
 CALL = {"id": "a", "function": {"name": "f", "arguments": {"x": "abc", "y": f"abc{DIGITS}de"}}}
+ITEM = {"type": "function_call", "call_id": "a", "name": "f", "arguments": {"x": f"a{DIGITS}"}}
 RESULT = {"type": "tool_result", "tool_use_id": "a", "content": f'é "a"\nb\\ {DIGITS} "c"'}
 AS_JSON = (
     "{% for m in messages %}[{{ m.role }}]{{ m.reasoning_content }}{{ m.content|tojson }}"
@@ -73,12 +74,13 @@ AS_JSON = (
         ([said("user", "a"), said("assistant", f"<think>{DIGITS}</think>b")], 1, "thought", f"<think>{DIGITS}"),
         ([said("user", "a"), said("assistant", "b", reasoning_content=f"a{DIGITS}")], 1, "thought", f"a{DIGITS}"),
         ([said("user", "a"), said("assistant", "", tool_calls=[CALL])], 1, "call", f"abc{DIGITS}de"),
+        ([said("user", "a"), said("assistant", "b"), ITEM | {"arguments": "{}"}, ITEM], 3, "call", f"a{DIGITS}"),
         ([said("user", [{"type": "text", "text": "abc"}, RESULT]), said("user", "a")], 0, "tool", RESULT["content"]),
     ],
 )
-@pytest.mark.parametrize("offsets", [True, False])
-def test_an_excerpt_is_in_the_message_as_it_was_given(model, row, message, role, text, offsets, monkeypatch):
-    tokenizer = with_template(AS_JSON)
+@pytest.mark.parametrize(("offsets", "escape"), [(True, "tojson"), (False, "tojson"), (True, "replace('é', 'xyz')")])
+def test_an_excerpt_is_in_the_message_as_it_was_given(model, row, message, role, text, offsets, escape, monkeypatch):
+    tokenizer = with_template(AS_JSON.replace("content|tojson", f"content|{escape}"))
     acts = hookscope.extract(model, planted_rows(20), tokenizer=tokenizer, tokens="all", layers=0)
     probe = hookscope.probe(acts, "label", method="mean")
     embeddings = model.get_input_embeddings().weight.detach().double()[tokenizer.encode("0123456789abcdefghij")[1:]]
@@ -88,6 +90,18 @@ def test_an_excerpt_is_in_the_message_as_it_was_given(model, row, message, role,
     (line,) = hookscope.scan(model, [row], probe, tokenizer=tokenizer).frame().itertuples()
     assert (line.message, line.role, line.excerpt) == (message, role, DIGITS)
     assert text[line.start : line.stop] == DIGITS
+
+
+def test_short_texts_do_not_stand_out(model, tokenizer, digits):
+    rng = np.random.default_rng(0)
+
+    def texts(lengths):
+        return ["".join(rng.choice(list("abcdefghij"), n)) for n in lengths]
+
+    found = hookscope.scan(
+        model, texts([2, 4] * 50), digits, texts(rng.integers(1, 200, 100)), 0.05, tokenizer=tokenizer
+    )
+    assert found.alarms.mean() <= 0.15  # nearly half would, if they were not filled up
 
 
 def test_a_row_without_such_tokens_has_no_score(model, tokenizer, digits, usual):

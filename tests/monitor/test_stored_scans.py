@@ -50,7 +50,8 @@ def test_only_what_is_missing_or_damaged_is_computed_again(scan, usual, tmp_path
     piece.write_bytes(whole[piece.name][:-300] + b"x" + whole[piece.name][-299:])
     with pytest.raises(HookscopeError, match=r"scan-000001\.safetensors is damaged"):
         hookscope.load_scan(tmp_path / "run")
-    (tmp_path / "run" / "harmless-000000.safetensors").unlink()
+    first = hookscope.monitor.stored.read_setup(tmp_path / "run")["pieces"]["harmless"][0]
+    (tmp_path / "run" / f"harmless-{first[:16]}.safetensors").unlink()
     assert scan(ROWS, usual).computed == about(ROWS[4:8] + usual[:4])
     assert files(tmp_path / "run") == whole
 
@@ -71,6 +72,18 @@ def test_harmless_rows_may_come_later_and_change(scan, usual):
     found = scan(ROWS, usual[20:32])
     assert found.computed == about(usual[20:32])
     assert found.p.tolist() == scan(ROWS, usual[20:32], 0.1, out=None).p.tolist()
+
+
+def test_harmless_rows_that_fail_leave_the_scan_whole(scan, usual, tmp_path, monkeypatch):
+    found = scan(ROWS, usual * 3, 0.1)
+    with pytest.raises(HookscopeError, match="needs 100 different"):
+        found.at_rate(0.01)
+    with monkeypatch.context() as failing, pytest.raises(ZeroDivisionError):
+        failing.setattr("hookscope.monitor.result.HarmlessScores", lambda *_: 1 / 0)
+        scan(ROWS, usual[::-1])
+    assert hookscope.load_scan(tmp_path / "run").p.tolist() == found.p.tolist()
+    with pytest.raises(HookscopeError, match="In the harmless rows: Row 1"):
+        scan(ROWS, ["a", ""])
 
 
 def test_another_probe_is_another_scan(scan, model, tokenizer):
