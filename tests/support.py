@@ -2,11 +2,13 @@
 
 import csv
 import json
+import os
 import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -279,13 +281,25 @@ def write_lines(path, rows):
     return path
 
 
-def two_processes(*words):
-    """Run the command line under torchrun. Gives its standard output."""
+def two_processes(*words, count=2, program=("-m", "hookscope")):
+    """Run the command line, or another program, under torchrun. Gives its standard output."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [sys.executable, *launch, "-m", "hookscope", *map(str, words)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={count}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    command = [sys.executable, *launch, *map(str, (*program, *words))]
+    done = subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        env=os.environ | {"PYTHONPATH": str(Path(__file__).parent)},
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 

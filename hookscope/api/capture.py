@@ -32,6 +32,7 @@ from hookscope.model import fingerprints
 from hookscope.model.blocks import Blocks, Stack, find_stack
 from hookscope.model.calls import input_device
 from hookscope.model.spec import named_special_ids, refuse_learnt_tokens
+from hookscope.model.split import launched_rank, team_of
 from hookscope.store.activations import Activations, first_non_finite
 from hookscope.store.collector import Collector
 from hookscope.store.generation_buffer import GenerationBuffer, Vectors
@@ -78,6 +79,10 @@ def capture(
     if chosen.attention_layers:
         raise HookscopeError("The site 'attention' needs hookscope to run the attention. Use hookscope.extract.")
     with ExitStack() as held:
+        # The processes of a split model write one run, unless each names its own.
+        team, place = team_of(stack), out and str(Path(out).expanduser().resolve())
+        shared = out is not None and set(team.gathered(place)) == {place}
+        out = None if shared and team.agreed(rank := launched_rank()[0]) != rank else out
         writer = None if out is None else held.enter_context(RunWriter(out, overwrite=overwrite))
         if writer:
             writer.check({})
@@ -90,10 +95,14 @@ def capture(
         with edit_scope.entered(stack.key, [recorder], ExitStack(), is_edit=False):
             yield Capture(collector, recorder)
         with harness.lock.held():  # a worker's pass may be under way
+            if shared:
+                team.require_same(lambda: collector.digest, "rows for one folder")
             if writer:
                 recorder.drop_unfinished()
                 recorder.so_far()  # a run without rows is an error
                 collector.finish()
+            if shared:
+                team.gathered(None)  # the run is there once any of them goes on
 
 
 class Capture:

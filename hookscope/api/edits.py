@@ -26,6 +26,7 @@ from hookscope.hooks.units import head_size
 from hookscope.model.blocks import Blocks, Stack, find_stack
 from hookscope.model.loading import ModelSource
 from hookscope.model.spec import refuse_learnt_tokens
+from hookscope.model.split import team_of
 from hookscope.store.activations import Activations, require_states
 
 Spans = Iterable[Span] | Span | None
@@ -122,9 +123,8 @@ def edit(
     if not callable(function):
         raise HookscopeError(f"edit takes a function from states to states, not {function!r:.60}. For a vector: patch.")
     targets = edit_targets(stack, layer, tokens, spans, site)
-    return intervening(
-        stack, [FunctionEdit(function=function, head_size=_head_size(stack, at), **at) for at in targets]
-    )
+    how: dict[str, Any] = {"function": function, "_team": team_of(stack).tensor_parallel}
+    return intervening(stack, [FunctionEdit(head_size=_head_size(stack, at), **how, **at) for at in targets])
 
 
 @public
@@ -201,6 +201,7 @@ def knock_out(
 
 @contextmanager
 def intervening(stack: Stack, interventions: Sequence[Intervention]) -> Iterator[None]:
+    team_of(stack).tensor_parallel.require_same(lambda: tuple(one.digest for one in interventions), "edits")
     with ExitStack() as hooks:
         harness = hooks.enter_context(Harness.on(stack))
         with harness.lock.held():

@@ -12,6 +12,7 @@ from hookscope.core.records import Record
 from hookscope.core.sites import SiteNames
 from hookscope.model.loading import Model, ModelSource
 from hookscope.store.activations import Activations
+from hookscope.store.folder import whole
 from hookscope.text.reading import read_prompts
 
 
@@ -44,8 +45,6 @@ def extract(
     """
     settings = Options(layers=layers, chat=chat, out=out, sites=sites, tokens=tokens, **options)
     check_token_choice(settings, spans is not None or settings.span_column is not None)
-    return run_extraction(
-        ModelSource(model, tokenizer, settings),
-        read_prompts(prompts, settings, stores=True, spans=spans, records=records),
-        settings,
-    )
+    source = ModelSource(model, tokenizer, settings)
+    rows = read_prompts(prompts, settings, stores=True, spans=spans, records=records)
+    return whole(run_extraction(source, rows, settings))

@@ -10,8 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from hookscope.api.spool import Spool, ids_digest
-from hookscope.api.windows import windows_of_grown
+from hookscope.api.windows import Window, tokens_in, windows_of_grown
 from hookscope.core.errors import HookscopeError, redone_if_disproved
+from hookscope.core.grouping import in_groups
 from hookscope.core.hashing import value_hash
 from hookscope.core.layers import Key
 from hookscope.core.options import Options
@@ -32,12 +33,13 @@ from hookscope.model import fingerprints
 from hookscope.model.calls import input_device
 from hookscope.model.comparison import tolerance
 from hookscope.model.loading import ModelSource
+from hookscope.model.streaming import tokens_at_once
 from hookscope.store.activations import Activations, first_non_finite, load
 from hookscope.store.distributed import Processes
 from hookscope.store.folder import Piece
 from hookscope.store.manifest import Manifest, Signature, growth, new_manifest
 from hookscope.store.parts import InMemory, Part
-from hookscope.store.shards import TensorFile, dtype_name, vector_bytes
+from hookscope.store.shards import SHARD_BYTES, TensorFile, dtype_name, vector_bytes
 from hookscope.store.writer import RunWriter
 from hookscope.text.encoding import Encoder
 from hookscope.text.prompts import Prompt
@@ -64,18 +66,18 @@ def run_extraction(
     writer: RunWriter | None = None,
     today: datetime | None = None,
     **own_options: Any,
-) -> Activations:
+) -> Activations | None:
     """Check all that can be checked, load the weights, then work through the windows.
 
     A caller with more to write into the run passes its own `writer`, and so keeps the folder locked. Its
-    `own_options` go into the manifest. `today` is the date for chat templates.
+    `own_options` go into the manifest. `today` is the date for chat templates. None while other parts have work.
     """
     Sites(source.outline, options.sites, options.layers)
     with ExitStack() as held:
         if writer is None and options.out is not None:
-            writer = held.enter_context(
-                RunWriter(options.out, overwrite=options.overwrite, resume=True, processes=processes)
-            )
+            processes = (processes or Processes()).with_team(source.team)
+            writer = RunWriter(options.out, overwrite=options.overwrite, resume=True, processes=processes)
+            held.enter_context(writer)
         with ModelLock.of(source.outline).held():  # while another thread runs the model, it is not as it came
             about = source.exact_about if writer else source.about
         if writer:
@@ -83,17 +85,18 @@ def run_extraction(
         interventions = active_interventions(source.outline)
         edits = value_hash([one.settings for one in interventions]) if interventions else None
         encoder = Encoder(source, options, interventions, today, takes_images=not options.gradients)
-        stored = writer and writer.processes.agreed(writer.check({}) if writer.processes.leads else None)
+        stored = writer and writer.checked({})
         earlier_rows = stored["input"]["rows"] if stored else 0
         rows = Spool(prompts, encoder, options.progress, source.spec.rope_threshold, earlier_rows)
         held.callback(rows.close)
         described = described_input(options, encoder, rows, own_options)
         if stored and (grown := growth(stored, rows.count, rows.start_sha256)):
             described["grown"] = grown
-        if writer and writer.processes.leads:
-            writer.check(described | {"tokens": encoder.tokens.name})
+        source.team.require_same(lambda: rows.sha256, "rows")
+        if writer:
+            writer.checked(described | {"tokens": encoder.tokens.name})
 
-        def extract() -> Activations:
+        def extract() -> Activations | None:
             distrust(source.stack, writer.disproof if writer else None)
             with Engine.on(source.stack, options.plan, options.chunk_tokens) as engine:
                 sites = Sites(source.stack, options.sites, options.layers)
@@ -118,11 +121,11 @@ def run_extraction(
                     special_ids=source.known_special_ids,
                     plan=described_plan(runner if isinstance(runner, Gradients) else proof, rows, options),
                 )
-                extraction = _Extraction(runner, sites, interventions, manifest, rows, options)
+                at_once = 0 if options.gradients else tokens_at_once(source.stack)
+                extraction = _Extraction(runner, sites, interventions, manifest, rows, options, at_once)
                 if writer is None:
                     return extraction.in_memory()
-                extraction.on_disk(writer)
-                return load(writer.folder)
+                return load(writer.folder) if extraction.on_disk(writer) else None
 
         return redone_if_disproved(extract)
 
@@ -171,33 +174,42 @@ class _Extraction:
         manifest: Manifest,
         rows: Spool,
         options: Options,
+        at_once: int,
     ) -> None:
+        """Windows of up to `at_once` tokens go to the engine together."""
+        self._at_once = at_once
         self._engine, self._sites, self._interventions = engine, sites, interventions
         self._manifest, self._rows, self._options = manifest, rows, options
         self._tokens = Tokens.parse(options.tokens)
 
     def in_memory(self) -> Activations:
-        parts = []
+        stored, parts = [], (part for window in self._windows() for part in window)
         with bar(self._options.progress, "Capturing", self._rows.tokens, "tokens") as advance:
-            for part in (part for window in self._windows() for part in window):
-                records = [row.record for row in part]
-                tensors = self._buffered(part, advance)
-                parts.append(InMemory(tensors, records, self._offsets(part), self._ids(part), ids_digest(part)))
-        return Activations(self._with_plan_taken(self._manifest), list(map(Part, parts)))
+            for group in in_groups(parts, lambda part: tokens_in([part]), self._at_once):
+                for part, tensors in zip(group, self._buffered(group, advance)):
+                    records = [row.record for row in part]
+                    stored.append(InMemory(tensors, records, self._offsets(part), self._ids(part), ids_digest(part)))
+        return Activations(self._with_plan_taken(self._manifest), list(map(Part, stored)))
 
-    def on_disk(self, writer: RunWriter) -> None:
+    def on_disk(self, writer: RunWriter) -> bool:
+        """Whether the run is complete."""
+
         def pieces() -> Iterator[Piece]:
             for number, window in enumerate(self._windows()):
                 rows = [row for part in window for row in part]
                 is_done = partial(writer.has, number, rows[0].number, [row.record for row in rows])
-                yield Piece(sum(len(row.ids) for row in rows), is_done, partial(self._write, writer, number, window))
+                yield Piece(tokens_in(window), is_done, (number, window))
 
-        writer.start(self._manifest, vector_bytes(self._manifest) * self._rows.vectors)
-        shards = writer.work(pieces(), self._rows.tokens, self._options.progress, "Capturing", "tokens")
-        if writer.processes.leads:
+        def finish(shards: int) -> None:
             writer.manifest = self._with_plan_taken(writer.manifest)
             writer.finish(shards)
-        writer.processes.wait()
+
+        writer.start(self._manifest, vector_bytes(self._manifest) * self._rows.vectors)
+        shown = self._options.progress, "Capturing", "tokens"
+        shards = writer.work(pieces, self._rows.tokens, *shown, partial(self._write, writer), self._at_once)
+        if shards is not None:
+            writer.processes.led(partial(finish, shards))
+        return shards is not None
 
     def _with_plan_taken(self, manifest: Manifest) -> Manifest:
         """Gradients may have changed theirs on the way."""
@@ -205,7 +217,7 @@ class _Extraction:
             return manifest
         return {**manifest, "plan": manifest["plan"] | {"name": AUTOGRAD, "reason": self._engine.reason}}
 
-    def _windows(self) -> Iterator[list[list[Row]]]:
+    def _windows(self) -> Iterator[Window]:
         grown, size = self._manifest.get("grown", ()), vector_bytes(self._manifest)
         return windows_of_grown(self._rows, grown, self._options.shard_rows, size, self._tokens.pooled)
 
@@ -215,31 +227,36 @@ class _Extraction:
     def _ids(self, rows: list[Row]) -> np.ndarray | None:
         return np.concatenate([row.ids[row.wanted_tokens] for row in rows]) if self._tokens.ragged else None
 
-    def _write(self, writer: RunWriter, number: int, window: list[list[Row]], advance: Advance) -> None:
-        rows, first = [row for part in window for row in part], 0
-        records = [row.record for row in rows]
-        with writer.shard(
-            number, rows[0].number, records, self._offsets(rows), self._ids(rows), ids_digest(rows)
-        ) as file:
-            for part in window:
-                offsets = self._offsets(part)
-                if self._tokens.ragged:
-                    readout = Readout(self._sites, _FileSink(file, first, offsets, part[0].number))
-                    self._engine.run(part, readout, self._interventions, advance)
-                else:
-                    for key, values in self._buffered(part, advance).items():
+    def _write(self, writer: RunWriter, windows: list[tuple[int, Window]], advance: Advance) -> None:
+        with ExitStack() as shards:
+            parts: list[tuple[list[Row], TensorFile, int]] = []  # each with its place in its file
+            for number, window in windows:
+                rows = [row for part in window for row in part]
+                about = [row.record for row in rows], self._offsets(rows), self._ids(rows), ids_digest(rows)
+                file = shards.enter_context(writer.shard(number, rows[0].number, *about))
+                firsts = np.cumsum([0, *(self._offsets(part)[-1] for part in window)]).tolist()
+                parts += [(part, file, first) for part, first in zip(window, firsts)]
+            # Single vectors are buffered, since they are quicker to write in one piece; and means must be.
+            if self._tokens.ragged or (self._at_once and not self._tokens.pooled):
+                sinks = [_FileSink(file, first, self._offsets(part), part[0].number) for part, file, first in parts]
+                work = [(part, Readout(self._sites, sink)) for (part, *_), sink in zip(parts, sinks)]
+                return self._engine.run_all(work, self._interventions, advance)
+            most = SHARD_BYTES // vector_bytes(self._manifest) if self._at_once else 0
+            for group in in_groups(parts, lambda one: len(one[0]), most):
+                for (_, file, first), tensors in zip(group, self._buffered([one[0] for one in group], advance)):
+                    for key, values in tensors.items():
                         file.write(key, first, values)
-                first += int(offsets[-1])
 
-    def _buffered(self, rows: list[Row], advance: Advance) -> dict[Key, Tensor]:
-        offsets = self._offsets(rows)
-        buffers = Buffers(int(offsets[-1]))
-        self._engine.run(rows, Readout(self._sites, buffers, self._tokens.pooled), self._interventions, advance)
-        tensors = buffers.drain()
-        for key, values in tensors.items():
-            if message := first_non_finite(key, values, np.arange(offsets[-1]), offsets, rows[0].number):
-                raise HookscopeError(message)
-        return tensors
+    def _buffered(self, parts: list[list[Row]], advance: Advance) -> Iterator[dict[Key, Tensor]]:
+        sinks = [Buffers(int(self._offsets(rows)[-1])) for rows in parts]
+        work = [(rows, Readout(self._sites, sink, self._tokens.pooled)) for rows, sink in zip(parts, sinks)]
+        self._engine.run_all(work, self._interventions, advance)
+        for rows, sink in zip(parts, sinks):
+            tensors, offsets = sink.drain(), self._offsets(rows)
+            for key, values in tensors.items():
+                if message := first_non_finite(key, values, np.arange(offsets[-1]), offsets, rows[0].number):
+                    raise HookscopeError(message)
+            yield tensors
 
 
 class _FileSink:

@@ -136,9 +136,7 @@ def reply_to(
     readers = {id(row): ReplyReader(tokenizer, row) for row in rows}
 
     def has_stopped(row: Row, ids: list[int]) -> bool:
-        return ends_on(row, ids[-1]) or (
-            bool(stops) and any(map(readers[id(row)].read(ids).answer.__contains__, stops))
-        )
+        return ends_on(row, ids[-1]) or (bool(stops) and readers[id(row)].has_reached(stops, ids))
 
     ends, replies = end_tokens(engine.model.stack.model, tokenizer), []
     for row, found in zip(
@@ -176,15 +174,18 @@ def _sampler(temperature: float, top_k: int | None, top_p: float | None, seed: i
     check_count("seed", seed, 0)
     generators: dict[int, np.random.Generator] = {}
 
-    def sample(logits: Tensor, rows: list[Row]) -> np.ndarray:
+    def sample(logits: Tensor, rows: list[Row]) -> Tensor:
         logits = logits.float() / min(max(temperature, 1e-20), 1e20)  # beyond those, float32 would overflow
         for keep_likeliest in filters:
             logits = keep_likeliest(None, logits)
         for row in rows:
             if row.number not in generators:
                 generators[row.number] = np.random.default_rng([seed, row.number])
-        cumulative = logits.softmax(1).cpu().double().cumsum(1)
-        draws = cumulative.new_tensor([generators[row.number].random() for row in rows])
-        return torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)[:, 0].numpy()
+        cumulative = logits.softmax(1).cumsum(1, dtype=torch.float32 if logits.is_mps else torch.float64)
+        draws = torch.tensor([[generators[row.number].random()] for row in rows], dtype=cumulative.dtype, device="cpu")
+        found = torch.searchsorted(
+            cumulative, draws.to(logits.device, non_blocking=True) * cumulative[:, -1:], right=True
+        )
+        return found[:, 0].clamp_(max=logits.shape[1] - 1)
 
     return sample

@@ -16,6 +16,7 @@ from hookscope.core.sites import SiteNames
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, ModelSource
 from hookscope.store.activations import Activations
+from hookscope.store.folder import whole
 from hookscope.text.reading import read_prompts
 
 
@@ -54,9 +55,5 @@ def gradients(
         rows = read_prompts(
             prompts, settings, stores=True, answers=answers, against=against, spans=spans, records=records
         )
-        return run_extraction(
-            source,
-            rows,
-            settings,
-            gradient_of="difference" if against is not None or settings.against_column else "answer",
-        )
+        metric = "difference" if against is not None or settings.against_column else "answer"
+        return whole(run_extraction(source, rows, settings, gradient_of=metric))

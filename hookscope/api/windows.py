@@ -11,17 +11,23 @@ from hookscope.store.shards import SHARD_BYTES, SHARD_ROWS
 
 _DISTINCT_TOKENS, _ALL_TOKENS = 16384, 1 << 20
 
+Window = list[list[Row]]  # in parts that are computed at once
+
+
+def tokens_in(window: Window) -> int:
+    return sum(len(row.ids) for part in window for row in part)
+
 
 def windows_of_grown(
     rows: Iterable[Row], grown: Sequence[Growth], shard_rows: int | None, vector_bytes: int, pooled: bool
-) -> Iterator[list[list[Row]]]:
+) -> Iterator[Window]:
     """A window ends wherever the input once did, so that the earlier ones stay as they are."""
     rows, ends = iter(rows), [0, *(step["rows"] for step in grown)]
     for count in [*(stop - start for start, stop in itertools.pairwise(ends)), None]:
         yield from windows(itertools.islice(rows, count), shard_rows, vector_bytes, pooled)
 
 
-def windows(rows: Iterable[Row], shard_rows: int | None, vector_bytes: int, pooled: bool) -> Iterator[list[list[Row]]]:
+def windows(rows: Iterable[Row], shard_rows: int | None, vector_bytes: int, pooled: bool) -> Iterator[Window]:
     """Each shard's rows, in parts that are computed at once."""
     if shard_rows is None:
         yield from ([part] for part in _bounded(rows, vector_bytes, pooled))

@@ -14,6 +14,7 @@ from hookscope.engine.spot_checks import DisprovedWarning
 from hookscope.hooks.sites import Sites
 from hookscope.model import compat, quantisers
 from hookscope.model.comparison import COARSE, EXACT, Distance, distance
+from hookscope.model.split import team_of
 
 _SENSITIVE = (
     "Changing the last bit of the embeddings moves some of this model's own results by over 10%, so a fault could "
@@ -42,6 +43,8 @@ def described(subject: Subject) -> list[tuple[str, str]]:
     devices = {weight.device for weight in stack.model.parameters()}
     places = [f"{one} ({torch.cuda.get_device_name(one)})" if one.type == "cuda" else str(one) for one in devices]
     kind = str(proof.dtype).removeprefix("torch.") + (", quantised" if quantisers.has_quantised_blocks(stack) else "")
+    if team_of(stack).groups:
+        kind += f", split over {len(team_of(stack).gathered(None))} processes,"
     return [
         ("Model", subject.source.about["name"]),
         ("Set-up", f"{kind} on {', '.join(sorted(places)).replace('meta', 'disk')}"),

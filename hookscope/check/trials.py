@@ -17,6 +17,7 @@ import hookscope
 from hookscope.core.errors import HookscopeError
 from hookscope.core.positions import Tokens
 from hookscope.core.rows import Row
+from hookscope.engine import backward, gradient_estimate
 from hookscope.engine.engine import Engine
 from hookscope.engine.generation import generate_rows, greedy
 from hookscope.engine.proof import PADDED, plain_states
@@ -143,9 +144,10 @@ def _attention(subject: Subject) -> Comparisons:
     acts = subject.call(hookscope.extract, prompts, sites="attention", spans=[(0, 15)] * 2)
 
     def plain() -> Vectors:
-        with subject.plainly(), compat.attention_replaced(subject.stack.config, "eager"):
+        with subject.plainly() as engine, compat.attention_replaced(subject.stack.config, "eager"):
             weights = [run_model(subject.stack, np.array([ids]), output_attentions=True).attentions for ids in prompts]
-        shares = [[one[0, :, -1, :15].sum(1).cpu() for one in row if one is not None] for row in weights]
+        shares = [[one[0, :, -1, :15].sum(1) for one in row if one is not None] for row in weights]
+        shares = [[engine.model.all_heads(one, 0).cpu() for one in row] for row in shares]
         if len(shares[0]) != len(acts.sites["attention"]):
             raise HookscopeError("The model's own forward gives no attention weights to compare with.")
         return {"shares": torch.stack([torch.cat(row) for row in shares])}
@@ -178,7 +180,7 @@ def _generate(subject: Subject) -> Comparisons:
     replies = subject.call(hookscope.generate, prompts, steps)
     seen: list[list[Tensor]] = [[] for _ in prompts]
 
-    def follow_replies(logits: Tensor, rows: list[Row]) -> np.ndarray:
+    def follow_replies(logits: Tensor, rows: list[Row]) -> Tensor:
         tokens = greedy(logits, rows)
         for n, row in enumerate(rows):
             said = replies[row.number].ids[len(seen[row.number]) :]
@@ -283,3 +285,13 @@ def _attribute(subject: Subject) -> Comparisons:
         {"logprobs": torch.from_numpy(found.logprob - found.scores)[None]},
         lambda: {"logprobs": torch.stack([subject.logprobs(ids, answer).sum() for ids in without])[None]},
     )
+
+
+@trial("attribute", "estimating by the gradient")
+def _screen(subject: Subject) -> Comparisons:
+    """The estimate is no exact number. What is compared with autograd is the gradient behind it."""
+    with Engine.on(subject.stack, subject.options["plan"], subject.options["chunk_tokens"]) as engine:
+        if reason := backward.obstacle(engine):
+            raise HookscopeError(f"attribute estimates in a slower way, since {reason}.")
+        ours, theirs = gradient_estimate.beside_autograd(engine)
+    yield {"gradient": ours[None]}, lambda: {"gradient": theirs[None]}

@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import re
 import shlex
 import sys
 import warnings
@@ -15,7 +16,7 @@ from hookscope.core.errors import HookscopeError, HookscopeWarning
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     args = build_parser().parse_args(_joined(words))
-    args.typed = shlex.join(["hookscope", *words])
+    args.typed = re.sub(r" --part[ =]\d+/\d+", "", shlex.join(["hookscope", *words]))  # as all parts have it
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     for stream in sys.stdout, sys.stderr:  # a terminal in cp1252 lacks some signs

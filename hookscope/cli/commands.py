@@ -15,14 +15,13 @@ from rich.text import Text
 
 import hookscope
 from hookscope.cli.parser import chosen_options
-from hookscope.cli.printing import printable, show, show_findings
+from hookscope.cli.printing import part_done, printable, show, show_findings
 from hookscope.cli.questions import chosen_templates, show_attributions
 from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.layers import format_layers
 from hookscope.core.memory import format_bytes, peak_resident
 from hookscope.core.options import Options
 from hookscope.core.progress import bar
-from hookscope.store.distributed import launched_processes
 from hookscope.text.locations import is_url
 from hookscope.text.reading import read_prompts
 
@@ -35,15 +34,16 @@ def capture(args: Namespace) -> None:
 
     from hookscope.api.extraction import check_token_choice, run_extraction
     from hookscope.model.loading import ModelSource
+    from hookscope.store.distributed import launched_processes
 
     check_token_choice(options, args.span_column is not None)
-    with launched_processes(options.device, args.input) as processes:
+    with launched_processes(options.device, args.input, args.part) as processes:
         options.device = processes.device
         prompts = itertools.chain([first], found)
         acts = run_extraction(ModelSource(args.model, args.tokenizer, options), prompts, options, processes)
     if processes.leads:
         cost = [("Time", f"{time.perf_counter() - start:,.1f} s"), ("Peak memory", _peak_memory())]
-        show([*_summary(args.out, acts.manifest), *cost])
+        show([*(part_done(args) if acts is None else _summary(args.out, acts.manifest)), *cost])
 
 
 def scan(args: Namespace) -> None:
@@ -51,13 +51,14 @@ def scan(args: Namespace) -> None:
     options.prompt_template = chosen_templates(args.prompt_template)
 
     from hookscope.pipelines.scan import run_scan
+    from hookscope.store.distributed import launched_processes
 
-    with launched_processes(options.device, "-" if args.harmless == "-" else args.input) as processes:
+    with launched_processes(options.device, "-" if args.harmless == "-" else args.input, args.part) as processes:
         options.device = processes.device
         what = _data(args.input), args.probe, args.harmless and _data(args.harmless), args.false_alarms, args.watch
         found = run_scan(args.model, args.tokenizer, *what, args.tokens, args.chat, None, options, processes)
     if processes.leads:
-        _show_scan(args.out, found)
+        show(part_done(args)) if found is None else _show_scan(args.out, found)
         show([("Time", f"{time.perf_counter() - start:,.1f} s"), ("Peak memory", _peak_memory())])
 
 
@@ -185,19 +186,24 @@ def check(args: Namespace) -> None:
     from hookscope.check.outcomes import described, outcomes
     from hookscope.check.trials import TRIALS, Subject
     from hookscope.model.loading import ModelSource
+    from hookscope.store.distributed import launched_processes
 
-    source = ModelSource(args.model, None, Options(**chosen_options(args)))
-    subject = Subject(source, {"plan": args.plan, "chunk_tokens": args.chunk_tokens, "blocks": args.blocks})
-    show(described(subject))
-    table, found = Table("Call", "Case", "Result", "Relative error, or why"), []
-    with bar(True, "Checking", len(TRIALS), "trials") as advance:
-        for one in outcomes(subject):
-            found.append(one)
-            result = Text(one.result, "bold red" if one.is_fault else "")
-            table.add_row(one.call, one.case, result, Text(printable(one.detail)))
-            advance(1)
-    Console().print(table)
-    show(("Warning", message) for message in dict.fromkeys(message for one in found for message in one.warnings))
+    options, found = Options(**chosen_options(args)), []
+    with launched_processes(options.device, None) as processes:
+        options.device, say = processes.device, show if processes.leads else list
+        how = {"plan": args.plan, "chunk_tokens": args.chunk_tokens, "blocks": args.blocks}
+        subject = Subject(ModelSource(args.model, None, options), how)
+        say(described(subject))
+        with bar(processes.leads, "Checking", len(TRIALS), "trials") as advance:
+            for one in outcomes(subject):
+                found.append(one)
+                advance(1)
+    table = Table("Call", "Case", "Result", "Relative error, or why")
+    for one in found:
+        result = Text(one.result, "bold red" if one.is_fault else "")
+        table.add_row(one.call, one.case, result, Text(printable(one.detail)))
+    Console(quiet=not processes.leads).print(table)
+    say(("Warning", message) for message in dict.fromkeys(message for one in found for message in one.warnings))
     if faults := dict.fromkeys(one.call for one in found if one.is_fault):
         raise HookscopeError(
             f"Do not trust these calls in this set-up: {', '.join(faults)}. Try --plan padded, and please report this."

@@ -41,6 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--model", required=True, help="a name on the Hugging Face hub, or a folder")
     add("--out", required=True, metavar="RUN", type=_path, help="a new folder, or an unfinished run to go on with")
     add("--tokenizer", help="default: the model's")
+    _add_part(capture)
     _add_options(capture)
 
     _add_scan(command("scan", "run a probe over transcripts, and write a table and a page of the most suspect"))
@@ -121,6 +122,7 @@ def _add_scan(scan: argparse.ArgumentParser) -> None:
     add("--tokens", help="as for capture (default: those that the probe was fitted on)")
     add("--chat", action=argparse.BooleanOptionalAction, help="make each text a user's message (default: as the probe)")
     add("--tokenizer", help="default: the model's")
+    _add_part(scan)
     _add_options(scan, Scanning)
 
 
@@ -173,7 +175,13 @@ def _add_attribute(attribute: argparse.ArgumentParser) -> None:
     add("--language", metavar="CODE", help="for cutting sentences, such as de (default: en)")
     add("--by-layer", action="store_true", help="also find the blocks in which the best sources are read")
     _add_question_flags(attribute, "in a reply")
+    _add_part(attribute)
     _add_options(attribute, Attributing, "overwrite", "encoding")
+
+
+def _add_part(parser: argparse.ArgumentParser) -> None:
+    about = "do every N-th piece of the work, from number I on (from 0); the last part to end completes the run"
+    parser.add_argument("--part", type=_part, action=_Once, metavar="I/N", help=about)
 
 
 def _add_question_flags(parser: argparse.ArgumentParser, about_tokens: str) -> None:
@@ -238,6 +246,13 @@ def _count(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 on")
     return int(text)
+
+
+def _part(text: str) -> tuple[int, int]:
+    number, _, count = text.partition("/")
+    if not (number.isdecimal() and count.isdecimal() and int(number) < int(count)):
+        raise argparse.ArgumentTypeError(f"{text!r} is no part: of four, they are 0/4, 1/4, 2/4 and 3/4")
+    return int(number), int(count)
 
 
 def _counts(text: str) -> list[int]:

@@ -31,3 +31,7 @@ def show_findings(findings: Iterable[Any]) -> None:
         for caution in finding.cautions:
             console.print(Text(printable(caution), "yellow"))
         console.print()
+
+
+def part_done(args: Any) -> list[tuple[str, str]]:
+    return [("Part", f"{args.part[0]}/{args.part[1]} is done. {args.out} is complete once all the others are.")]

@@ -8,10 +8,9 @@ from typing import Any
 
 import hookscope
 from hookscope.cli.parser import chosen_options
-from hookscope.cli.printing import printable, show, show_findings
+from hookscope.cli.printing import part_done, printable, show, show_findings
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Attributing, Options, options_of
-from hookscope.store.distributed import launched_processes
 from hookscope.study import DEFAULT_MODEL
 from hookscope.tasks.columns import Columns
 from hookscope.text.readers import parse_json, read_text
@@ -26,6 +25,7 @@ def study(args: Namespace) -> None:
     models = args.model or [DEFAULT_MODEL]
     from hookscope.model.compat import kernels_compiled_on_use
     from hookscope.pipelines.study import Observer
+    from hookscope.store.distributed import launched_processes
 
     class Printer(Observer):
         def columns_found(self, columns: Columns) -> None:
@@ -54,7 +54,7 @@ def study(args: Namespace) -> None:
 def attribute(args: Namespace) -> None:
     for_file = [args.tasks, args.out]
     for_one = [args.question, args.context]
-    if None not in for_one and for_file == [None, None]:
+    if None not in for_one and for_file == [None, None] and args.part is None:
         _attribute_one(args)
     elif None not in for_file and for_one == [None, None] and args.answer is None:
         _attribute_file(args)
@@ -86,20 +86,20 @@ def _attribute_file(args: Namespace) -> None:
     from hookscope.explain.stored import AttributionFolder, AttributionSettings
     from hookscope.model.loading import ModelSource
     from hookscope.report.attributions import write_attributions
+    from hookscope.store.distributed import launched_processes
 
     options = Options(**chosen_options(args), progress=True)
     settings = AttributionSettings(**{name: getattr(args, name) for name in AttributionSettings.__struct_fields__})
-    with (
-        launched_processes(options.device, args.tasks) as processes,
-        AttributionFolder(args.out, overwrite=options.overwrite, resume=True, processes=processes) as run,
-    ):
-        if processes.leads:
+    with launched_processes(options.device, args.tasks, args.part) as launched:
+        if launched.leads:
             show([("Columns", tasks[0].found_in)])
-        options.device = processes.device
+        options.device = launched.device
         source = ModelSource(args.model, None, options)
-        attribute_tasks(source, sample(tasks, args.limit, args.seed), settings, options, run, args.typed)
-        if processes.leads:
-            show_attributions(run.folder, write_attributions(run.folder))
+        processes, chosen = launched.with_team(source.team), sample(tasks, args.limit, args.seed)
+        with AttributionFolder(args.out, overwrite=options.overwrite, resume=True, processes=processes) as run:
+            is_complete = attribute_tasks(source, chosen, settings, options, run, args.typed)
+            if processes.leads:
+                show_attributions(run.folder, write_attributions(run.folder)) if is_complete else show(part_done(args))
 
 
 def show_attributions(folder: Path, summary: Sequence[str]) -> None:

@@ -126,6 +126,9 @@ class Options:
     stream_weights: bool = _option(
         False, Topic.MODEL, "read each block's weights when its turn comes", action="store_true"
     )
+    tensor_parallel: int | None = _option(
+        None, Topic.MODEL, "split the model over each N processes of a launch", type=int
+    )
     plan: str = _option(
         "auto", Topic.MODEL, "default: block-wise where it proves exact", choices=("auto", "block-wise", "padded")
     )

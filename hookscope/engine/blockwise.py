@@ -1,7 +1,7 @@
 """The block-wise plan: one block at a time over all chunks of a prefix tree, updating the residual stream in place."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hookscope.core.memory import Heap, release_freed
+from hookscope.core.memory import Heap
 from hookscope.core.positions import Pick
 from hookscope.core.sites import ATTENTION, FINAL, RESID
 from hookscope.engine.bypass import Bypass
@@ -18,6 +18,7 @@ from hookscope.engine.linear import fastest_linear
 from hookscope.engine.mixers.attention import TreeAttention
 from hookscope.engine.mixers.recurrent import RecurrentModule, TreeRecurrence, recurrent_modules
 from hookscope.engine.mixers.routing import AttentionCall, Handler, attention_routed, handled_by, positions_as_cache
+from hookscope.engine.spill import Spill
 from hookscope.engine.stages import Chunk, Sizes, Stage, even_ranges, growing_trees
 from hookscope.engine.tree import Tree, TreePath
 from hookscope.hooks.step import Read, Step
@@ -25,6 +26,7 @@ from hookscope.model import compat
 from hookscope.model.blocks import stream_out, with_stream_in
 from hookscope.model.calls import Stop
 from hookscope.model.compat import RecurrentState
+from hookscope.model.streaming import each_held
 
 # How far the heap may grow before freed pages are released, in multiples of a chunk's part of the stream.
 _SLACK_NARROW, _SLACK_WIDE = 8, 16
@@ -75,19 +77,27 @@ class Blockwise:
         self._heap = Heap()
 
     def run(self) -> None:
+        run_together(self._model, [self])
+
+    @property
+    def depth(self) -> int:
+        return self._sites.deepest
+
+    def steps(self, spill: Spill | None) -> Generator[None, None, None]:
+        """Pauses before each block, whose weights the caller then holds. Meanwhile the stream is in `spill`."""
         before: Tree | None = None
-        with attention_routed(self._model):
-            for tree, layers in growing_trees(self._job, self._traits.hand_on):
-                if before is not None:
-                    self._stream = self._stream[torch.from_numpy(tree.origins(before))]
-                self._run_stage(Stage(self._job, tree, layers, self._sizes))
-                before = tree
+        for tree, layers in growing_trees(self._job, self._traits.hand_on):
+            if before is not None:
+                self._stream = self._stream[torch.from_numpy(tree.origins(before))]
+            yield from self._run_stage(Stage(self._job, tree, layers, self._sizes), spill)
+            before = tree
+        self._stream = torch.empty(0)
         if not self._sites.deepest:
             self._job.advance(self._tokens)
         if (past := self._job.past) and past.is_filled_by(self._job.rows):
             past.length = min([len(past.row.ids), *(fork.token for fork in self._job.forks()[0])])
 
-    def _run_stage(self, stage: Stage) -> None:
+    def _run_stage(self, stage: Stage, spill: Spill | None) -> Iterator[None]:
         chunks, wanted_chunks = self._make_chunks(stage)
         attention = TreeAttention(stage.tree, stage.ranges, self._sizes.tile, stage.wanted)
         row_ends = [] if self._prefill is None else [int(path[-1:][0]) for path in stage.tree.paths]
@@ -98,13 +108,17 @@ class Blockwise:
             self._arrive(layer, chunks)
             if layer == self._sites.deepest:
                 break
-            with compat.weights_held(self._model.stack.blocks[layer]):
-                if wanted_chunks and layer == self._sites.deepest - 1:
-                    self._run_last_block(layer, stage, chunks, wanted_chunks, attention)
-                else:
-                    self._run_block(layer, stage, chunks, attention, recurrence)
-            if self._streams_weights(layer):
-                release_freed()
+            if spill:
+                spill.put(self, self._stream)
+                self._stream = torch.empty(0)
+                attention.forget()
+            yield
+            if spill:
+                self._stream = spill.pop(self)
+            if wanted_chunks and layer == self._sites.deepest - 1:
+                self._run_last_block(layer, stage, chunks, wanted_chunks, attention)
+            else:
+                self._run_block(layer, stage, chunks, attention, recurrence)
         if self._prefill is not None and recurrence is not None:
             self._prefill.states |= {
                 module: [kept[end] for end in row_ends] for module, kept in recurrence.kept.items()
@@ -221,6 +235,7 @@ class Blockwise:
         if shares is not None:
             if number:
                 raise Unsupported("its blocks attend more than once")
+            shares = self._model.all_heads(shares, 1)
             self._job.readout.sink.put(key, Pick(np.arange(len(shares)), chunk.pick.slots), shares)
         if past and chunk.start + len(chunk) == len(stage.tree) and past.is_filled_by(self._job.rows):
             past.put(n, number, *attention.buffers(number, call))
@@ -238,14 +253,25 @@ class Blockwise:
         self._stream = self._stream.to(state)  # blocks may differ in device or dtype
         self._stream.index_copy_(0, chunk.tokens.on(state.device), state)
 
-    def _streams_weights(self, n: int) -> bool:
-        return next(self._model.stack.blocks[n].parameters(), torch.empty(0)).is_meta
-
     def _advance(self, stage: Stage, chunk: Chunk) -> None:
         if self._stream.is_cpu:
             slack = _SLACK_NARROW if stage.few_long_rows else _SLACK_WIDE
             self._heap.after_step(slack * stage.chunk_tokens * self._stream[0].nbytes)
         self._job.advance(self._tokens * len(chunk) / len(stage.tree) / self._sites.deepest)
+
+
+def run_together(model: HookedModel, runs: Sequence[Blockwise]) -> None:
+    """Each block on all of them before the next, so that its weights are read once. They have the same sites."""
+    with ExitStack() as held:
+        held.enter_context(attention_routed(model))
+        spill = held.enter_context(Spill()) if len(runs) > 1 else None
+        steps = [held.enter_context(closing(one.steps(spill))) for one in runs]
+        with compat.weights_held(model.stack.model.get_input_embeddings()):  # type: ignore[operator]
+            for one in steps:
+                next(one, None)
+        for _ in held.enter_context(closing(each_held(model.stack.blocks[: runs[0].depth]))):
+            for one in steps:
+                next(one, None)
 
 
 class _Replay:

@@ -12,13 +12,14 @@ import numpy as np
 from torch import Tensor, nn
 
 from hookscope.core.errors import Disproved, HookscopeError, HookscopeWarning
+from hookscope.core.grouping import in_groups
 from hookscope.core.layers import Key
 from hookscope.core.overrides import hooked, replaced
 from hookscope.core.positions import slot_offsets
 from hookscope.core.rows import Row
 from hookscope.core.sites import FINAL, RESID
-from hookscope.engine.blockwise import Blockwise, Prefill, Traits
-from hookscope.engine.job import Advance, HookedModel, Job, Readout, Unsupported, no_progress
+from hookscope.engine.blockwise import Blockwise, Prefill, Traits, run_together
+from hookscope.engine.job import Advance, HookedModel, Job, Readout, Unsupported, Work, no_progress
 from hookscope.engine.kv_cache import KVCache
 from hookscope.engine.padded import run_padded
 from hookscope.engine.proof import BLOCK_WISE, COUPLED, PADDED, Proof, prove, sample_rows
@@ -37,6 +38,8 @@ from hookscope.model.calls import input_device, logits_in, run_model
 from hookscope.model.comparison import distance
 from hookscope.model.head import Head, no_head
 from hookscope.model.spec import ModelSpec, refuse_learnt_tokens
+from hookscope.model.split import team_of
+from hookscope.model.streaming import tokens_at_once
 
 T = TypeVar("T")
 _TREE_TOKENS = 16384  # in one tree, beyond its longest row
@@ -55,7 +58,7 @@ class Engine:
     """
 
     def __init__(self, harness: Harness, stack: Stack, plan: str, sizes: Sizes, driving: ExitStack) -> None:
-        self.model = HookedModel(stack, ModelSpec.of(stack), harness.taps)
+        self.model = HookedModel(stack, ModelSpec.of(stack), harness.taps, team_of(stack))
         self._stream_end = Sites(stack, RESID, [-1])
         self._harness, self._plan, self._sizes, self._driving = harness, plan, sizes, driving
         self._facts = _facts_about(stack)
@@ -74,6 +77,7 @@ class Engine:
     ) -> Iterator["Engine"]:
         """`frugal` gives a few long rows small chunks, which save memory and cost some time."""
         refuse_learnt_tokens(stack)
+        team_of(stack).require_same(lambda: (plan, chunk_tokens), "options")
         with Harness.on(stack) as harness, ExitStack() as driving:
             driving.enter_context(harness.driving(stack))
             yield cls(harness, stack, plan, _default_sizes(stack, chunk_tokens, frugal), driving)
@@ -143,14 +147,21 @@ class Engine:
         interventions: Sequence[Intervention] = (),
         advance: Advance = no_progress,
     ) -> None:
-        proof, job = self.proof(readout.sites), Job.of(rows, readout, interventions, advance)
+        self.run_all([(rows, readout)], interventions, advance)
+
+    def run_all(self, work: Sequence[Work], interventions: Sequence[Intervention], advance: Advance) -> None:
+        """Several lists of rows for the same sites, each as it would run alone. Streamed weights are read once."""
+        rows, sites = [row for own, _ in work for row in own], work[0][1].sites
+        self.model.require_same_rows(rows, sites.keys)
+        proof, jobs = self.proof(sites), [Job.of(*one, interventions, advance) for one in work]
         self.prepare(interventions)
-        self.check_images(rows, readout.sites)
+        self.check_images(rows, sites)
         try:
-            self._within_memory(job, lambda: self._run(job, proof))
+            self._within_memory(jobs, lambda: self._run(jobs, proof))
         except IsRandom:
-            readout.sink.clear()
-            self.run(rows, readout, interventions, advance)
+            for job in jobs:
+                job.readout.sink.clear()
+            self.run_all(work, interventions, advance)
 
     def states(
         self,
@@ -191,7 +202,7 @@ class Engine:
         buffers, kept, traits = Buffers(len(rows)), Prefill(), self.proof(sites).traits
         job = Job.of(rows, Readout(sites, buffers), interventions)
         self.reset_rope()
-        self._within_memory(job, lambda: self._run_tree(job, traits, kept))
+        self._within_memory([job], lambda: self._run_trees([job], traits, kept))
         return buffers.drain(), kept
 
     @cached_property
@@ -235,33 +246,39 @@ class Engine:
             readout = Readout(Sites(self.model.stack, RESID, [1]), Buffers(1))
             run_padded(self.model, Job.of([Row.of(0, [0])], readout), 1)
 
-    def _run(self, job: Job, proof: Proof) -> None:
-        """Past the threshold, rotary tables depend on the call's length. Such rows run alone.
+    def _run(self, jobs: list[Job], proof: Proof) -> None:
+        jobs = [rest for job in jobs if (rest := self._run_lone_rows(job)).rows]
+        if proof.plan != BLOCK_WISE:
+            for job in jobs:
+                run_padded(self.model, job, self._sizes.chunk if proof.batches else 1)
+        else:
+            trees = [
+                replace(job.only(group), past=self._past)
+                for job in jobs
+                for group in split_by_size(job.rows, job.forks(), _TREE_TOKENS)
+            ]
+            together = tokens_at_once(self.model.stack) if not (proof.traits.hand_on or self._past) else 0
+            for chosen in in_groups(trees, lambda tree: sum(len(row.ids) for row in tree.rows), together):
+                self._run_trees(chosen, proof.traits)
+        self._plans_run |= {proof.plan} if jobs else set()
 
-        So do those with images.
-        """
+    def _run_lone_rows(self, job: Job) -> Job:
+        """Those with images, and those so long that rotary tables depend on the call's length. Gives the rest."""
         alone = [bool(row.images) or self.model.spec.past_rope_threshold(len(row.ids)) for row in job.rows]
         for n in np.flatnonzero(alone).tolist():
             self.reset_rope()
             self._plans_run.add(PADDED)
             run_padded(self.model, job.only([n]), 1)
         self.reset_rope()
-        job = job.only(np.flatnonzero(np.logical_not(alone)).tolist())
-        if not job.rows:
-            return
-        if proof.plan != BLOCK_WISE:
-            run_padded(self.model, job, self._sizes.chunk if proof.batches else 1)
-        else:
-            for group in split_by_size(job.rows, job.forks(), _TREE_TOKENS):
-                self._run_tree(replace(job.only(group), past=self._past), proof.traits)
-        self._plans_run.add(proof.plan)
+        return job.only(np.flatnonzero(np.logical_not(alone)).tolist())
 
-    def _run_tree(self, job: Job, traits: Traits, prefill: Prefill | None = None) -> None:
-        def run(job: Job) -> None:
-            Blockwise(self.model, traits, job, self._sizes, prefill).run()
+    def _run_trees(self, jobs: list[Job], traits: Traits, prefill: Prefill | None = None) -> None:
+        def run(first: Job) -> None:
+            runs = [Blockwise(self.model, traits, job, self._sizes, prefill) for job in (first, *jobs[1:])]
+            run_together(self.model, runs)
 
         try:
-            self._spot_checks.run(self.model, job, run)
+            self._spot_checks.run(self.model, jobs[0], run)
         except Disproved as failure:
             distrust(self.model.stack, str(failure))
             message = (
@@ -271,7 +288,7 @@ class Engine:
             warnings.warn(message, DisprovedWarning, stacklevel=2)
             raise
 
-    def _within_memory(self, job: Job, run: Callable[[], None]) -> None:
+    def _within_memory(self, jobs: list[Job], run: Callable[[], None]) -> None:
         """Where device memory runs out, halve the chunk and start the job again."""
         while True:
             try:
@@ -281,13 +298,19 @@ class Engine:
             except RuntimeError as error:
                 if not compat.is_out_of_memory(error):
                     raise
+                if self.model.team.groups:  # the others are waiting in the middle of a block, and cannot be told
+                    raise HookscopeError(
+                        f"One device of a split model ran out of memory, with chunks of {self._sizes.chunk:,} tokens. "
+                        "Give all processes smaller ones, with --chunk-tokens (chunk_tokens=)."
+                    ) from error
                 if self._sizes.chunk <= 16:
                     raise HookscopeError(
                         "The device ran out of memory even with small chunks. Use --stream-weights, "
                         "fewer --shard-rows or shorter prompts."
                     ) from error
             self._sizes.chunk //= 2
-            job.readout.sink.clear()
+            for job in jobs:
+                job.readout.sink.clear()
 
     def _first_right_head(self, heads: list[Head]) -> int:
         """The number of the first head that gives the logits of the plain forward."""
@@ -331,6 +354,7 @@ def _facts_about(stack: Stack) -> dict[Hashable, Any]:
     state = (
         tuple((id(module), type(module).forward) for module in model.modules()),
         tuple(stack.names),
+        len(team_of(stack).groups),
         frozenset((weight.dtype, weight.device) for weight in model.parameters()),
         compat.attention_implementation(stack.config),
         fingerprints.settings_digest(stack),

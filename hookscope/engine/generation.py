@@ -6,6 +6,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -13,12 +14,13 @@ from torch import Tensor
 
 from hookscope.core.errors import HookscopeWarning
 from hookscope.core.rows import Row
-from hookscope.engine.decoders import CacheDecoder, Decoder, RerunDecoder, TreeDecoder, shared_length
+from hookscope.engine.decoders import CacheDecoder, Decoder, RerunDecoder
 from hookscope.engine.engine import Engine
 from hookscope.engine.job import Advance, forks_of, no_progress
 from hookscope.engine.logprobs import not_finite
 from hookscope.engine.proof import BLOCK_WISE, PADDED, attempt, sample_rows
 from hookscope.engine.tree import split_by_size
+from hookscope.engine.tree_decoder import TreeDecoder, shared_length
 from hookscope.engine.watched import Watched
 from hookscope.hooks.interventions import Intervention, IsRandom
 from hookscope.model import compat, quantisers
@@ -30,7 +32,7 @@ from hookscope.model.head import no_head
 _PREFILL_TOKENS, _BATCH_TOKENS = 8192, 16384
 _BATCH_ROWS, _RECURRENT_ROWS = 128, 32  # a recurrent state is large, and there is one for each row
 
-Choose = Callable[[Tensor, list[Row]], np.ndarray]  # each row's next token, from its logits
+Choose = Callable[[Tensor, list[Row]], Tensor]  # each row's next token from its logits, on their device
 Batch = tuple[list[int], Decoder]  # the rows' places
 
 
@@ -51,8 +53,8 @@ class Generated:
     decoder: str = ""
 
 
-def greedy(logits: Tensor, _rows: list[Row]) -> np.ndarray:
-    return logits.argmax(1).cpu().numpy()
+def greedy(logits: Tensor, _rows: list[Row]) -> Tensor:
+    return logits.argmax(1)
 
 
 def generate_rows(
@@ -68,7 +70,7 @@ def generate_rows(
 ) -> list[Generated]:
     """`is_complete` may end a row on what it has so far. `advance` counts finished rows.
 
-    `watched` gets a report of each step, with the tokens that went in, before those that come out are chosen.
+    `watched` gets a report of each step, with the tokens that went in, before `is_complete` sees those that come out.
     """
     watched = watched or Watched()
     context = engine.model.spec.context_length
@@ -85,6 +87,9 @@ def generate_rows(
         result.cut_off = len(result.ids) == limits[place]
         return not result.cut_off
 
+    team = engine.model.team
+    engine.model.require_same_rows(rows, limits, list(end_tokens))
+    calls_back = any(team.gathered(watched.calls_back))  # a row that the user's code ends in one process ends in all
     engine.prepare(interventions)
     for way, (live, decoder) in _batches(engine, rows, limits, interventions, watched):
         logits, tokens = decoder.start(), np.array([rows[place].ids[-1] for place in live])
@@ -92,13 +97,15 @@ def generate_rows(
             results[place].plan = {Way.TREE: BLOCK_WISE, Way.RERUN: engine.plan}.get(way, PADDED)
             results[place].decoder = way.value
         while True:
-            if (broken := logits.amax(1).isnan()).any():
-                raise not_finite(rows[live[int(broken.nonzero()[0])]])
+            chosen = team.agreed_tensor(choose(logits, [rows[place] for place in live]))
+            given, tokens = tokens, chosen.masked_fill(logits.amax(1).isnan(), -1).cpu().numpy()  # the step's one wait
+            if tokens.min() < 0:
+                raise not_finite(rows[live[tokens.argmin()]])
             if watched.sites:
-                watched.report([rows[place] for place in live], tokens, watched.states)
-            tokens = choose(logits, [rows[place] for place in live])
+                watched.report([rows[place] for place in live], given, watched.states)
             with engine.model_released() if watched.calls_back else nullcontext():
-                kept = _compacted([goes_on(place, token) for place, token in zip(live, tokens.tolist())])
+                going_on = [goes_on(place, token) for place, token in zip(live, tokens.tolist())]
+            kept = _compacted(np.all(team.gathered(going_on), 0).tolist() if calls_back else going_on)
             advance(len(live) - len(kept))
             if not kept:
                 break
@@ -147,7 +154,13 @@ def _batches(
 
 
 def _batches_of(
-    way: Way, engine: Engine, rows: list[Row], room: int, interventions: Sequence[Intervention], watched: Watched
+    way: Way,
+    engine: Engine,
+    rows: list[Row],
+    room: int,
+    interventions: Sequence[Intervention],
+    watched: Watched,
+    least_saved: int | None = None,
 ) -> Iterator[Batch]:
     if way is not Way.TREE:
         decoder = RerunDecoder if way is Way.RERUN else CacheDecoder
@@ -158,14 +171,12 @@ def _batches_of(
     for group in split_by_size(rows, forks_of(rows, interventions), _PREFILL_TOKENS, most_rows):
         own = [rows[n] for n in group]
         states, prefill = engine.prefill(own, engine.with_last_layer(watched.sites), interventions)
-        shared = shared_length(prefill, range(len(own)))
+        shared = shared_length(prefill, range(len(own)), least_saved)
         for batch in _by_length([len(row.ids) - shared + room for row in own], _BATCH_ROWS):
             watched.states = {key: values[batch] for key, values in states.items()}
             chosen, last = [own[n] for n in batch], watched.states[engine.last_layer.keys[0]]
-            yield (
-                [group[n] for n in batch],
-                TreeDecoder(engine, chosen, interventions, watched, prefill, batch, last, room),
-            )
+            start = prefill, batch, last, room, shared_length(prefill, batch, least_saved)
+            yield [group[n] for n in batch], TreeDecoder(engine, chosen, interventions, watched, *start)
         del prefill
 
 
@@ -195,7 +206,8 @@ def _works(engine: Engine, way: Way) -> bool:
 
     def compare() -> str | None:
         found, expected = [], []
-        for live, decoder in _batches_of(way, engine, rows, len(added), (), Watched()):
+        ways = (_batches_of(way, engine, rows, len(added), (), Watched(), saved) for saved in (None, 0))
+        for live, decoder in chain(*ways) if way is Way.TREE else next(ways):  # with shared keys held once, and without
             found.append(decoder.start())
             expected += [plain[n][0, -3] for n in live]  # type: ignore[index]
             for step, kept in enumerate([list(range(len(live))), [len(live) - 1]]):

@@ -31,6 +31,7 @@ from hookscope.engine.proof import attempt, sample_rows
 from hookscope.engine.spill import Spill
 from hookscope.engine.stages import even_ranges
 from hookscope.hooks.interventions import Intervention, place_all
+from hookscope.model import compat
 from hookscope.model.calls import logits_in, run_model
 from hookscope.model.comparison import gradient_distance
 
@@ -55,7 +56,8 @@ def estimate(
     def record(variant: int, tokens: slice, gradient: Tensor, share: Tensor) -> None:
         if gradient.device not in drops:
             drops[gradient.device] = gradient.new_zeros(gates.shape)
-        drops[gradient.device][variant, tokens] += (gradient / (1 - share).clamp_(min=_LEAST_REST)).sum(0)
+        by_head = engine.model.all_heads(gradient / (1 - share).clamp_(min=_LEAST_REST), 0)
+        drops[gradient.device][variant, tokens] += by_head.sum(0)
 
     odds = _up_and_down(engine, past, spans, gates, record, interventions)
     return GradientEstimate(odds, np.sum([own.cpu().double().numpy() for own in drops.values()], 0).swapaxes(1, 2))
@@ -104,7 +106,11 @@ def _up_and_down(
 
 
 def _against_autograd(engine: Engine) -> str | None:
-    """The gradient at one gate. Autograd would hold all streamed weights, so there the last two blocks must do."""
+    return gradient_distance(engine.model.stack, *beside_autograd(engine)).objection
+
+
+def beside_autograd(engine: Engine) -> tuple[Tensor, Tensor]:
+    """The gradient at one gate, both ways. Autograd would hold all streamed weights, so there two blocks must do."""
     model, ids = engine.model, sample_rows(engine.model)[0].ids
     row, found, gates = Row.of(0, ids[:-3], ids[-3:]), list[Tensor](), list[Tensor]()
     span = slice(max(1, row.wanted[0] - 3), row.wanted[0])
@@ -112,7 +118,7 @@ def _against_autograd(engine: Engine) -> str | None:
         engine.last_states([row])
         spans, closed = np.array([[span.start, span.stop]]), np.full((1, 3, 1), -0.5)
         _up_and_down(engine, past, spans, closed, lambda _variant, _tokens, by_head, _: found.append(by_head.sum(0)))
-    count = 2 if any(weight.is_meta for weight in model.stack.model.parameters()) else len(found)
+    count = 2 if compat.is_offloaded(model.stack.model) else len(found)
 
     def attend(call: AttentionCall) -> Tensor:
         torch.set_grad_enabled(len(gates) >= len(found) - count)
@@ -121,6 +127,8 @@ def _against_autograd(engine: Engine) -> str | None:
         mask = call.query.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
         gates.append(mask.new_full((3, 1), -0.5, requires_grad=True))
         mask[-3:, span] += gates[-1]
+        if torch.is_grad_enabled() and not call.query.requires_grad:  # CUDA's kernel refuses a mask that alone has one
+            call.query = call.query.detach().requires_grad_()
         return plain_attention(call, call.key, call.value, mask)
 
     with differentiating(), attention_routed(model), handled_by(model, attend):
@@ -128,4 +136,4 @@ def _against_autograd(engine: Engine) -> str | None:
         assert logits is not None
         expected = torch.autograd.grad(log_odds(logits[0, -3:], row.answer).sum(), gates[::-1][:count])
     ours, theirs = (torch.cat([one.cpu().double().flatten() for one in own]) for own in (found[:count], expected))
-    return gradient_distance(model.stack, ours, theirs).objection
+    return ours, theirs

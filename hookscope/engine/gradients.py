@@ -17,7 +17,7 @@ from hookscope.core.rows import Row
 from hookscope.core.sites import RESID
 from hookscope.engine.backward import Backward, Zeros, differentiating, obstacle, passes_gradients
 from hookscope.engine.engine import Engine
-from hookscope.engine.job import Advance, Job, Readout, no_progress
+from hookscope.engine.job import Advance, Job, Readout, Work, no_progress
 from hookscope.engine.metrics import AnswerMetric
 from hookscope.engine.mixers.differentiable import ChunkedAttention
 from hookscope.engine.proof import BLOCK_WISE, attempt, sample_rows
@@ -27,6 +27,7 @@ from hookscope.engine.tree import Tree
 from hookscope.hooks.interventions import Fork, Intervention, IsRandom, place_all
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers, Read, Step
+from hookscope.model import compat
 from hookscope.model.blocks import Stack
 from hookscope.model.calls import Argument, input_device, logits_in, run_model
 from hookscope.model.comparison import gradient_distance
@@ -60,6 +61,10 @@ class Gradients:
         self.plan = AUTOGRAD if reason else BLOCK_WISE
         self.reason = f"{reason}. {_COST}" if reason else "it matched plain autograd on a test input"
 
+    def run_all(self, work: Sequence[Work], interventions: Sequence[Intervention], advance: Advance) -> None:
+        for rows, readout in work:
+            self.run(rows, readout, interventions, advance)
+
     def run(
         self,
         rows: list[Row],
@@ -67,6 +72,7 @@ class Gradients:
         interventions: Sequence[Intervention] = (),
         advance: Advance = no_progress,
     ) -> None:
+        self._engine.model.require_same_rows(rows, self._chunk)
         self._engine.prepare(interventions)
         own = [one.for_gradients(_lies_after(one, readout.sites, self._engine.model.stack)) for one in interventions]
         while True:
@@ -139,7 +145,7 @@ class Gradients:
         model = self._engine.model
         ids = sample_rows(model)[0].ids
         row = replace(Row.of(0, ids[:-2], ids[-2:]), wanted=(0, len(ids) - 2), rival=Row.of(0, ids[:-2], ids[:2]))
-        streamed = any(weight.is_meta for weight in model.stack.model.parameters())
+        streamed = compat.is_offloaded(model.stack.model)
         sites = Sites(model.stack, RESID, max(0, model.stack.depth - 2) if streamed else 0)
         found, expected = Buffers(len(ids)), Buffers(len(ids))
         self._block_wise(Job.of([row], Readout(sites, found)), 7)

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from torch import Tensor
 
+from hookscope.core.hashing import value_hash
 from hookscope.core.positions import Path, Pick, Placement, slot_offsets
 from hookscope.core.rows import Row
 from hookscope.engine.kv_cache import KVCache
@@ -14,6 +16,7 @@ from hookscope.hooks.step import Sink
 from hookscope.hooks.taps import Taps
 from hookscope.model.blocks import Stack
 from hookscope.model.spec import ModelSpec
+from hookscope.model.split import Team
 
 Advance = Callable[[float], None]  # takes the tokens done since the last call
 
@@ -31,6 +34,16 @@ class HookedModel:
     stack: Stack
     spec: ModelSpec
     taps: Taps
+    team: Team
+
+    def all_heads(self, values: Tensor, axis: int) -> Tensor:
+        """From the values of the heads that this process holds."""
+        return self.team.all_heads(values, axis, getattr(self.stack.config, "num_attention_heads", 0))
+
+    def require_same_rows(self, rows: Sequence[Row], *more: object) -> None:
+        """In all of the team."""
+        own = ((row.ids, row.wanted, row.scattered, row.span) for row in rows)
+        self.team.require_same(lambda: value_hash([*own, *more]), "prompts or options")
 
 
 @dataclass
@@ -40,6 +53,9 @@ class Readout:
     sites: Sites
     sink: Sink
     pooled: bool = False
+
+
+Work = tuple[list[Row], Readout]
 
 
 @dataclass

@@ -72,7 +72,7 @@ def _run_with_own_attention(model: HookedModel, job: Job) -> None:
         reads = span_reads(job, pick) if layer in sites.attention_layers else None
         output, shares = attention.attend(call, 0, knock_outs=active, span_reads=reads)
         if shares is not None:
-            sink.put((ATTENTION, layer), Pick(np.zeros(1), pick.slots), shares)
+            sink.put((ATTENTION, layer), Pick(np.zeros(1), pick.slots), model.all_heads(shares, 1))
         return output
 
     def on_block(*_: object) -> None:

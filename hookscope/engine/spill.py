@@ -1,6 +1,7 @@
 """Tensors that are needed again later."""
 
 import tempfile
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import IO, Self
 
@@ -24,6 +25,7 @@ class Spill:
         self._budget, self._used = budget, 0
         self._held: dict[Hashable, Tensor] = {}
         self._filed: dict[Hashable, tuple[int, torch.Size, torch.dtype, torch.device]] = {}
+        self._free: defaultdict[int, list[int]] = defaultdict(list)  # places in the file, by their size
         self._file: IO[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -44,7 +46,8 @@ class Spill:
             return
         try:
             self._file = self._file or tempfile.TemporaryFile(prefix="hookscope-")  # noqa: SIM115
-            self._filed[key] = self._file.seek(0, 2), tensor.shape, tensor.dtype, tensor.device
+            start = self._file.seek(free.pop()) if (free := self._free[tensor.nbytes]) else self._file.seek(0, 2)
+            self._filed[key] = start, tensor.shape, tensor.dtype, tensor.device
             self._file.write(_bytes(tensor.detach().cpu().contiguous()))
             self._file.flush()
         except OSError as error:
@@ -60,6 +63,14 @@ class Spill:
         self._file.seek(start)
         self._file.readinto(_bytes(tensor))  # type: ignore[attr-defined]
         return tensor.to(device)
+
+    def pop(self, key: Hashable) -> Tensor:
+        tensor = self.get(key)
+        if key in self._held:
+            self._used -= self._held.pop(key).nbytes
+        else:
+            self._free[tensor.nbytes].append(self._filed.pop(key)[0])
+        return tensor
 
 
 def _bytes(tensor: Tensor) -> memoryview:

@@ -47,7 +47,7 @@ class SpotChecks:
         tokens = sum(len(row.ids) for row in job.rows)
         if kernels.on_cpu(torch.empty(0, device=input_device(model.stack))) or tokens <= _PROVEN_TOKENS:
             return run(job)
-        sample = job.only(self._chosen(job))
+        sample = job.only(model.team.agreed(self._chosen(job)))
         copies, start = _Copies(sample), time.perf_counter()
         run(replace(job, readout=replace(job.readout, sink=copies)) if sample.rows else job)
         seconds = time.perf_counter() - start
@@ -79,7 +79,7 @@ class SpotChecks:
                 lambda: plain_states(model, sample.rows, readout.sites, sample.interventions, readout.pooled),
             )
         except RuntimeError as error:  # the plain forward needs more memory than the work
-            if not compat.is_out_of_memory(error):
+            if not compat.is_out_of_memory(error) or model.team.groups:
                 raise
             apart = None
         self._check_seconds = time.perf_counter() - start

@@ -55,8 +55,8 @@ def attribute_tasks(
     options: Options,
     run: AttributionFolder,
     command: str | None,
-) -> None:
-    """Fill the folder, whose lock the caller keeps for the report."""
+) -> bool:
+    """Fill the folder, whose lock the caller keeps for the report. False while other parts have work."""
     refuse_images(source, tasks)
     date = run.date({})
     explainer = Explainer(
@@ -86,9 +86,8 @@ def attribute_tasks(
         date=date.isoformat(),
         command=command,
     )
-    if run.processes.leads:
-        run.check(msgspec.to_builtins(setup))
-    redone_if_disproved(partial(_explain_all, source, explainer, tasks, setup, run, options.progress))
+    run.checked(msgspec.to_builtins(setup))
+    return redone_if_disproved(partial(_explain_all, source, explainer, tasks, setup, run, options.progress))
 
 
 def _explain_all(
@@ -98,7 +97,7 @@ def _explain_all(
     setup: AttributionSetup,
     run: AttributionFolder,
     progress: bool,
-) -> None:
+) -> bool:
     @cache
     def load() -> None:
         distrust(source.stack, run.disproof)
@@ -114,7 +113,7 @@ def _explain_all(
             load()
         run.start(msgspec.to_builtins(setup))
         pieces = [Piece(1, partial(_is_done, run.folder, n, setup), partial(explain, n)) for n in range(len(tasks))]
-        run.work(pieces, len(tasks), progress, "Attributing", "tasks")
+        return run.work(lambda: pieces, len(tasks), progress, "Attributing", "tasks") is not None
 
 
 def read_results(folder: Path) -> tuple[AttributionSetup, list[Explained]]:

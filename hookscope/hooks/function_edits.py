@@ -1,7 +1,7 @@
 """The edit that runs the user's own function, and the checks that keep the engine's short cuts exact under it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from hookscope.core.positions import Pick, Placement, Tokens
 from hookscope.hooks.edits import Edit
 from hookscope.hooks.interventions import IsRandom
 from hookscope.hooks.placed import Placed, PlacedEdit
+from hookscope.model.split import Team
 
 _SHARED = -1
 
@@ -25,6 +26,7 @@ class FunctionEdit(Edit):
 
     function: Callable[[Tensor], Any]
     head_size: int | None = None  # where the function gets [tokens, heads, head size]
+    _team: Team = field(default_factory=Team)  # which takes one member's results, since the function may draw at random
 
     def changed(self, states: Tensor, slots: Tensor) -> Tensor:
         states = states.unflatten(1, (-1, self.head_size)) if self.head_size else states
@@ -36,10 +38,10 @@ class FunctionEdit(Edit):
                 f"{self.name} gave its function states of the shape {list(shape)}, and got back {found}. Return a "
                 "replacement for each token."
             )
-        return torch.as_tensor(result, dtype=states.dtype, device=states.device).flatten(1)
+        return self._team.agreed_tensor(torch.as_tensor(result, dtype=states.dtype, device=states.device).flatten(1))
 
-    def for_one_call(self) -> "FunctionEdit":
-        return CheckedFunctionEdit(**vars(self), _unchecked=self)
+    def for_one_call(self, team: Team) -> "FunctionEdit":
+        return CheckedFunctionEdit(**vars(replace(self, _team=team)), _unchecked=self)
 
 
 @dataclass(eq=False, kw_only=True)

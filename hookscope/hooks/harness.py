@@ -14,6 +14,7 @@ from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.model_lock import ModelLock
 from hookscope.hooks.taps import Taps
 from hookscope.model.blocks import Stack
+from hookscope.model.split import fsdp_taken_over, team_of
 
 _users_lock = threading.Lock()
 _open: dict[tuple[int, ...], "Harness"] = {}  # an entry changes only under its model's lock
@@ -80,9 +81,12 @@ class Harness:
             for module in stack.model.modules():
                 if module.training:
                     undo.enter_context(replaced(module, "training", False))
+            undo.enter_context(fsdp_taken_over(stack))
             yield
 
 
 def active_interventions(stack: Stack) -> list[Intervention]:
     """Those of the blocks, such as `steer`, that act on the calling code. Ask once for each call."""
-    return [one.for_one_call() for one in edit_scope.own(stack.key, is_edit=True)]
+    own, team = edit_scope.own(stack.key, is_edit=True), team_of(stack)
+    team.require_same(lambda: tuple(one.digest for one in own), "edits")
+    return [one.for_one_call(team) for one in own]

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from hookscope.core.errors import HookscopeError
+from hookscope.core.hashing import value_hash
 from hookscope.core.layers import Key
 from hookscope.core.positions import Placement, Range, RowInfo, Span, checked_span
 from hookscope.hooks.placed import Placed
+from hookscope.model.split import Team
 
 
 class IsRandom(Exception):
@@ -57,6 +59,11 @@ class Intervention(ABC):
         return [type(self), {name: value for name, value in vars(self).items() if not name.startswith("_")}]
 
     @property
+    def digest(self) -> str:
+        """For processes to compare. Their own functions may differ in what they hold, so those do not count."""
+        return value_hash([{name: one for name, one in self.settings[1].items() if not callable(one)}])
+
+    @property
     def is_random(self) -> bool:
         """As far as is known so far."""
         return False
@@ -84,7 +91,7 @@ class Intervention(ABC):
         """As the backward pass is to get it. `passes_through` says whether a gradient before it is wanted."""
         return self
 
-    def for_one_call(self) -> "Intervention":
+    def for_one_call(self, team: Team) -> "Intervention":
         """As the engine is to get it. One that learns something during a call gives a copy."""
         return self
 

@@ -15,7 +15,8 @@ from hookscope.hooks.branches import BranchSearch
 from hookscope.hooks.changes import ModelChanges
 from hookscope.hooks.masks import closed_mask
 from hookscope.hooks.step import Step, first_output, flatten
-from hookscope.model import compat
+from hookscope.hooks.units import hides_split, split_site
+from hookscope.model import compat, dtensors
 from hookscope.model.blocks import Stack, first_argument, stream_in, stream_out, with_stream_in, with_stream_out
 from hookscope.model.calls import Argument
 
@@ -56,6 +57,8 @@ class Taps:
         return key in self._tapped
 
     def tap(self, key: Key, module: nn.Module, side: Side) -> None:
+        if key not in self._tapped and hides_split(self._stack, module):
+            raise split_site(key[0])
         if self._first_time(key):
             self._keys[module, side].append(key)
             self._hook(module, side)
@@ -95,17 +98,31 @@ class Taps:
         if self._step is None:
             return None
         value = first_argument(args, kwargs)
-        edited = self._step.visit(self._keys[module, "input"], value)
+        edited = self._visit_whole(self._step, module, "input", value)
         return None if edited is value else with_stream_in(args, kwargs, edited)
 
     def _on_output(self, module: nn.Module, _args: tuple, output: Any) -> Any:
         if self._step is None:
             return output
         value = first_output(output)
-        edited = self._step.visit(self._keys[module, "output"], value)
+        edited = self._visit_whole(self._step, module, "output", value)
         if self._search is not None:
             self._search.note(module, flatten(edited, self._step.shape))
         return output if edited is value else with_stream_out(output, edited)
+
+    def _visit_whole(self, step: Step, module: nn.Module, side: Side, value: Any) -> Any:
+        """Under tensor parallelism a process may hold only its share of each vector. Edits and reads get all of it."""
+        keys, weight = self._keys[module, side], getattr(module, "weight", None)
+        if not (dtensors.is_split(weight) and any(map(step.wants, keys))):
+            return step.visit(keys, value)
+        width = getattr(module, "in_features" if side == "input" else "out_features", value.shape[-1])
+        shards = dtensors.Shards(weight, width)
+        if dtensors.is_split(value) or (value.shape[-1] != width and not shards.in_order):
+            raise split_site(keys[0][0])
+        if value.shape[-1] == width:
+            return step.visit(keys, value)
+        edited = step.visit(keys, whole := shards.joined(value))
+        return value if edited is whole else shards.own(edited)
 
     def _on_stream_start(self, _block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Arguments | None:
         if self._step is None:

@@ -18,8 +18,10 @@ from hookscope.core.layers import Key
 from hookscope.core.overrides import hooked
 from hookscope.core.sites import HEADS
 from hookscope.hooks.step import first_output
+from hookscope.model import dtensors
 from hookscope.model.blocks import Stack
 from hookscope.model.spec import holds_recurrence
+from hookscope.model.split import team_of
 
 
 def holder(stack: Stack, key: Key) -> nn.Module | str:
@@ -81,6 +83,24 @@ def last_projections(stack: Stack, keys: Sequence[Key]) -> Iterator[dict[Key, st
             for name, projection in _projections(module).items():
                 hooks.enter_context(hooked(projection.register_forward_hook(partial(note, key, name))))
         yield found
+
+
+def hides_split(stack: Stack, module: nn.Module) -> bool:
+    """Whether tensor parallelism may leave this module only a share of each vector, without a weight to say which."""
+    if team_of(stack).tensor_group is None or dtensors.is_split(getattr(module, "weight", None)):
+        return False
+    parts = (child for block in stack.blocks for child in block.children())
+    return any(
+        module in part.modules() and module is not part and any(map(dtensors.is_split, part.parameters()))
+        for part in parts
+    )
+
+
+def split_site(site: str) -> HookscopeError:
+    return HookscopeError(
+        f"Under tensor parallelism, each process has only a part of the site {site!r}, which hookscope cannot put "
+        "together. Use 'heads', 'neurons', or a side of a projection such as '*.up_proj'."
+    )
 
 
 def _is_projection(module: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from hookscope.core.overrides import hooked
 from hookscope.model import compat, fingerprints
 from hookscope.model.blocks import Stack, stream_in, with_stream_in
 from hookscope.model.calls import input_device
+from hookscope.model.split import team_of
 
 EXACT = 1e-4
 _HALF_PRECISION = {torch.bfloat16: 0.05, torch.float16: 0.01}
@@ -47,7 +48,7 @@ def tolerance(stack: Stack) -> float:
 def distance(
     stack: Stack, found: Vectors, plain: Vectors | Callable[[], Vectors], allowed: float | None = None
 ) -> Distance:
-    """The error is that of the worst vector. `plain` has the plain forward's vectors, or computes them.
+    """The error is that of the worst vector, in any process. `plain` has the plain forward's, or computes them.
 
     In half precision, batching alone moves single vectors by some percent, and on real work some models make much more
     of it. So where `plain` can run again, it does before a result is called wrong, with the last bit of the embeddings
@@ -59,7 +60,7 @@ def distance(
     def largest(given: Vectors) -> tuple[float, Any]:
         errors = {key: float(summary(_errors(given[key], wanted))) for key, wanted in expected.items()}  # type: ignore[operator]
         where = max(errors, key=errors.__getitem__)
-        return errors[where], where
+        return max(team_of(stack).gathered((errors[where], where)), key=lambda found: found[0])
 
     def nudge(_block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         state = stream_in(args, kwargs)

@@ -3,8 +3,9 @@
 import copy
 import inspect
 import math
+import mmap
 import threading
-from collections import OrderedDict
+from collections import ChainMap, OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from hookscope.core.overrides import replaced
+from hookscope.model import dtensors
 
 # The names under which models take and return their cache.
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "past_key_value", "state")
@@ -51,7 +53,7 @@ def foreign_hooks(model: nn.Module) -> list[Callable[..., Any]]:
     hooks = [*nn.modules.module._global_forward_hooks.values(), *nn.modules.module._global_forward_pre_hooks.values()]
     for module in model.modules():
         hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    return [hook for hook in hooks if _is_foreign(unwrapped(hook))]
+    return [hook for hook in hooks if _is_foreign(unwrapped(hook)) and not dtensors.is_fsdp_hook(hook)]
 
 
 def patched_forwards(model: nn.Module) -> list[Callable[..., Any]]:
@@ -94,10 +96,17 @@ def cpu_flash_attention(
 def causal_to_the_end(queries: int, keys: int) -> Tensor:
     """torch's `causal_lower_right`, which by accident reserves 8 bytes for each pair of a query and a key."""
     from torch.nn.attention.bias import CausalBias, CausalVariant
+    from torch.utils._python_dispatch import _disable_current_modes
 
-    bias = Tensor.__new__(CausalBias)
+    with _disable_current_modes():  # a mode, such as a FLOP counter, would make it a plain tensor
+        bias = Tensor.__new__(CausalBias)
     CausalBias.__init__(bias, CausalVariant.LOWER_RIGHT, queries, keys)
     return bias
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """In one operation."""
+    torch._foreach_copy_(list(targets), list(sources))
 
 
 def autocast_off(device: torch.device) -> AbstractContextManager:
@@ -106,8 +115,8 @@ def autocast_off(device: torch.device) -> AbstractContextManager:
 
 
 def plain_parts(weight: Tensor) -> list[Tensor]:
-    """The weight itself, or the ordinary tensors inside one that torchao or quanto has made."""
-    if not hasattr(weight, "__tensor_flatten__"):
+    """The weight itself, the ordinary tensors inside one that torchao or quanto has made, or a split one's share."""
+    if not hasattr(weight := dtensors.own_share(weight), "__tensor_flatten__"):
         return [weight]
     return [part for name in weight.__tensor_flatten__()[0] for part in plain_parts(getattr(weight, name))]
 
@@ -280,16 +289,52 @@ class RecurrentState:
 # accelerate
 
 
+def is_offloaded(module: nn.Module) -> bool:
+    """Whether some of its weights are read or gathered only for as long as they are needed."""
+    return any(weight.is_meta for weight in module.parameters()) or any(map(dtensors.is_fsdp, module.modules()))
+
+
+def _offloading(module: nn.Module | None, recurse: bool = True) -> Iterator[tuple[nn.Module, Any]]:
+    for inner in () if module is None else module.modules() if recurse else [module]:
+        if getattr(wrapper := getattr(inner, "_hf_hook", None), "offload", False):
+            yield inner, wrapper
+
+
+def reader_of_weights(module: nn.Module) -> Callable[[], dict[nn.Module, dict[str, Tensor]]]:
+    """It reads the module's offloaded weights for `weights_held`, and may run in any thread."""
+    from accelerate.utils import named_module_tensors
+
+    def names(inner: nn.Module, wrapper: Any) -> list[str]:
+        return [
+            name for name, _ in named_module_tensors(inner, wrapper.offload_buffers, wrapper.place_submodules, True)
+        ]
+
+    def read(weight: Tensor, device: Any) -> Tensor:
+        weight = weight.to(device)
+        if weight.is_cpu and weight.is_contiguous():  # it may only be mapped, so touch each page
+            weight.view(-1).view(torch.uint8).numpy()[:: mmap.PAGESIZE].sum()
+        return weight
+
+    wanted = [
+        (inner, hook.weights_map, hook.execution_device, names(inner, hook)) for inner, hook in _offloading(module)
+    ]
+    return lambda: {inner: {name: read(stored[name], to) for name in own} for inner, stored, to, own in wanted}
+
+
 @contextmanager
-def weights_held(module: nn.Module | None, *, recurse: bool = True) -> Iterator[None]:
-    """Read a module's offloaded weights once for many calls, and drop them after."""
+def weights_held(
+    module: nn.Module | None, *, recurse: bool = True, read: dict[nn.Module, dict[str, Tensor]] | None = None
+) -> Iterator[None]:
+    """Read or gather a module's weights once for many calls, and drop them after. `read` is used up."""
     with ExitStack() as held:
-        for inner in () if module is None else module.modules() if recurse else [module]:
-            wrapper: Any = getattr(inner, "_hf_hook", None)
-            if getattr(wrapper, "offload", False):
-                held.callback(wrapper.post_forward, inner, None)
+        for inner in filter(dtensors.is_taken_over, module.modules()) if module is not None and recurse else ():
+            held.enter_context(dtensors.gathered(inner))
+        for inner, wrapper in _offloading(module, recurse):
+            held.callback(wrapper.post_forward, inner, None)
+            stored = wrapper.weights_map
+            with replaced(wrapper, "weights_map", ChainMap((read or {}).pop(inner, {}), stored)):
                 wrapper.pre_forward(inner)
-                held.enter_context(replaced(wrapper, "offload", False))
+            held.enter_context(replaced(wrapper, "offload", False))
         yield
 
 

@@ -18,12 +18,22 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from hookscope.core.identity import ADAPTERS
-from hookscope.model import compat
+from hookscope.model import compat, dtensors
 from hookscope.model.blocks import Stack
 from hookscope.model.quantisers import is_quantised
 
 # Entries of a config that change no state.
-_INERT = ("transformers_version", "architectures", "use_cache", "dtype", "torch_dtype", "output_", "return_dict", "_")
+_INERT: tuple[str, ...] = (
+    "transformers_version",
+    "architectures",
+    "use_cache",
+    "dtype",
+    "torch_dtype",
+    "output_",
+    "return_dict",
+    "_",
+)
+_INERT += ("distributed_config",)
 # What a PEFT layer does with its adapters' weights.
 _ADAPTER_STATE = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
 _ADAPTER_OR_LATER_EXPERT = re.compile(r"lora_|ia3_|experts\.[1-9]")
@@ -63,9 +73,10 @@ def settings_digest(stack: Stack) -> str:
 
 
 def sampled_weights_digest(model: nn.Module) -> str:
-    """Cheap enough for every call, but blind to a small edit."""
+    """Cheap enough for every call, but blind to a small edit, and to split weights."""
     digest = hashlib.sha256()
-    for weight in (part for whole in model.parameters() for part in compat.plain_parts(whole)):
+    split = any(map(dtensors.is_fsdp, model.modules())) or any(map(dtensors.is_split, model.parameters()))
+    for weight in () if split else (part for whole in model.parameters() for part in compat.plain_parts(whole)):
         if not weight.is_meta:
             sample = weight.detach().flatten()[:: weight.numel() // 16 + 1]
             digest.update(sample.cpu().float().numpy().tobytes())
@@ -75,12 +86,13 @@ def sampled_weights_digest(model: nn.Module) -> str:
 def weights_digest(model: nn.Module) -> str:
     """Of every byte of every weight, offloaded ones too. Some quantisers keep theirs as buffers."""
     digest = xxhash.xxh3_128()
+    sharded = any(map(dtensors.is_fsdp, model.modules()))  # FSDP could not free a tensor that NumPy has seen
     for module in model.modules():
         with compat.weights_held(module, recurse=False):
             held = [*module.parameters(recurse=False), *(module.buffers(False) if is_quantised(module) else ())]
-            for weight in (part for whole in held for part in compat.plain_parts(whole)):
+            for weight in (part for one in held for part in compat.plain_parts(dtensors.whole(one))):
                 if not weight.is_meta:
-                    digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+                    digest.update(weight.detach().to("cpu", copy=sharded).reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
@@ -106,7 +118,7 @@ def architecture(stack: Stack) -> dict[str, Any]:
 def _every_block(stack: Stack) -> dict[str, list[float | None]]:
     """For each weight in each block, one number, which also shows its precision, and the mean size of a sample.
 
-    They are None where a block lacks the weight, or it would have to be read from disk.
+    They are None where a block lacks the weight, or it would have to be read from disk or from other processes.
     """
     drawn: dict[tuple[str, int, torch.device], dict[int, Tensor]] = {}  # those that can be stacked, by block
     adapters: list[float | None] = []
@@ -119,15 +131,16 @@ def _every_block(stack: Stack) -> dict[str, list[float | None]]:
             drawn.setdefault((name.replace(".base_layer", ""), len(sample), sample.device), {})[place] = sample
 
     for n, block in enumerate(stack.blocks):
-        with compat.weights_held(block if n in (0, stack.depth // 2, stack.depth - 1) else None):
+        fetched = n in (0, stack.depth // 2, stack.depth - 1)
+        with compat.weights_held(block if fetched else None):
             weights = dict(block.named_parameters())
             for name, weight in weights.items():
-                draw(name, n, weight)
+                draw(name, n, dtensors.whole(weight) if fetched else weight)
         adapters += _adapter_sums(block) if any(".base_layer" in name for name in weights) else []
     with suppress(AttributeError, NotImplementedError):
         table = stack.model.get_input_embeddings()  # type: ignore[operator]
         with compat.weights_held(table):
-            draw("embeddings", 0, table.weight)
+            draw("embeddings", 0, dtensors.whole(table.weight))
     samples: dict[str, list[Any]] = {}
     for (name, *_), own in drawn.items():
         values = torch.stack(list(own.values())).cpu().double().nan_to_num()
@@ -152,7 +165,9 @@ def _adapter_sums(block: nn.Module) -> list[float]:
         acting = [] if layer.disable_adapters or layer.merged_adapters else layer.active_adapters
         for name, weight in layer.named_parameters():
             for adapter in set(acting) & set(name.split(".")) if not weight.is_meta else ():
-                total += float(weight.detach().float().norm()) * getattr(layer, "scaling", {}).get(adapter, 1)
+                total += float(dtensors.whole(weight).detach().float().norm()) * getattr(layer, "scaling", {}).get(
+                    adapter, 1
+                )
     return [float(f"{total:.4g}")] if total else []
 
 
@@ -164,15 +179,15 @@ def _two_matrices(stack: Stack) -> dict[str, list[float]]:
     matrices = [
         name
         for name, module in candidates.items()
-        if type(weight := getattr(module, "weight", None)) is nn.Parameter
-        and weight.ndim == 2
+        if (type(weight := getattr(module, "weight", None)) is nn.Parameter or dtensors.is_split(weight))
+        and module.weight.ndim == 2
         and not is_quantised(module)
         and "lora_" not in name
     ]
     samples = {}
     for name in matrices[-2:]:
         with compat.weights_held(candidates[name]):
-            weight = candidates[name].weight
+            weight = dtensors.whole(candidates[name].weight)
             if not weight.is_meta:
                 values = weight.detach()[len(weight) // 2, :16].float().nan_to_num().tolist()
                 samples[name] = [float(f"{value:.4g}") for value in values]
@@ -215,7 +230,7 @@ def _cached_commit(name: str, stack: Stack) -> str | None:
     if not name or Path(name).exists() or not snapshots.is_dir():
         return None
     weights = [item for n in (0, stack.depth // 2, -1) for item in stack.blocks[n].named_parameters(stack.names[n])]
-    matrices = [(name, weight) for name, weight in weights if weight.ndim == 2 and not weight.is_meta]
+    matrices = [(name, one) for name, one in weights if one.ndim == 2 and not (one.is_meta or dtensors.is_split(one))]
     sample = dict(matrices[:: len(matrices) // 8 + 1])
     return next((commit.name for commit in sorted(snapshots.iterdir()) if _has_weights(commit, sample)), None)
 

@@ -21,6 +21,7 @@ from hookscope.core.options import Options
 from hookscope.model import compat, fingerprints, quantisers, streaming
 from hookscope.model.blocks import Stack, find_stack
 from hookscope.model.spec import ModelSpec, named_special_ids
+from hookscope.model.split import Team, split_settings, team_of
 from hookscope.model.tokenizers import special_ids, tokenizer_of
 
 Model = nn.Module | str | Path
@@ -39,7 +40,7 @@ class ModelSource:
         if isinstance(model, str | Path):
             self.outline = find_stack(self._open(model), options.blocks)
         else:
-            for name in ("dtype", "device", "revision", "stream_weights"):
+            for name in ("dtype", "device", "revision", "stream_weights", "tensor_parallel"):
                 if getattr(options, name):
                     raise HookscopeError(f"{name}= applies to loading. Pass a name or folder, or leave it out.")
             self.outline = find_stack(model, options.blocks)
@@ -48,6 +49,15 @@ class ModelSource:
     @property
     def came_loaded(self) -> bool:
         return self._name is None
+
+    @cached_property
+    def team(self) -> Team:
+        """A model that is to be split is loaded for this, by all processes at once."""
+        return team_of(self.stack if self._is_to_be_split else self.outline)
+
+    @property
+    def _is_to_be_split(self) -> bool:
+        return (self._options.tensor_parallel or 1) > 1
 
     def _open(self, model: str | Path) -> nn.Module:
         path = Path(model).expanduser()
@@ -137,7 +147,11 @@ class ModelSource:
         if getattr(self.outline.config, "attn_logit_softcapping", None):
             extra["attn_implementation"] = "eager"  # the only one that caps everywhere
         spill = None
-        if options.stream_weights or self._device != "cpu":
+        if self._is_to_be_split:
+            if options.stream_weights:
+                raise HookscopeError("A model is either streamed or split. Leave out --stream-weights.")
+            extra |= split_settings(options.tensor_parallel or 1)
+        elif options.stream_weights or self._device != "cpu":
             spill = tempfile.TemporaryDirectory(prefix="hookscope-")  # for weights that loading has to convert
             extra |= {"offload_folder": spill.name, "device_map": self._device}
         if options.stream_weights:

@@ -2,6 +2,8 @@
 
 import shutil
 import tempfile
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -9,7 +11,33 @@ from torch import nn
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.memory import format_bytes, release_freed
+from hookscope.model import compat
 from hookscope.model.blocks import Stack
+
+TOKENS_AT_ONCE = 1 << 18
+
+
+def tokens_at_once(stack: Stack) -> int:
+    """How many go through one block before the next is read. 0 for a model whose weights are at hand."""
+    return TOKENS_AT_ONCE if any(weight.is_meta for block in stack.blocks for weight in block.parameters()) else 0
+
+
+def each_held(blocks: Sequence[nn.Module]) -> Generator[None, None, None]:
+    """Holds the weights of one block after another, and reads the next one's meanwhile."""
+    with ThreadPoolExecutor(1) as reader:
+
+        def read(n: int) -> Future | None:
+            on_disk = n < len(blocks) and any(weight.is_meta for weight in blocks[n].parameters())
+            return reader.submit(compat.reader_of_weights(blocks[n])) if on_disk else None
+
+        coming = read(0)
+        for n, block in enumerate(blocks):
+            streamed = coming is not None
+            with compat.weights_held(block, read=coming.result() if coming else None):
+                coming = read(n + 1)
+                yield
+            if streamed:
+                release_freed()
 
 
 def device_map(outline: Stack, device: str) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Read a window of rows with a probe. Each state becomes its log-odds as it leaves the block, and is not kept."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hookscope.analysis.probes import Probe, log_odds, logits_of
 from hookscope.analysis.stretches import best_stretch
+from hookscope.api.windows import tokens_in
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
 from hookscope.core.positions import Pick, Range
@@ -43,11 +44,10 @@ class ProbeReader:
     def __init__(self, probe: Probe, watched: int, encoder: ScanEncoder, interventions: Sequence[Intervention]) -> None:
         self._probe, self._watched, self._encoder, self._interventions = probe, watched, encoder, interventions
 
-    def read(
-        self, engine: Engine, parts: list[list[Row]], hashes: tuple[str, str], keeps_rows: bool, advance: Advance
+    def piece(
+        self, given: list[Row], readings: list[np.ndarray], hashes: tuple[str, str], keeps_rows: bool
     ) -> Readings:
-        rows = cast(list[ScannedRow], [row for part in parts for row in part])
-        readings = [own for part in parts for own in self._readings(engine, part, advance)]
+        rows = cast(list[ScannedRow], given)
         length, ordinary = self._probe.stretch or 1, self._probe.logits(self._probe.means[0])[1]
         scores, lengths, kept = [], [], []
         for row, own in zip(rows, readings):
@@ -68,21 +68,23 @@ class ProbeReader:
             *hashes, np.array(scores), np.array(lengths, np.int64), offsets, np.concatenate(readings), as_json
         )
 
-    def _readings(self, engine: Engine, rows: list[Row], advance: Advance) -> list[np.ndarray]:
-        probe, sections = self._probe, [section for row in rows for section in self._encoder.sections(row)]
-        counts, tokens = [row.wanted[1] - row.wanted[0] for row in rows], sum(len(row.ids) for row in rows)
-        outputs = np.empty((0, len(probe.weight)))
-        if sections:
-            sink, share = _Outputs(sum(counts), probe.weight), tokens / sum(len(one.ids) for one in sections)
-            readout = Readout(Sites(engine.model.stack, probe.site, [probe.layer]), sink)
-            engine.run(sections, readout, self._interventions, lambda done: advance(share * done))
-            outputs = sink.drain()[probe.site, probe.layer].double().numpy()
+    def readings(self, engine: Engine, parts: list[list[Row]], advance: Advance) -> Iterator[np.ndarray]:
+        """Of one row after another."""
+        probe, sites = self._probe, Sites(engine.model.stack, self._probe.site, [self._probe.layer])
+        sections = [[section for row in rows for section in self._encoder.sections(row)] for rows in parts]
+        counts = [[row.wanted[1] - row.wanted[0] for row in rows] for rows in parts]
+        sinks = [_Outputs(sum(own), probe.weight) for own in counts]
+        if work := [(own, Readout(sites, sink)) for own, sink in zip(sections, sinks) if own]:
+            share = tokens_in(parts) / tokens_in(sections)
+            engine.run_all(work, self._interventions, lambda done: advance(share * done))
         else:
-            advance(tokens)
-        found = np.split(outputs, np.cumsum(counts)[:-1])
-        if self._encoder.tokens.pooled:  # the outputs are linear, so their mean is that of the mean state
-            found = [own.mean(0, keepdims=True) if len(own) else own for own in found]
-        return [log_odds(logits_of(probe, own), self._watched).astype(np.float32) for own in found]
+            advance(tokens_in(parts))
+        for own, sink in zip(counts, sinks):
+            outputs = sink.drain().get(sites.keys[0], torch.empty(0, len(probe.weight), device="cpu"))
+            for found in np.split(outputs.double().numpy(), np.cumsum(own)[:-1]):
+                if self._encoder.tokens.pooled and len(found):  # they are linear, so this is the mean state's
+                    found = found.mean(0, keepdims=True)
+                yield log_odds(logits_of(probe, found), self._watched).astype(np.float32)
 
     def _tokens_of(self, row: Row, stretch: Range) -> Range | None:
         """From places among the row's readings to places among its tokens."""

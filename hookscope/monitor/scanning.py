@@ -1,6 +1,7 @@
 """Work through a scan's rows and its harmless ones, a window at a time, in memory or into a folder."""
 
 import hashlib
+import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -11,14 +12,14 @@ from hookscope.analysis.labels import class_numbers, watched_class
 from hookscope.analysis.probes import Probe, require_fit
 from hookscope.api.extraction import described_input, described_plan, signature
 from hookscope.api.spool import Spool, ids_digest
-from hookscope.api.windows import windows_of_grown
+from hookscope.api.windows import Window, tokens_in, windows_of_grown
 from hookscope.core.errors import HookscopeError, redone_if_disproved
+from hookscope.core.grouping import in_groups
 from hookscope.core.hashing import value_hash
 from hookscope.core.identity import architecture_difference
 from hookscope.core.options import FALSE_ALARMS, Options
 from hookscope.core.positions import Tokens
 from hookscope.core.progress import Advance, bar
-from hookscope.core.rows import Row
 from hookscope.core.sites import ATTENTION
 from hookscope.engine.engine import Engine, distrust
 from hookscope.hooks.harness import active_interventions
@@ -27,6 +28,7 @@ from hookscope.hooks.sites import Sites
 from hookscope.model import fingerprints
 from hookscope.model.calls import input_device
 from hookscope.model.loading import ModelSource, loading_dtype
+from hookscope.model.streaming import TOKENS_AT_ONCE, tokens_at_once
 from hookscope.monitor.alarms import check_rate, require_enough
 from hookscope.monitor.reader import ProbeReader
 from hookscope.monitor.result import Scan, StoredPieces
@@ -42,11 +44,11 @@ from hookscope.monitor.stored import (
     setup_digest,
 )
 from hookscope.store.files import write_bytes
-from hookscope.store.folder import Piece
+from hookscope.store.folder import Piece, digest
 from hookscope.store.manifest import growth
 from hookscope.text.prompts import Prompt
 
-Window = list[list[Row]]
+_Job = tuple[str, int, Window]  # the kind of a piece, its number and its rows
 
 
 def tokens_to_read(probe: Probe, given: str | int | None, has_spans: bool) -> str:
@@ -101,10 +103,12 @@ class Scanner:
         self._spools: dict[str, Spool] = {}
         self._running = held.enter_context(ExitStack())
 
-    def run(self, prompts: Iterable[Prompt], harmless: Iterable[Prompt] | None, false_alarms: float | None) -> Scan:
-        """A folder's harmless rows and rate stay, unless others are given."""
+    def run(
+        self, prompts: Iterable[Prompt], harmless: Iterable[Prompt] | None, false_alarms: float | None
+    ) -> Scan | None:
+        """A folder's harmless rows and rate stay, unless others are given. None while other parts have work."""
         folder = self._folder
-        stored = folder.processes.agreed(folder.check({}) if folder.processes.leads else None) if folder else None
+        stored = folder.checked({}) if folder else None
         rate = (stored["false_alarms"] if stored else FALSE_ALARMS) if false_alarms is None else false_alarms
         check_rate(rate)
         usual = stored["harmless_rows"] if stored else 0
@@ -116,13 +120,15 @@ class Scanner:
         setup = self._setup(rows, rate, usual)
         if stored and (grown := growth(stored, rows.count, rows.start_sha256)):
             setup["grown"] = grown
-        if folder and folder.processes.leads:
-            folder.check(setup)
+        if folder:
+            folder.checked(setup)
         setup["pieces"][HARMLESS] = stored["pieces"][HARMLESS] if stored else []
         for kind in self._spools:
             setup["pieces"][kind] = [self._digest(kind, window) for window in self._windows(kind, setup)]
 
-        def attempt() -> Scan:
+        self._source.team.require_same(lambda: digest(setup["pieces"]), "rows")
+
+        def attempt() -> Scan | None:
             self._running.close()
             vars(self).pop("_engine", None)
             return self._on_disk(folder, setup, stored) if folder else self._in_memory(setup)
@@ -206,44 +212,60 @@ class Scanner:
     def _digest(self, kind: str, window: Window) -> str:
         return hashlib.sha256(self._spools[kind].hashed([row for part in window for row in part])).hexdigest()
 
-    def _jobs(self, setup: ScanSetup) -> Iterator[tuple[str, int, Window]]:
-        return ((kind, n, window) for kind in self._spools for n, window in enumerate(self._windows(kind, setup)))
+    def _jobs(self, setup: ScanSetup) -> Iterator[_Job]:
+        kinds = [kind for kind in (SCANNED, HARMLESS) if kind in self._spools]
+        return ((kind, n, window) for kind in kinds for n, window in enumerate(self._windows(kind, setup)))
 
-    def _read(self, setup: ScanSetup, kind: str, number: int, window: Window, advance: Advance) -> Readings:
-        hashes = setup_digest(setup), setup["pieces"][kind][number]
-        return self._reader.read(self._engine, window, hashes, kind == SCANNED, advance)
+    def _read(self, setup: ScanSetup, jobs: list[_Job], advance: Advance) -> Iterator[Readings]:
+        found = self._reader.readings(self._engine, [part for *_, window in jobs for part in window], advance)
+        for kind, number, window in jobs:
+            hashes, rows = (
+                (setup_digest(setup), setup["pieces"][kind][number]),
+                [row for part in window for row in part],
+            )
+            yield self._reader.piece(rows, list(itertools.islice(found, len(rows))), hashes, kind == SCANNED)
+
+    @property
+    def _at_once(self) -> int:
+        """Tokens that go to the engine together. This loads no weights."""
+        return (
+            TOKENS_AT_ONCE
+            if self._options.stream_weights
+            else tokens_at_once(self._source.outline) * self._source.came_loaded
+        )
 
     def _in_memory(self, setup: ScanSetup) -> Scan:
         setup, pieces = setup | {"plan": self._plan()}, {SCANNED: list[Readings](), HARMLESS: []}
         with bar(self._options.progress, "Scanning", self._tokens, "tokens") as advance:
-            for kind, number, window in self._jobs(setup):
-                pieces[kind].append(self._read(setup, kind, number, window, advance))
+            for jobs in in_groups(self._jobs(setup), lambda job: tokens_in(job[2]), self._at_once):
+                for (kind, *_), piece in zip(jobs, self._read(setup, jobs, advance)):
+                    pieces[kind].append(piece)
         return Scan(setup | {"complete": True}, dict(pieces))
 
-    def _on_disk(self, folder: ScanFolder, setup: ScanSetup, stored: ScanSetup | None) -> Scan:
+    def _on_disk(self, folder: ScanFolder, setup: ScanSetup, stored: ScanSetup | None) -> Scan | None:
         if self._source.came_loaded:
             setup = setup | {"signature": signature(self._engine, self._probe.layer, self._interventions)}
         started = folder.start(setup | {"plan": stored["plan"] if stored and not folder.disproof else self._plan()})
         setup = setup | cast(Any, {name: started[name] for name in ("plan", "signature") if name in started})
 
-        def compute(kind: str, number: int, window: Window, advance: Advance) -> None:
-            piece = self._read(setup, kind, number, window, advance)
-            write_bytes(piece_path(folder.folder, setup, kind, number), piece.to_bytes())
+        def compute(jobs: list[_Job], advance: Advance) -> None:
+            for (kind, number, _), piece in zip(jobs, self._read(setup, jobs, advance)):
+                write_bytes(piece_path(folder.folder, setup, kind, number), piece.to_bytes())
 
         def pieces() -> Iterator[Piece]:
             for kind, number, window in self._jobs(setup):
-                path, size = (
-                    piece_path(folder.folder, setup, kind, number),
-                    sum(len(row.ids) for part in window for row in part),
-                )
-                is_done = partial(folder.has, path, setup_digest(setup), setup["pieces"][kind][number])
-                yield Piece(size, is_done, partial(compute, kind, number, window))
+                path, own = piece_path(folder.folder, setup, kind, number), setup["pieces"][kind][number]
+                is_done = partial(folder.has, path, setup_digest(setup), own)
+                yield Piece(tokens_in(window), is_done, (kind, number, window))
 
-        folder.work(pieces(), self._tokens, self._options.progress, "Scanning", "tokens")
+        if (
+            folder.work(pieces, self._tokens, self._options.progress, "Scanning", "tokens", compute, self._at_once)
+            is None
+        ):
+            return None
         setup = setup | {"complete": True}
         found = Scan(setup, {kind: StoredPieces(folder.folder.resolve(), setup, kind) for kind in setup["pieces"]})
-        if folder.processes.leads:
-            folder.finish(setup)
+        folder.processes.led(partial(folder.finish, setup))
         return found
 
     @property

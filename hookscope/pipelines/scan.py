@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from hookscope.monitor.stored import ScanFolder
 from hookscope.report.scans import write_scan
 from hookscope.store.distributed import Processes
 from hookscope.store.files import write_json
+from hookscope.store.folder import whole
 from hookscope.text.locations import names_data
 from hookscope.text.reading import read_prompts
 
@@ -53,9 +55,8 @@ def scan(
     `model`, `transcripts` and the `options` are as for `extract`.
     """
     settings = Options(out=out, **options)
-    return run_scan(
-        model, tokenizer, transcripts, probe, harmless, false_alarms, watch, tokens, chat, records, settings
-    )
+    what = transcripts, probe, harmless, false_alarms, watch, tokens, chat, records
+    return whole(run_scan(model, tokenizer, *what, settings, Processes()))
 
 
 def run_scan(
@@ -70,8 +71,9 @@ def run_scan(
     chat: bool | None,
     records: Iterable[Record] | None,
     options: Options,
-    processes: Processes | None = None,
-) -> Scan:
+    processes: Processes,
+) -> Scan | None:
+    """None while other parts have work."""
     probe = load_probe(probe) if isinstance(probe, str | Path) else probe
     if not isinstance(probe, Probe):
         raise HookscopeError(f"scan takes what hookscope.probe gave, or its file, not {probe!r:.60}.")
@@ -80,21 +82,19 @@ def run_scan(
     harmless = Path(harmless) if isinstance(harmless, str) and not names_data(harmless) else harmless  # never one row
     in_files = isinstance(harmless, str | Path)
     for_harmless = replace(options if in_files else replace(options, format=None, encoding=None), limit=None)
+    source, folder = ModelSource(model, tokenizer, options), None
     with ExitStack() as held:
-        folder = None
         if options.out is not None:
-            folder = held.enter_context(
-                ScanFolder(options.out, overwrite=options.overwrite, resume=True, processes=processes)
-            )
-        found = Scanner(ModelSource(model, tokenizer, options), probe, watch, options, folder, held).run(
+            processes = processes.with_team(source.team)
+            folder = ScanFolder(options.out, overwrite=options.overwrite, resume=True, processes=processes)
+            held.enter_context(folder)
+        found = Scanner(source, probe, watch, options, folder, held).run(
             read_prompts(transcripts, options, stores=True, records=records),
             None if harmless is None else read_prompts(harmless, for_harmless, stores=True),
             false_alarms,
         )
-        if folder and folder.processes.leads:
-            write_scan(found, folder.folder)
-        if folder:
-            folder.processes.wait()
+        if folder and found is not None:
+            processes.led(partial(write_scan, found, folder.folder))
     return found
 
 

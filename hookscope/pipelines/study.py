@@ -6,19 +6,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.options import MAX_NEW_TOKENS, Options, Studying, check_count
 from hookscope.core.sites import ATTENTION, SiteNames, site_names
+from hookscope.model.blocks import find_stack
 from hookscope.model.loading import Model, ModelSource
-from hookscope.store.distributed import Processes
+from hookscope.model.split import team_of
+from hookscope.store.distributed import Processes, launched_processes
 from hookscope.store.writer import RunWriter
 from hookscope.study import DEFAULT_MODEL
 from hookscope.study.design import Design
 from hookscope.study.findings import Finding, all_findings, quick_findings
 from hookscope.study.measure import Measurement, Settings
 from hookscope.study.models import ModelFolders, name_and_revision
-from hookscope.study.studies import Comparison, Study
+from hookscope.study.studies import Comparison, Study, load_study
 from hookscope.tasks.columns import Columns
 from hookscope.tasks.tasks import TaskSource, read_tasks, sample
 
@@ -99,12 +103,24 @@ def run_study(
     if causal and len({task.cluster for task in design.tasks}) < 2:
         raise HookscopeError("--causal takes its mean shifts from other passages' tasks. Give at least two.")
 
-    settings = Settings(chosen, max_new_tokens, causal, observer.command, observer.processes)
-    with ModelFolders(out, overwrite=chosen.overwrite, resume=True) as folders:
-        if isinstance(model, list | tuple) or folders.exist:
-            models = list(model) if isinstance(model, list | tuple) else [model]
-            return _compare(models, tokenizer, design, settings, folders, report, observer)
-    return _study(model, tokenizer, design, settings, folders.folder, report, observer.found)  # type: ignore[arg-type]
+    models = list(model) if isinstance(model, list | tuple) else [model]
+
+    def run(processes: Processes) -> Any:
+        settings = Settings(chosen, max_new_tokens, causal, observer.command, processes)
+        with ModelFolders(out, overwrite=chosen.overwrite, resume=True) as folders:
+            if isinstance(model, list | tuple) or processes.led(lambda: folders.exist):
+                return _compare(models, tokenizer, design, settings, folders, report, observer)
+        return _study(model, tokenizer, design, settings, folders.folder, report, observer.found)  # type: ignore[arg-type]
+
+    loaded = (find_stack(one) for one in models if isinstance(one, nn.Module))
+    if observer.processes.size > 1 or not (chosen.tensor_parallel or any(team_of(one).groups for one in loaded)):
+        return run(observer.processes)
+    with launched_processes(
+        chosen.device, None, ends_group=False
+    ) as processes:  # all have to make this call, so they can meet
+        found = run(processes)
+        processes.gathered(None)
+    return load_study(out) if found is None else found
 
 
 def _origin(tasks: TaskSource) -> str | None:
@@ -127,7 +143,8 @@ def _study(
 
     model, revision = name_and_revision(model)
     source = ModelSource(model, tokenizer, replace(settings.options, revision=revision or settings.options.revision))
-    with RunWriter(folder, overwrite=settings.options.overwrite, resume=True, processes=settings.processes) as writer:
+    processes = settings.processes.with_team(source.team) if settings.processes.size > 1 else settings.processes
+    with RunWriter(folder, overwrite=settings.options.overwrite, resume=True, processes=processes) as writer:
         Measurement(source, design, settings, writer).run()
         del source
         gc.collect()  # the weights go before the report, or the next model, takes their room
@@ -157,7 +174,7 @@ def _compare(
     tokenizers = tokenizer if isinstance(tokenizer, list | tuple) else [tokenizer] * len(models)
     if not models or len(tokenizers) != len(models):
         raise HookscopeError("Give at least one model, and one tokenizer for all or one for each.")
-    planned = processes.agreed(folders.plan(models, design, settings) if processes.leads else None)
+    planned = processes.led(lambda: folders.plan(models, design, settings))
     for model, own_tokenizer, (name, folder) in zip(models, tokenizers, planned.items()):
         observer.model_begun(name)
         _study(model, own_tokenizer, design, settings, folder, report, lambda _findings: None)

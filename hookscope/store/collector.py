@@ -30,6 +30,7 @@ class Collector:
         self._ids = hashlib.sha256()
         self._bounds = [0]  # of the calls that have no columns yet
         self._closed = False
+        self.digest = b""  # of the tokens of all rows so far
 
     def __len__(self) -> int:
         return self._bounds[-1]
@@ -54,6 +55,7 @@ class Collector:
         self._records += records
         self._token_ids.append(vectors.ids)
         self._ids.update(digest)
+        self.digest = hashlib.sha256(self.digest + digest).digest()
         self._bounds.append(len(self) + len(records))
 
     def annotate(self, records: list[Record]) -> None:

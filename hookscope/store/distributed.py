@@ -1,60 +1,113 @@
-"""The processes that `accelerate launch` or `torchrun` started for one command."""
+"""The processes that work on one run: those that meet, since one launcher started them, and parts that never do."""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from hookscope.core.errors import HookscopeError
+from hookscope.model.split import Team, launched_rank
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Share:
+    """Every `count`-th piece of the work, from the piece `number` on."""
+
+    number: int = 0
+    count: int = 1
 
 
 @dataclass
 class Processes:
+    """Those that meet. Each `team` of them holds one copy of the model, and has one `copy` of the work."""
+
     rank: int = 0
     size: int = 1
     device: str | None = None
-    wait: Callable[[], None] = lambda: None
+    gathered: Callable[[Any], list[Any]] = lambda value: [value]  # waits for all, and gives each one's value
+    team: Team = field(default_factory=Team)
+    leads_team: bool = True
+    copy: Share = Share()
+    part: Share | None = None  # theirs together, where others whom they never meet do the rest
+    helps: bool = False  # whether they then wait for the other parts, and do those that nobody else has done
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
-    def takes(self, number: int) -> bool:
-        """Whether this piece of the work falls to this process."""
-        return number % self.size == self.rank
+    def takes(self, number: int, part: Share) -> bool:
+        """Whether this piece of the work falls to this process, while they all work on `part`."""
+        return number % part.count == part.number and number // part.count % self.copy.count == self.copy.number
 
-    def first(self, value: Any) -> Any:
-        """Wait for all processes, and give the first value of theirs that is not None."""
-        from accelerate.utils import gather_object
+    def each(self, work: Callable[[], T]) -> T:
+        """Do it, and wait for the others. If any meets an error, all raise it."""
+        return each_of(self.gathered, work)
 
-        return next((one for one in gather_object([value]) if one is not None), None) if self.size > 1 else value
+    def led(self, work: Callable[[], T]) -> T:
+        """Only the leader does it. All get its result, or its error."""
+        return self.gathered(self.each(lambda: work() if self.leads else None))[0]
 
-    def agreed(self, value: Any) -> Any:
-        """The leading process's value, in all of them."""
-        if self.size == 1:
-            return value
-        from accelerate.utils import broadcast_object_list
+    def with_team(self, team: Team) -> "Processes":
+        """For a model that this team holds. In Python under a launcher, each team is a part that helps the others.
 
-        return broadcast_object_list([value])[0]
+        A part needs no meeting, so a call that only one process makes does not hang.
+        """
+        ranks, (rank, size) = list(team.by_rank(None)), launched_rank()
+        own = replace(self, team=team, leads_team=not team.groups or rank == ranks[0])
+        if self.size > 1:
+            leaders = self.gathered(ranks[0] if team.groups else rank)
+            return replace(own, copy=Share(sorted(set(leaders)).index(leaders[rank]), len(set(leaders))))
+        if team.groups:
+            own = replace(own, rank=ranks.index(rank), size=len(ranks), gathered=team.gathered)
+        if size == len(ranks) or self.part:
+            return own
+        neighbours = ranks[-1] - ranks[0] == len(ranks) - 1
+        return replace(own, part=Share(rank // len(ranks) if neighbours else ranks[0], size // len(ranks)), helps=True)
+
+
+def each_of(gathered: Callable[[Any], list[Any]], work: Callable[[], T]) -> T:
+    try:
+        result = work()
+    except HookscopeError as error:
+        gathered(str(error))
+        raise
+    if errors := list(filter(None, gathered(None))):
+        raise HookscopeError(errors[0])
+    return result
 
 
 @contextmanager
-def launched_processes(device: str | None, input_file: str | None) -> Iterator[Processes]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Processes(device=device)
+def launched_processes(
+    device: str | None, input_file: str | None, numbers: tuple[int, int] | None = None, ends_group: bool = True
+) -> Iterator[Processes]:
+    """Those of `accelerate launch` or `torchrun`, or this one alone. `numbers` are those of --part."""
+    part = numbers and Share(*numbers)
+    if launched_rank()[1] == 1:
+        yield Processes(device=device, part=part)
         return
     if input_file == "-":
         raise HookscopeError("Several processes cannot share standard input. Save it to a file first.")
     import torch
     from accelerate import PartialState
+    from accelerate.utils import gather_object
 
+    ours = not torch.distributed.is_initialized()
+    if ours and (missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]):
+        raise HookscopeError(
+            f"RANK and WORLD_SIZE say that this is one of several processes, but without {' and '.join(missing)} they "
+            "cannot meet. Start it with torchrun, or unset those two; --part I/N shares out work without a launcher."
+        )
     accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     # accelerate has no process group for a Mac's GPU, and would call every process rank 0. They meet over the CPU.
     on_mac = accelerator is not None and accelerator.type == "mps"
     # Processes meet only between the phases of the work, which may be days apart.
     state = PartialState(cpu=device == "cpu" or accelerator is None or on_mac, timeout=timedelta(days=14))
-    own = "cpu" if state.device.type == "cpu" else str(state.device)
-    yield Processes(state.process_index, state.num_processes, device if on_mac else own, state.wait_for_everyone)
-    state.destroy_process_group()
+    own = device if on_mac else "cpu" if state.device.type == "cpu" else str(state.device)
+    rank, size = state.process_index, state.num_processes
+    yield Processes(rank, size, own, lambda value: gather_object([value]), copy=Share(rank, size), part=part)
+    if ours and ends_group:
+        state.destroy_process_group()

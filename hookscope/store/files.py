@@ -5,8 +5,10 @@ import json
 import os
 import re
 import secrets
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -17,6 +19,7 @@ from hookscope.core.errors import HookscopeError, first_line
 PARTIAL = re.compile(r"\..*\.[0-9a-f]{8}\.partial")
 RUN_AGAIN = "Restore it, or run the command that made the run again: that keeps what is whole."
 T = TypeVar("T")
+_discarding = ContextVar("discarding", default=False)
 
 
 class DamagedFile(HookscopeError):
@@ -24,8 +27,22 @@ class DamagedFile(HookscopeError):
 
 
 @contextmanager
+def writes_discarded(discarded: bool) -> Iterator[None]:
+    """For a process that has to do the same work as the one that stores it."""
+    token = _discarding.set(discarded)
+    try:
+        yield
+    finally:
+        _discarding.reset(token)
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[IO[bytes]]:
     """Write under a hidden name, sync, then rename. A link at `path` is replaced, never followed."""
+    if _discarding.get():
+        with tempfile.TemporaryFile() as nowhere:
+            yield nowhere
+        return
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("x+b") as file:

@@ -1,29 +1,42 @@
 """How any run is identified, locked, shared out among processes and resumed."""
 
 import hashlib
+import itertools
 import json
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
-
-from filelock import FileLock, Timeout
+from typing import Any, ClassVar, Self, TypeVar
 
 from hookscope.core.errors import Disproved, HookscopeError, listing
+from hookscope.core.grouping import in_groups
 from hookscope.core.hashing import UNHASHABLE
 from hookscope.core.progress import Advance, bar
-from hookscope.store.distributed import Processes
-from hookscope.store.files import PARTIAL, DamagedFile, names_in, read_json, starts_with_mark, write_json
+from hookscope.store.distributed import Processes, Share, each_of
+from hookscope.store.files import (
+    PARTIAL,
+    DamagedFile,
+    names_in,
+    read_json,
+    starts_with_mark,
+    write_json,
+    writes_discarded,
+)
+from hookscope.store.locks import LOCK, OF_PARTS, OF_PROCESSES, FolderLocks
 
 START_ANEW = "Choose another folder, or start anew with --overwrite (overwrite=True)."
-LOCK = re.compile(r"\.lock-\d+")
 # Each says how the block-wise plan has failed: the first until its results are dropped, the second from then on.
 IN_DOUBT, DISPROVED = "in-doubt.json", "disproved.json"
+_PIECES_AT_ONCE = 200  # each may have a file open
+_GRACE = 10.0  # seconds for which a part waits for another to show up, before it does that one's work
 
+T = TypeVar("T")
 Setup = Mapping[str, Any]  # as JSON holds it
 Changes = dict[str, str]  # each setting that differs, with its old and new value if those say anything
 
@@ -34,7 +47,12 @@ class Piece:
 
     size: int  # in the unit of the progress bar
     is_done: Callable[[], bool]
-    compute: Callable[[Advance], None]  # and store
+    job: Any  # what `RunFolder.work` hands to its `compute`
+
+
+def one_by_one(jobs: list[Callable[[Advance], None]], advance: Advance) -> None:
+    for job in jobs:
+        job(advance)
 
 
 class RunFolder(ABC):
@@ -54,14 +72,15 @@ class RunFolder(ABC):
     ) -> None:
         self.folder, self.processes = Path(folder).expanduser(), processes or Processes()
         self._overwrite, self._resume = overwrite, resume
-        self._held, self._locked = ExitStack(), False
+        self._locks = FolderLocks(self.folder)
         self._disproof: str | None = None
+        self._disproof_at_start: str | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._held.close()
+        self._locks.release()
 
     @abstractmethod
     def _read(self) -> Any:
@@ -108,6 +127,10 @@ class RunFolder(ABC):
             self.refuse(self._changes(stored, wanted))
         return stored
 
+    def checked(self, wanted: Setup) -> Any:
+        """`check`, by the leader for all processes."""
+        return self.processes.led(lambda: self.check(wanted))
+
     def refuse(self, changes: Changes) -> None:
         if changes:
             values = "; ".join(f"{name} {values}" for name, values in changes.items() if values)
@@ -115,51 +138,130 @@ class RunFolder(ABC):
             raise HookscopeError(f"{self.folder} holds a different run: {what}. {START_ANEW}")
 
     def date(self, wanted: Setup) -> datetime:
-        """The date that chat templates get, in all processes: that of the run to go on with, else now."""
-        stored = self.check(wanted) if self.processes.leads else None
-        date = stored and self._date_in(stored)
-        return self.processes.agreed(datetime.fromisoformat(date) if date else datetime.now().replace(microsecond=0))
+        """The date that chat templates get, in all processes: that of the run to go on with, else now.
+
+        Parts may start at once, before there is a run. They agree on the day's start.
+        """
+        stored = self.checked(wanted)
+        date, now = stored and self._date_in(stored), datetime.now().replace(microsecond=0)
+        now = datetime.combine(now, datetime.min.time()) if self.processes.part else now
+        return self.processes.led(lambda: datetime.fromisoformat(date) if date else now)
 
     def start(self, wanted: Any) -> Any:
         """Take the folder, keeping the pieces of the same run if it has any. Gives the setup that now stands."""
-        if self.processes.leads:
+
+        def begin() -> Any:
             self.check(wanted)
-            self.lock()
-            setup = self._begin(wanted)
-        self.processes.wait()
-        if not self.processes.leads:
+            with self._locks.setting_up() if self.processes.part else nullcontext():
+                self.lock()
+                return self._begin(wanted)
+
+        def join() -> None:
             self.lock()
             self._overwrite = False
-            if (setup := self.check(wanted)) is None:
+            if self.check(wanted) is None:
                 raise HookscopeError(
                     f"Process {self.processes.rank} does not see the run in {self.folder}. Use a folder that all share."
                 )
+
+        setup = self.processes.led(begin)
+        self.processes.each(lambda: None if self.processes.leads else join())
         return setup
 
-    def work(self, pieces: Iterable[Piece], size: int, progress: bool, title: str, unit: str) -> int:
-        """Compute the unfinished pieces that fall to this process, and wait for the others. Counts all pieces.
+    def work(
+        self,
+        pieces: Callable[[], Iterable[Piece]],
+        size: int,
+        progress: bool,
+        title: str,
+        unit: str,
+        compute: Callable[[list[Any], Advance], None] = one_by_one,
+        at_once: int = 0,
+    ) -> int | None:
+        """Compute and store the unfinished pieces that fall to this process, and wait for the others.
 
-        `size` is that of all. If any process meets `Disproved`, all raise it, and the next `start` drops the pieces.
+        `size` is that of all pieces, and `compute` gets the jobs of up to `at_once` of it together. Gives the number
+        of pieces, or None while other parts have some to do. If any process meets `Disproved`, all raise it, and the
+        next `start` drops the pieces.
         """
-        processes, count, disproof = self.processes, 0, None
+        processes, own = self.processes, self.processes.part or Share()
         with bar(progress and processes.leads, title, size, unit) as advance:
+            speed = processes.copy.count * own.count
+            count = self._work_on(own, pieces(), compute, at_once, lambda amount: advance(amount * speed))
+        if processes.part is None:
+            return count
+        self._locks.release(f"part-{own.number}")
+        deadline = time.monotonic() + _GRACE
+        for step in range(1, own.count) if processes.helps else ():
+            other = Share((own.number + step) % own.count, own.count)
+            if processes.led(partial(self._has_taken_over, other, pieces(), deadline)):
+                self._work_on(other, pieces(), compute, at_once, lambda _amount: None)
+            self._locks.release(f"part-{other.number}")
+        return count if processes.led(lambda: self._completes(pieces())) else None
 
-            def advance_all(amount: float) -> None:
-                advance(amount * processes.size)
+    def _work_on(
+        self,
+        part: Share,
+        pieces: Iterable[Piece],
+        compute: Callable[[list[Any], Advance], None],
+        at_once: int,
+        advance: Advance,
+    ) -> int:
+        processes, count = self.processes, 0
 
-            try:
-                for count, piece in enumerate(pieces, 1):
-                    if processes.takes(count - 1):
-                        if piece.is_done():
-                            advance_all(piece.size)
-                        else:
-                            piece.compute(advance_all)
-            except Disproved as failure:
-                write_json(self.folder / IN_DOUBT, disproof := str(failure))
-        if disproof := processes.first(disproof):
+        def unfinished() -> Iterator[Piece]:
+            nonlocal count
+            for count, piece in enumerate(pieces, 1):
+                if not processes.takes(count - 1, part):
+                    continue
+                if processes.team.agreed(processes.leads_team and piece.is_done()):
+                    advance(piece.size)
+                else:
+                    yield piece
+
+        def compute_all() -> str | None:
+            with writes_discarded(not processes.leads_team):
+                try:
+                    for group in in_groups(unfinished(), lambda piece: piece.size, at_once, _PIECES_AT_ONCE):
+                        each_of(processes.team.gathered, partial(compute, [piece.job for piece in group], advance))
+                        if processes.part and (news := processes.team.agreed(self.disproof)) != self._disproof_at_start:
+                            raise Disproved(news)  # as another part has found
+                except Disproved as failure:
+                    write_json(self.folder / IN_DOUBT, str(failure))
+                    return str(failure)
+            return None
+
+        self._disproof_at_start = processes.team.agreed(self.disproof)
+        if disproof := next(filter(None, processes.gathered(processes.each(compute_all))), None):
             self._disproof = disproof
             raise Disproved(disproof)
         return count
+
+    def _has_taken_over(self, part: Share, pieces: Iterable[Piece], deadline: float) -> bool:
+        """Wait for whoever works on that part. True if it still has pieces to do."""
+        name, own = f"part-{part.number}", itertools.islice(pieces, part.number, None, part.count)
+        if not any(not piece.is_done() for piece in own):
+            return False
+        while not self._locks.was_taken(name) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        with self._locks.setting_up():  # so that it is through with its start
+            pass
+        self._locks.take(name, waits=True)
+        return True
+
+    def _completes(self, pieces: Iterable[Piece]) -> bool:
+        """Whether all parts are done. This one then holds the folder, to finish the run."""
+        if not all(piece.is_done() for piece in pieces) or IN_DOUBT in names_in(self.folder):
+            return False
+        self._locks.take("setup", waits=True)
+        self._remove_half_written()
+        return True
+
+    def _remove_half_written(self) -> None:
+        """Those of the dead: another part may be writing."""
+        if self._locks.are_free(OF_PARTS):
+            for path in self._files(PARTIAL):
+                path.unlink(missing_ok=True)
 
     @property
     def disproof(self) -> str | None:
@@ -168,33 +270,22 @@ class RunFolder(ABC):
         return self._disproof or next((read_json(self.folder / name, str) for name in names), None)
 
     def lock(self) -> None:
-        """Each process holds its own lock. The first also makes sure that none of an earlier command lives on."""
-        if self._locked:
-            return
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            others = self._files(LOCK) if self.processes.leads else []
-            own = self.folder / f".lock-{self.processes.rank}"
-            for path in dict.fromkeys([own, *others]):
-                if path.is_symlink() or (path.exists() and not path.is_file()):
-                    raise HookscopeError(f"{path} is a link or a folder, not a lock file. Remove it.")
-                lock = FileLock(path, blocking=False)
-                lock.acquire()
-                if path == own:
-                    self._held.callback(lock.release)
-                    self._locked = True
-                else:
-                    lock.release()
-        except Timeout as taken:
-            raise HookscopeError(
-                f"Another command is writing to {self.folder}. Wait for it, or stop it. If none is running, this "
-                f"file system has kept a dead one's lock: remove {taken.lock_file}."
-            ) from None
-        except OSError as error:
-            raise HookscopeError(f"Cannot write to {self.folder}: {error.strerror}. Choose another folder.") from error
+        """Each process holds its own lock, or each part. The first makes sure that no other command lives on."""
+        processes = self.processes
+        if processes.part and processes.leads:
+            self._locks.take(f"part-{processes.part.number}", waits=processes.helps)
+            self._locks.require_free(OF_PROCESSES)
+        elif not processes.part:
+            self._locks.take(str(processes.rank))
+            if processes.leads:
+                self._locks.require_free(LOCK)
 
     def _begin(self, wanted: Any) -> Any:
         """With the lock held."""
+        if self._overwrite and self.processes.part:  # what another part has begun is no old run
+            self._overwrite = not self._holds(wanted)
+            if self._overwrite:
+                self._locks.require_free(OF_PARTS)
         stored = self.check(wanted)  # again: another command may have been first
         if stored is None and not self._overwrite and self._has_pieces_of_another(wanted):
             raise HookscopeError(
@@ -202,7 +293,8 @@ class RunFolder(ABC):
                 f"them. {START_ANEW}"
             )
         in_doubt = (self.folder / IN_DOUBT).exists()
-        for path in self._files(PARTIAL) + (self.own_files() if self._overwrite or in_doubt else []):
+        self._remove_half_written()
+        for path in self.own_files() if self._overwrite or in_doubt else []:
             path.unlink()
         setup = self._to_store(None if in_doubt else stored, wanted)
         if setup != stored:
@@ -212,6 +304,11 @@ class RunFolder(ABC):
         if self._overwrite and not self._disproof:
             (self.folder / DISPROVED).unlink(missing_ok=True)
         return setup
+
+    def _holds(self, wanted: Setup) -> bool:
+        with suppress(HookscopeError):
+            return not self._changes(self._read(), wanted)
+        return False
 
     def own_files(self) -> list[Path]:
         """A page counts only if it is hookscope's."""
@@ -223,6 +320,13 @@ class RunFolder(ABC):
 
     def _files(self, pattern: re.Pattern[str]) -> list[Path]:
         return [self.folder / name for name in names_in(self.folder) if pattern.fullmatch(name)]
+
+
+def whole(result: T | None) -> T:
+    """For a caller who is no part, or one that helps. Only pieces that went meanwhile leave such a run unfinished."""
+    if result is None:
+        raise HookscopeError("Another process has dropped pieces of this run. Make the same call again.")
+    return result
 
 
 def require_trusted(folder: Path) -> None:

@@ -81,15 +81,21 @@ class RunWriter(RunFolder):
 
     def start(self, wanted: Manifest, size: int = 0) -> Manifest:
         """For a run of `size` bytes."""
-        if self.processes.leads:
+
+        def require_room() -> None:
             self.check(wanted)
             existing = next(folder for folder in (self.folder, *self.folder.absolute().parents) if folder.exists())
-            free = shutil.disk_usage(existing).free + sum(path.lstat().st_size for path in self.own_files())
+            free = shutil.disk_usage(existing).free
+            for path in self.own_files():
+                with suppress(FileNotFoundError):  # which another part has replaced
+                    free += path.lstat().st_size
             if size > free:
                 raise HookscopeError(
                     f"This run needs {size / 2**30:,.2f} GiB, and the disk of {self.folder} has {free / 2**30:,.2f} "
                     "GiB free. Choose fewer layers, sites or tokens, or another disk."
                 )
+
+        self.processes.led(require_room)
         self.manifest = super().start(wanted)
         return self.manifest
 

@@ -23,7 +23,7 @@ from hookscope.model.head import require_head
 from hookscope.model.loading import ModelSource
 from hookscope.store.distributed import Processes
 from hookscope.store.files import DamagedFile, read_json, write_json
-from hookscope.store.folder import Changes, Piece, changes
+from hookscope.store.folder import Changes, Piece, changes, whole
 from hookscope.store.writer import RunWriter
 from hookscope.study import stored
 from hookscope.study.causal import EDITS, CausalTest
@@ -62,7 +62,7 @@ class Measurement:
     def __init__(self, source: ModelSource, design: Design, settings: Settings, writer: RunWriter) -> None:
         """Everything that can be wrong with the tasks shows here, before the weights are loaded."""
         require_head(source.outline)
-        self._source, self._settings, self._writer, self._processes = source, settings, writer, settings.processes
+        self._source, self._settings, self._writer, self._processes = source, settings, writer, writer.processes
         self._folder: Path = writer.folder
         refuse_images(source, design.tasks)
         self._chat = has_template(source.tokenizer)
@@ -73,7 +73,7 @@ class Measurement:
                 "which differ between states, scores and replies, so those would reach the wrong tasks. Give one for "
                 "all rows."
             )
-        earlier = writer.check({}) if self._processes.leads else None
+        earlier = writer.checked({})
         self._design = design
         self._ends = end_tokens(source.outline.model, source.tokenizer)
         if earlier is not None:
@@ -96,7 +96,7 @@ class Measurement:
         settings, options = self._settings, self._settings.options
         prompts = (replace(self._prompt(trial), record=trial.record()) for trial in self._design.trials)
         ours = {"design_sha256": self._design.digest(), "date": self._encoder.date_used}
-        acts = run_extraction(self._source, prompts, options, self._processes, self._writer, self._encoder.date, **ours)
+        acts = whole(run_extraction(self._source, prompts, options, None, self._writer, self._encoder.date, **ours))
 
         answers = stored.read_answers(self._folder, mend=True)
         if self._processes.leads:
@@ -155,12 +155,14 @@ class Measurement:
                 trials = self._asked[start : start + _ANSWERS_AT_ONCE]
                 yield Piece(len(trials), partial(finished, trials), partial(answer, number, trials))
 
-        self._writer.work(pieces(), len(self._asked), self._settings.options.progress, "Answering", "answers")
-        if processes.leads:
-            done = {(row.task, row.condition): row for row in stored.read_answers(self._folder, mend=True).rows}
-            whole = stored.Answers(new_tokens, [done[trial.key] for trial in self._asked])
-            stored.write_whole(self._folder, "answers", whole)
-        processes.wait()
+        self._writer.work(pieces, len(self._asked), self._settings.options.progress, "Answering", "answers")
+
+        def join() -> None:
+            found = {(row.task, row.condition): row for row in stored.read_answers(self._folder, mend=True).rows}
+            joined = stored.Answers(new_tokens, [found[trial.key] for trial in self._asked])
+            stored.write_whole(self._folder, "answers", joined)
+
+        processes.led(join)
 
     def _scored(self, engine: Engine, trials: list[Trial]) -> list[stored.Answer]:
         """An answer and its rivals are scored in one call, so their prompt is computed once."""
@@ -203,8 +205,11 @@ class Measurement:
             advance(1)
 
         pieces = [Piece(1, partial(done.__contains__, task.name), partial(edit, n)) for n, task in enumerate(tasks)]
-        self._writer.work(pieces, len(tasks), self._settings.options.progress, "Editing", "tasks")
-        if processes.leads and (whole := stored.read_causal(self._folder, mend=True)):
-            whole.tasks = dict(sorted(whole.tasks.items()))
-            stored.write_whole(self._folder, "causal", whole)
-        processes.wait()
+        self._writer.work(lambda: pieces, len(tasks), self._settings.options.progress, "Editing", "tasks")
+
+        def join() -> None:
+            if joined := stored.read_causal(self._folder, mend=True):
+                joined.tasks = dict(sorted(joined.tasks.items()))
+                stored.write_whole(self._folder, "causal", joined)
+
+        processes.led(join)

@@ -1,11 +1,14 @@
 """The text of the tokens that a model has generated after a prompt."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 from hookscope.core.rows import Row
 from hookscope.text import thoughts
 from hookscope.text.decoding import decoded, token_pieces, token_ranges
+
+_END = 4  # tokens, of which the last may complete a character that the first began
 
 
 class ReplyReader:
@@ -26,6 +29,13 @@ class ReplyReader:
             if not decoded(tokenizer, [token], True, True) and (special := decoded(tokenizer, [token], False)):
                 split.thought, split.answer = split.thought.replace(special, ""), split.answer.replace(special, "")
         return split
+
+    def has_reached(self, stops: Sequence[str], ids: list[int]) -> bool:
+        """Whether the last token completes one of these in the answer. All is decoded only if the end holds one."""
+        count, needed = _END, max(map(len, stops)) + len(decoded(self._tokenizer, ids[-_END:], True, True)) + _END
+        while len(end := decoded(self._tokenizer, ids[-count:], True, True)) < needed and count < len(ids):
+            count *= 2
+        return any(stop in end for stop in stops) and any(map(self.read(ids).answer.__contains__, stops))
 
     def tokens(self, ids: list[int]) -> list[str]:
         """What each token adds to the text."""

@@ -146,3 +146,19 @@ def test_knock_out_under_flash_attention(plan, tokenizer, monkeypatch):
         assert np.isfinite(found.by_layer).any() and np.allclose(
             found.by_layer, wanted.by_layer, atol=1e-3, equal_nan=True
         )
+
+
+@pytest.mark.parametrize(("capability", "most"), [(7, 6000), (8, 4 * 100 * 100)])
+def test_bfloat16_without_a_fused_kernel_is_bounded(capability, most, calls, monkeypatch):
+    monkeypatch.setattr(kernels, "SCORES_AT_ONCE", 6000)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 5))
+    query, mask = torch.randn(1, 4, 100, 8).bfloat16(), torch.full((100, 100), -torch.inf).triu(1).bfloat16()
+    kernels._in_bounded_calls(query, query, query, mask.__getitem__, True, 1.0)
+    assert max(4 * asking.shape[2] * 100 for asking, *_ in calls) == most
+
+
+def test_the_gradients_check_asks_no_kernel_for_the_masks_gradient_alone(model, tokenizer, calls):
+    hookscope.attribute(model, "Why?", "It is old. It is red.", "Old.", "estimate", tokenizer=tokenizer)
+    assert (with_gradient := [query.requires_grad for query, _, _, mask in calls if mask.requires_grad])
+    assert all(with_gradient)

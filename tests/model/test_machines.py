@@ -115,6 +115,8 @@ def test_processes_on_a_mac_meet_over_the_cpu(monkeypatch):
     def state(cpu, timeout):
         return mock.Mock(process_index=1 if cpu else 0, num_processes=2 if cpu else 1, device=torch.device("cpu"))
 
+    for name in ("RANK", "MASTER_ADDR", "MASTER_PORT"):
+        monkeypatch.setenv(name, "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setattr("accelerate.PartialState", state)
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)

@@ -12,7 +12,7 @@ from support import EXACT, branching, tiny, two_processes, worst
 
 import hookscope
 from hookscope import HookscopeError
-from hookscope.store.distributed import Processes
+from hookscope.store.distributed import Processes, Share
 from hookscope.store.folder import Piece
 from hookscope.store.writer import RunWriter
 
@@ -119,9 +119,8 @@ def test_fewer_windows_than_processes(cli, command, tmp_path):
     assert worst(hookscope.load(tmp_path / "run").tensor(), hookscope.load(tmp_path / "whole").tensor()) < EXACT
 
 
-def test_processes_share_the_pieces_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(Processes, "first", lambda _, value: value)
+def test_processes_share_the_pieces_out(tmp_path):
     done = []
     pieces = [Piece(1, lambda: False, lambda _, n=n: done.append(n)) for n in range(5)]
-    assert RunWriter(tmp_path, processes=Processes(rank=1, size=2)).work(pieces, 5, False, "", "") == 5
+    assert RunWriter(tmp_path, processes=Processes(copy=Share(1, 2))).work(lambda: pieces, 5, False, "", "") == 5
     assert done == [1, 3]

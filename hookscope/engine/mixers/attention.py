@@ -101,6 +101,12 @@ class TreeAttention:
                     buffer.index_copy_(2, new, buffer.index_select(2, old))
         return torch.cat(outputs), torch.cat(shares).to(call.query.dtype) if shares else None
 
+    def forget(self) -> None:
+        """Free what is kept only to spare later blocks some work."""
+        self._buffers.clear()
+        for tile in itertools.chain(*self._tiles.values()):
+            tile.masks.clear()
+
     def _cut(self, start: int, stop: int) -> Iterator[Tile]:
         tree, low = self._tree, start
         while low < stop:

@@ -41,6 +41,13 @@ def on_cpu(tensor: Tensor) -> bool:
     return tensor.device.type == "cpu"
 
 
+def is_fused(query: Tensor) -> bool:
+    """Whether CUDA has a kernel that holds no scores. It has none for float64, nor for bfloat16 on a T4 or V100."""
+    if not query.is_cuda or query.dtype == torch.float64 or query.shape[-1] % 8:
+        return False
+    return query.dtype != torch.bfloat16 or torch.cuda.get_device_capability(query.device)[0] >= 8
+
+
 def has_flash(call: AttentionCall) -> bool:
     return on_cpu(call.query) and not call.cap and call.key.shape[-1] == call.value.shape[-1]
 
@@ -78,11 +85,11 @@ def accelerator_flash(
 def _in_bounded_calls(
     query: Tensor, keys: Tensor, values: Tensor, mask: Callable[[slice], Tensor], causal: bool, scale: float
 ) -> Tensor:
-    """On CUDA a call holds its mask. Elsewhere it may hold the scores of all heads, and a Mac aborts beyond 4 GiB."""
+    """A fused call holds its mask. Any other may hold the scores of all heads, and a Mac aborts beyond 4 GiB."""
     queries, length = query.shape[2], keys.shape[2]
-    if causal and query.is_cuda:
+    if causal and is_fused(query):
         return scaled_dot_product_attention(query, keys, values, compat.causal_to_the_end(queries, length), scale=scale)
-    step, outputs = max(1, scores_at_once(query) // (length * (1 if query.is_cuda else query.shape[1]))), []
+    step, outputs = max(1, scores_at_once(query) // (length * (1 if is_fused(query) else query.shape[1]))), []
     for start in range(0, queries, step):
         rows = slice(start, start + step)
         asking = query[:, :, rows].contiguous()  # a Mac's kernels misread strides

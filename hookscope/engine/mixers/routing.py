@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -59,18 +60,28 @@ class MaskRule:
 
 @dataclass
 class AttentionCall:
-    """What a block asks of attention. The tensors are [heads, tokens, width]; key and value may have fewer heads."""
+    """What a block asks of attention. `query` is [heads, tokens, width]; `key` and `value` may have fewer heads."""
 
-    query: Tensor
-    key: Tensor
-    value: Tensor
+    given: tuple[Tensor, Tensor, Tensor]  # those three as a batch of one, for a caller who counts its operations
     rule: MaskRule
     scale: float
     cap: float | None  # scores become cap * tanh(scores / cap)
     sinks: Tensor | None  # for each head, the score of a key that has no value
 
+    @cached_property
+    def query(self) -> Tensor:
+        return self.given[0][0]
 
-Handler = Callable[[AttentionCall], Tensor]  # gives [tokens, heads, width]
+    @cached_property
+    def key(self) -> Tensor:
+        return self.given[1][0]
+
+    @cached_property
+    def value(self) -> Tensor:
+        return self.given[2][0]
+
+
+Handler = Callable[[AttentionCall], Tensor]  # gives [tokens, heads, width], or a batch of one such
 _handler: ContextVar[tuple[Handler, bool]] = ContextVar("attention")
 
 
@@ -126,19 +137,28 @@ def _make_rule(
     *, mask_function: Callable[..., Tensor], local_size: int | None = None, device: Any = None, **_: Any
 ) -> MaskRule | None:
     """The rule that gives this mask at the positions where rules differ. None matters only if a block uses it."""
-    edges = [n * (local_size or 5000) + step for n in (1, 2) for step in (-1, 0, 1)]
-    samples = torch.tensor(sorted({0, 1, 2, *edges}), device="cpu")
-    queries, keys, zero = samples[:, None], samples[None, :], samples[0]
+    zero, queries, keys, masks = _samples(local_size)
     try:
         allowed = mask_function(zero, zero, queries, keys)
     except IndexError:  # it looks tokens up in a table of this call
         return None
     except RuntimeError:  # it holds a tensor that is on the model's device
         allowed = mask_function(zero, zero, queries.to(device), keys.to(device)).cpu()
-    for rule in (MaskRule(window=local_size), MaskRule(chunk=local_size)):
-        if torch.equal(allowed, (keys <= queries) & (keys >= rule.first_visible(queries))):
-            return rule
-    return None
+    return next((rule for rule, mask in masks.items() if torch.equal(allowed, mask)), None)
+
+
+@cache
+def _samples(local_size: int | None) -> tuple[Tensor, Tensor, Tensor, dict[MaskRule, Tensor]]:
+    """A zero, the positions as queries and as keys, and each rule's mask there."""
+    edges = [n * (local_size or 5000) + step for n in (1, 2) for step in (-1, 0, 1)]
+    samples = torch.tensor(sorted({0, 1, 2, *edges}), device="cpu")
+    queries, keys, rules = samples[:, None], samples[None, :], (MaskRule(window=local_size), MaskRule(chunk=local_size))
+    return (
+        samples[0],
+        queries,
+        keys,
+        {rule: (keys <= queries) & (keys >= rule.first_visible(queries)) for rule in rules},
+    )
 
 
 def _attend(
@@ -162,9 +182,10 @@ def _attend(
     handler, caps = _handler.get()
     scale = scaling or query.shape[-1] ** -0.5
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotation leaves them in float32
-    call = AttentionCall(query[0], key[0], value[0], attention_mask, scale, softcap if caps else None, s_aux)
+    call = AttentionCall((query, key, value), attention_mask, scale, softcap if caps else None, s_aux)
     with without_linear_layers():
-        return handler(call)[None].to(query.dtype), None
+        output = handler(call)
+        return (output if output.ndim == 4 else output[None]).to(query.dtype), None
 
 
 AttentionInterface.register(_NAME, _attend)
