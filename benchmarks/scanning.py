@@ -6,12 +6,8 @@ FOLDER has planted-train.jsonl, planted-short.jsonl and planted-long.jsonl, each
 planted instruction) and planted (that sentence). Memory is measured in fresh processes, which take turns.
 """
 
-import multiprocessing
-import statistics
-import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,7 +18,7 @@ import torch
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
-from timing import arguments, load, save
+from timing import arguments, in_turns, load, run_parts
 from tiny_models import VOCABULARY, build
 
 import hookscope
@@ -112,23 +108,6 @@ def one_vector_a_row(label: str, folder: Path) -> tuple[int, float]:
     return watch(lambda: hookscope.probe(acts, label), torch.device("cpu"))[1:]
 
 
-def in_turns(repeats: int, cases: dict[str, tuple[Any, ...]]) -> dict[str, Any]:
-    """Each case is a function with its arguments. Gives its worst peak, and its times."""
-    found: dict[str, list[tuple[int, float]]] = {name: [] for name in cases}
-    for repeat in range(repeats):
-        for name in list(cases)[:: -1 if repeat % 2 else 1]:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                found[name].append(process.submit(*cases[name]).result())
-    return {
-        name: {
-            "MiB": round(max(peak for peak, _ in runs) / 2**20, 1),
-            "median seconds": round(statistics.median(seconds for _, seconds in runs), 2),
-            "seconds": [round(seconds, 2) for _, seconds in runs],
-        }
-        for name, runs in found.items()
-    }
-
-
 def long(args: Any, scratch: Path) -> dict[str, Any]:
     model, tokenizer = load(args)
     acts = hookscope.extract(model, table(args, "train")[:40], tokenizer=tokenizer, tokens="all", layers=[LAYER])
@@ -151,11 +130,4 @@ def fit(args: Any, scratch: Path) -> dict[str, Any]:
 if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--parts", default="quality,long,rows,fit")
-    args, results = parser.parse_args(), {}
-    with tempfile.TemporaryDirectory() as scratch:
-        for part in args.parts.split(","):
-            results[part] = {"quality": quality, "long": long, "rows": rows, "fit": fit}[part](args, Path(scratch))
-            print(part, *(f"  {name}: {value}" for name, value in results[part].items()), sep="\n", flush=True)
-    del args.folder
-    save(args, results)
+    run_parts(parser, quality, long, rows, fit)

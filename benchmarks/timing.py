@@ -2,12 +2,15 @@
 
 import argparse
 import json
+import multiprocessing
 import os
 import platform
 import re
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -55,6 +58,35 @@ def race(
     return times, results
 
 
+def in_turns(repeats: int, cases: dict[str, tuple[Any, ...]]) -> dict[str, Any]:
+    """Each case is a function with its arguments. Gives its worst peak, and its times."""
+    found: dict[str, list[tuple[int, float]]] = {name: [] for name in cases}
+    for repeat in range(repeats):
+        for name in list(cases)[:: -1 if repeat % 2 else 1]:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                found[name].append(process.submit(*cases[name]).result())
+    return {
+        name: {
+            "MiB": round(max(peak for peak, _ in runs) / 2**20, 1),
+            "median seconds": round(statistics.median(seconds for _, seconds in runs), 2),
+            "seconds": [round(seconds, 2) for _, seconds in runs],
+        }
+        for name, runs in found.items()
+    }
+
+
+def run_parts(parser: argparse.ArgumentParser, *parts: Callable[[Any, Path], dict[str, Any]]) -> None:
+    """Each part gets the arguments and a scratch folder, and gives its figures by name."""
+    by_name = {part.__name__: part for part in parts}
+    parser.add_argument("--parts", default=",".join(by_name))
+    args, results = parser.parse_args(), {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in args.parts.split(","):
+            results[name] = by_name[name](args, Path(scratch))
+            print(name, *(f"  {what}: {value}" for what, value in results[name].items()), sep="\n", flush=True)
+    save(args, results)
+
+
 def show(title: str, times: Times, ours: str) -> None:
     """Each way's median time, and its ratio to ours: the median over the turns, with the least and the most."""
     print(title)
@@ -73,7 +105,9 @@ def save(args: argparse.Namespace, results: Any) -> None:
         about = {"processor": processor[0], "cores": os.cpu_count()}
         about |= {name: metadata.version(name) for name in ("hookscope", "torch", "transformers")}
         settings = {
-            name: value for name, value in vars(args).items() if name not in ("out", "tasks", "python", "baselines")
+            name: value
+            for name, value in vars(args).items()
+            if name not in ("out", "tasks", "python", "baselines", "folder", "file")
         }
         settings["tasks"] = args.tasks and Path(args.tasks).name
         args.out.write_text(json.dumps({"machine": about, "settings": settings, "results": results}) + "\n")

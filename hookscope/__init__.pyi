@@ -1,12 +1,15 @@
 # The public names. lazy-loader reads this file, and imports each on its first use.
 from .analysis.drift import drift as drift
+from .analysis.patterns import Pattern as Pattern
 from .analysis.probe_fitting import probe as probe
 from .analysis.probes import Probe as Probe
 from .analysis.probes import load_probe as load_probe
 from .analysis.projections import project as project
+from .api.attention import attention as attention
 from .api.capture import capture as capture
 from .api.edits import ablate as ablate
 from .api.edits import edit as edit
+from .api.edits import edit_attention as edit_attention
 from .api.edits import knock_out as knock_out
 from .api.edits import patch as patch
 from .api.edits import steer as steer

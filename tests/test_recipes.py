@@ -171,3 +171,17 @@ def test_autoencoder(recipe, saved, tokenizer, model, tmp_path):
     with changed(blocks_of(model)[1], 1, None, autoencoder):
         rebuilt = logprobs_of(model, ids[:2], ids[2:]).mean()
     assert float(lines[-2][-1]) == pytest.approx(logprobs_of(model, ids[:2], ids[2:]).mean() - rebuilt, abs=0.01)
+
+
+def test_competition(recipe, model, saved, tokenizer, tmp_path):
+    """With a factor of 1 the top tokens are the plain forward's."""
+    texts = [f"{n} is {n * n}" for n in range(40)]
+    tops = [greedy_by_hand(model, tokenizer.encode(text), 1, ends=()) for text in texts]
+    rows = [
+        {"prompt": text, "fact": tokenizer.decode(top), "counterfactual": "\0", "position": 2}
+        for text, top in zip(texts, tops)
+        if tokenizer.encode(tokenizer.decode(top))[1:] == top
+    ]
+    write_lines(tmp_path / "in.jsonl", rows)
+    _, lines = recipe("competition", "in.jsonl", "--model", saved, "--heads", "0.1", "1.2", "--factors", 1, -50)
+    assert lines[-2] == ["1", str(len(rows)), "0"] and int(lines[-1][1]) < len(rows)

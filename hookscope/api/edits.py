@@ -15,15 +15,16 @@ from hookscope.core.layers import Layers, format_layers, resolve_layer, resolve_
 from hookscope.core.options import Options
 from hookscope.core.positions import EDITABLE, Span, Tokens, is_pair
 from hookscope.core.sites import ATTENTION, BRANCHES, FINAL, HEADS, OF_UNITS, RESID, Site, find_unit, unit_name
+from hookscope.hooks.attention_edits import KnockOut, ScoreEdit
 from hookscope.hooks.edits import StateEdit, UnitAblation
 from hookscope.hooks.function_edits import FunctionEdit
 from hookscope.hooks.harness import Harness
 from hookscope.hooks.interventions import Intervention
-from hookscope.hooks.knockouts import KnockOut
 from hookscope.hooks.prepare import prepare
 from hookscope.hooks.sites import Sites
-from hookscope.hooks.units import head_size
+from hookscope.hooks.units import head_size, named_heads
 from hookscope.model.blocks import Blocks, Stack, find_stack
+from hookscope.model.calls import input_device
 from hookscope.model.loading import ModelSource
 from hookscope.model.spec import refuse_learnt_tokens
 from hookscope.model.split import team_of
@@ -175,6 +176,7 @@ def knock_out(
     *,
     spans: Spans,
     layers: Layers = None,
+    heads: str | Iterable[str] | None = None,
     since: int | Iterable[int] | None = None,
     blocks: Blocks = None,
 ) -> AbstractContextManager[None]:
@@ -184,7 +186,8 @@ def knock_out(
             scores = hookscope.score(model, [prompt], [" noon"])
 
     The tokens from `since` on (a number, or one for each row; default: the span's stop) cannot attend to the span in
-    the blocks that make `layers` (default: all). Block 0 makes layer 1, and so on.
+    the blocks that make `layers` (default: all). Block 0 makes layer 1, and so on. With `heads`, such as ["9.9"], only
+    those heads cannot.
     """
     stack = find_stack(model, blocks)
     if spans is None:
@@ -193,10 +196,45 @@ def knock_out(
     chosen = [layer for layer in resolve_layers(layers, stack.depth) if layer > 0]
     if not chosen:
         raise HookscopeError(f"No block makes layer 0, so it has no attention. Choose from 1 to {stack.depth}.")
+    if heads is not None and layers is not None:
+        raise HookscopeError("A head's name says its block, so give either heads= or layers=.")
+    where = dict.fromkeys(chosen) if heads is None else named_heads(stack, heads)
     given = np.asarray(list(since) if isinstance(since, Iterable) else since)
     if since is not None and (given.dtype.kind not in "iu" or given.ndim > 1 or (given < 0).any()):
         raise HookscopeError(f"since= is a token's position from 0 on, or one for each row, not {since!r:.80}.")
-    return intervening(stack, [KnockOut(spans=_spans(spans), layers=chosen, since=given.tolist())])
+    return intervening(stack, [KnockOut(spans=_spans(spans), heads=where, since=given.tolist())])
+
+
+@public
+def edit_attention(
+    model: nn.Module,
+    function: Callable[[Tensor], Tensor],
+    *,
+    spans: Spans,
+    heads: str | Iterable[str] | None = None,
+    tokens: str = "all",
+    blocks: Blocks = None,
+) -> AbstractContextManager[None]:
+    """Replace the attention scores from some tokens to a span by what your own function makes of them.
+
+        with hookscope.edit_attention(model, lambda scores: 5 * scores, spans=spans, heads=["10.7"], tokens="last"):
+            replies = hookscope.generate(model, prompts)
+
+    `function` gets a flat tensor of scores, after scaling and capping and before the softmax. It must treat each number
+    by itself. `heads` are named "block.index", and are by default all. `spans` and `tokens` are as for `steer`, but
+    here the span is what the tokens look at.
+    """
+    stack = find_stack(model, blocks)
+    if not callable(function):
+        raise HookscopeError(f"edit_attention takes a function from scores to scores, not {function!r:.60}.")
+    if spans is None:
+        raise HookscopeError("edit_attention needs spans=: a (start, stop) or a piece of text for each row.")
+    refuse_learnt_tokens(stack, in_cache_too=True)
+    choice = Tokens.parse(tokens, [name for name in EDITABLE if not name.startswith("span")])
+    where: dict[str, Any] = {"spans": _spans(spans), "heads": named_heads(stack, heads), "tokens": choice}
+    edit = ScoreEdit(function=function, _device=input_device(stack), **where)
+    edit.check_function()
+    return intervening(stack, [edit])
 
 
 @contextmanager
@@ -219,7 +257,7 @@ def edit_targets(stack: Stack, layer: int | None, tokens: str, spans: Spans, sit
     if spans is not None:
         refuse_learnt_tokens(stack, in_cache_too=True)
     if site == ATTENTION:
-        raise HookscopeError("The site 'attention' can only be read. hookscope.knock_out changes attention.")
+        raise HookscopeError("The site 'attention' can only be read. knock_out and edit_attention change it.")
     if layer is None and not site.glob and site != FINAL:
         raise HookscopeError(f"An edit of the site {site!r} needs layer=, from 0 to {stack.depth}.")
     layers = None if layer is None else [resolve_layer(layer, stack.depth)]

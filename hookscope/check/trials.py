@@ -17,12 +17,14 @@ import hookscope
 from hookscope.core.errors import HookscopeError
 from hookscope.core.positions import Tokens
 from hookscope.core.rows import Row
+from hookscope.core.sites import unit_name
 from hookscope.engine import backward, gradient_estimate
 from hookscope.engine.engine import Engine
 from hookscope.engine.generation import generate_rows, greedy
 from hookscope.engine.proof import PADDED, plain_states
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.sites import Sites
+from hookscope.hooks.units import named_heads
 from hookscope.model import compat
 from hookscope.model.calls import input_device, logits_in, run_model
 from hookscope.model.loading import ModelSource
@@ -70,6 +72,15 @@ class Subject:
         with self.plainly() as engine:
             engine.proof(chosen)
             return plain_states(engine.model, rows, chosen, active_interventions(self.stack), choice.pooled)
+
+    def eager(self, ids: Ids, heads: int) -> Tensor:
+        """The attention weights of all `heads`, block after block, [heads, tokens, tokens]."""
+        with self.plainly() as engine, compat.attention_replaced(self.stack.config, "eager"):
+            given = run_model(self.stack, np.array([ids]), output_attentions=True).attentions
+            weights = [engine.model.all_heads(one[0], 0).cpu() for one in given if one is not None]
+        if sum(map(len, weights)) != heads:
+            raise HookscopeError("The model's own forward gives no attention weights to compare with.")
+        return torch.cat(weights)
 
     def logits(self, ids: Ids) -> Tensor:
         """[tokens, vocabulary]"""
@@ -144,13 +155,8 @@ def _attention(subject: Subject) -> Comparisons:
     acts = subject.call(hookscope.extract, prompts, sites="attention", spans=[(0, 15)] * 2)
 
     def plain() -> Vectors:
-        with subject.plainly() as engine, compat.attention_replaced(subject.stack.config, "eager"):
-            weights = [run_model(subject.stack, np.array([ids]), output_attentions=True).attentions for ids in prompts]
-        shares = [[one[0, :, -1, :15].sum(1) for one in row if one is not None] for row in weights]
-        shares = [[engine.model.all_heads(one, 0).cpu() for one in row] for row in shares]
-        if len(shares[0]) != len(acts.sites["attention"]):
-            raise HookscopeError("The model's own forward gives no attention weights to compare with.")
-        return {"shares": torch.stack([torch.cat(row) for row in shares])}
+        heads = acts.tensor("attention")[0].numel()
+        return {"shares": torch.stack([subject.eager(ids, heads)[:, -1, :15].sum(1) for ids in prompts])}
 
     yield {"shares": acts.tensor("attention").flatten(1)}, plain
 
@@ -235,6 +241,28 @@ def _ablate(subject: Subject) -> Comparisons:
 @trial("knock_out", "a span")
 def _knock_out(subject: Subject) -> Comparisons:
     yield from _under(subject, hookscope.knock_out, spans=(2, 18))
+
+
+@trial("knock_out", "one head")
+def _knock_out_head(subject: Subject) -> Comparisons:
+    yield from _under(subject, hookscope.knock_out, spans=(2, 18), heads=_some_heads(subject))
+
+
+@trial("edit_attention", "the last tokens' scores")
+def _edit_attention(subject: Subject) -> Comparisons:
+    where = {"spans": (2, 18), "heads": _some_heads(subject), "tokens": "last:9"}
+    yield from _under(subject, hookscope.edit_attention, function=lambda scores: 2 * scores + 1, **where)
+
+
+def _some_heads(subject: Subject) -> list[str]:
+    return [unit_name(min(named_heads(subject.stack, None)), 0)]
+
+
+@trial("attention", "all heads, in chunks")
+def _patterns(subject: Subject) -> Comparisons:
+    ids = subject.ids(65)
+    found = subject.call(hookscope.attention, ids, tokens="last:33", chunk_tokens=48).weights
+    yield {"weights": found.flatten(0, 1)}, lambda: {"weights": subject.eager(ids, len(found))[:, -33:].flatten(0, 1)}
 
 
 @trial("gradients", "two chunks, with rivals")

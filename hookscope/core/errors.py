@@ -35,3 +35,7 @@ def listing(items: Iterable[object], most: int = 20) -> str:
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+
+
+class Unsupported(Exception):
+    """The model does something that a plan cannot follow. The message is the reason."""

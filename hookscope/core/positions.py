@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -77,6 +77,12 @@ class Tokens:
     def range_in_prompt(self, length: int, span: Range | None = None) -> Range:
         start, stop = self.range(length, span)
         return start, min(stop, length)
+
+    def edited(self, row: "RowInfo", span: Range | None = None) -> list[Range]:
+        """The tokens that an edit changes, in their order. New tokens are the assistant's."""
+        if not self.roles:
+            return [self.range(row.prompt_length, span)]
+        return self.of_roles(row) + [(row.prompt_length, OPEN_END)] * ("assistant" in self.roles and self.ragged)
 
     def of_roles(self, row: "RowInfo") -> list[Range]:
         """For a choice by role: the tokens of each text in the prompt, in their order."""
@@ -154,6 +160,10 @@ class Indices:
         if device not in self._copies:
             self._copies[device] = torch.as_tensor(self.values, device=device)
         return self._copies[device]
+
+    def at(self, index: Any) -> Any:
+        """An array for an array, and a tensor for a tensor."""
+        return self.on(index.device)[index] if isinstance(index, Tensor) else self.values[index]
 
 
 class Pick:

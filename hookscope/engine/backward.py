@@ -19,9 +19,10 @@ from hookscope.engine.bypass import Bypass
 from hookscope.engine.engine import Engine
 from hookscope.engine.linear import fastest_linear
 from hookscope.engine.metrics import Metric
-from hookscope.engine.mixers.routing import AttentionCall, attention_routed, handled_by, positions_as_cache
+from hookscope.engine.mixers.routing import attention_routed, handled_by, positions_as_cache
 from hookscope.engine.proof import BLOCK_WISE, sample_rows
 from hookscope.engine.spill import Spill
+from hookscope.hooks.attention_call import AttentionCall
 from hookscope.hooks.placed import PlacedEdit
 from hookscope.hooks.step import Read, Step
 from hookscope.model import compat, quantisers

@@ -9,18 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hookscope.core.errors import Unsupported
 from hookscope.core.memory import Heap
-from hookscope.core.positions import Pick
 from hookscope.core.sites import ATTENTION, FINAL, RESID
 from hookscope.engine.bypass import Bypass
-from hookscope.engine.job import HookedModel, Job, Unsupported
+from hookscope.engine.job import HookedModel, Job
 from hookscope.engine.linear import fastest_linear
 from hookscope.engine.mixers.attention import TreeAttention
+from hookscope.engine.mixers.reads import AttentionReads
 from hookscope.engine.mixers.recurrent import RecurrentModule, TreeRecurrence, recurrent_modules
-from hookscope.engine.mixers.routing import AttentionCall, Handler, attention_routed, handled_by, positions_as_cache
+from hookscope.engine.mixers.routing import Handler, attention_routed, handled_by, positions_as_cache
 from hookscope.engine.spill import Spill
 from hookscope.engine.stages import Chunk, Sizes, Stage, even_ranges, growing_trees
 from hookscope.engine.tree import Tree, TreePath
+from hookscope.hooks.attention_call import AttentionCall
 from hookscope.hooks.step import Read, Step
 from hookscope.model import compat
 from hookscope.model.blocks import stream_out, with_stream_in
@@ -100,6 +102,7 @@ class Blockwise:
     def _run_stage(self, stage: Stage, spill: Spill | None) -> Iterator[None]:
         chunks, wanted_chunks = self._make_chunks(stage)
         attention = TreeAttention(stage.tree, stage.ranges, self._sizes.tile, stage.wanted)
+        self._reads = AttentionReads(self._model, self._job, stage.pick) if self._sites.attention_layers else None
         row_ends = [] if self._prefill is None else [int(path[-1:][0]) for path in stage.tree.paths]
         recurrence = None
         if any(self._recurrent):
@@ -224,19 +227,18 @@ class Blockwise:
         if past and known and chunk.start == 0:
             for buffer, kept in zip(attention.buffers(number, call), past.get(n, number, known)):
                 buffer[:, :, :known] = kept
-        output, shares = attention.attend(
+        is_read = key in self._sites.keys and len(chunk.pick) > 0
+        if is_read and number:
+            raise Unsupported("its blocks attend more than once")
+        output = attention.attend(
             call,
             chunk.start,
             number=number,
-            knock_outs=[knock_out for knock_out in stage.knock_outs if n + 1 in knock_out.layers],
+            layer=n + 1,
+            attention_edits=stage.attention_edits,
             only_wanted=only_wanted,
-            span_reads=stage.span_reads if key in self._sites.keys and len(chunk.pick) else None,
+            reads=self._reads if is_read else None,
         )
-        if shares is not None:
-            if number:
-                raise Unsupported("its blocks attend more than once")
-            shares = self._model.all_heads(shares, 1)
-            self._job.readout.sink.put(key, Pick(np.arange(len(shares)), chunk.pick.slots), shares)
         if past and chunk.start + len(chunk) == len(stage.tree) and past.is_filled_by(self._job.rows):
             past.put(n, number, *attention.buffers(number, call))
         if self._prefill is not None:

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookscope.core.errors import Unsupported
 from hookscope.core.overrides import replaced
-from hookscope.engine.job import Unsupported
 from hookscope.model import compat
 from hookscope.model.blocks import Stack, stream_in, with_stream_in, with_stream_out
 from hookscope.model.calls import Stop, run_model

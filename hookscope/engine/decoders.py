@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookscope.core.errors import Unsupported
 from hookscope.core.positions import Placement
 from hookscope.core.rows import Row
 from hookscope.engine.engine import Engine
-from hookscope.engine.job import Unsupported
 from hookscope.engine.watched import Watched
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.step import Step

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
-from hookscope.core.errors import Disproved, HookscopeError, HookscopeWarning
+from hookscope.core.errors import Disproved, HookscopeError, HookscopeWarning, Unsupported
 from hookscope.core.grouping import in_groups
 from hookscope.core.layers import Key
 from hookscope.core.overrides import hooked, replaced
@@ -19,7 +19,7 @@ from hookscope.core.positions import slot_offsets
 from hookscope.core.rows import Row
 from hookscope.core.sites import FINAL, RESID
 from hookscope.engine.blockwise import Blockwise, Prefill, Traits, run_together
-from hookscope.engine.job import Advance, HookedModel, Job, Readout, Unsupported, Work, no_progress
+from hookscope.engine.job import Advance, HookedModel, Job, Readout, Work, no_progress
 from hookscope.engine.kv_cache import KVCache
 from hookscope.engine.padded import run_padded
 from hookscope.engine.proof import BLOCK_WISE, COUPLED, PADDED, Proof, prove, sample_rows

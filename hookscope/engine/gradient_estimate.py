@@ -23,14 +23,16 @@ from hookscope.engine import backward
 from hookscope.engine.backward import Backward, differentiating
 from hookscope.engine.engine import Engine
 from hookscope.engine.kv_cache import KVCache
-from hookscope.engine.mixers import kernels
 from hookscope.engine.mixers.differentiable import plain_attention
 from hookscope.engine.mixers.gated import GatedAttention, Record
-from hookscope.engine.mixers.routing import AttentionCall, attention_routed, handled_by
+from hookscope.engine.mixers.routing import attention_routed, handled_by
 from hookscope.engine.proof import attempt, sample_rows
 from hookscope.engine.spill import Spill
 from hookscope.engine.stages import even_ranges
+from hookscope.hooks.attention_call import AttentionCall, widened
 from hookscope.hooks.interventions import Intervention, place_all
+from hookscope.hooks.placed import LayerEdits
+from hookscope.hooks.sight import Sight
 from hookscope.model import compat
 from hookscope.model.calls import logits_in, run_model
 from hookscope.model.comparison import gradient_distance
@@ -73,7 +75,7 @@ def obstacle(engine: Engine, interventions: Sequence[Intervention]) -> str | Non
 
 
 def log_odds(logits: Tensor, targets: np.ndarray) -> Tensor:
-    logits, own = kernels.widened(logits), torch.as_tensor(targets[:, None].astype(np.int64), device=logits.device)
+    logits, own = widened(logits), torch.as_tensor(targets[:, None].astype(np.int64), device=logits.device)
     return logits.gather(1, own)[:, 0] - logits.scatter(1, own, -torch.inf).logsumexp(1)
 
 
@@ -123,8 +125,7 @@ def beside_autograd(engine: Engine) -> tuple[Tensor, Tensor]:
     def attend(call: AttentionCall) -> Tensor:
         torch.set_grad_enabled(len(gates) >= len(found) - count)
         positions = torch.arange(len(row.ids), device=call.query.device)
-        hidden = (positions > positions[:, None]) | (positions < call.rule.first_visible(positions[:, None]))
-        mask = call.query.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
+        mask = Sight(positions, positions, positions).mask(call.rule, LayerEdits(), call.query)
         gates.append(mask.new_full((3, 1), -0.5, requires_grad=True))
         mask[-3:, span] += gates[-1]
         if torch.is_grad_enabled() and not call.query.requires_grad:  # CUDA's kernel refuses a mask that alone has one

@@ -14,7 +14,7 @@ from hookscope.core.errors import HookscopeError, HookscopeWarning
 from hookscope.core.layers import Key
 from hookscope.core.positions import Placement
 from hookscope.core.rows import Row
-from hookscope.core.sites import RESID
+from hookscope.core.sites import FINAL, RESID
 from hookscope.engine.backward import Backward, Zeros, differentiating, obstacle, passes_gradients
 from hookscope.engine.engine import Engine
 from hookscope.engine.job import Advance, Job, Readout, Work, no_progress
@@ -24,6 +24,7 @@ from hookscope.engine.proof import BLOCK_WISE, attempt, sample_rows
 from hookscope.engine.spill import Spill
 from hookscope.engine.stages import even_ranges
 from hookscope.engine.tree import Tree
+from hookscope.hooks.attention_edits import AttentionEdit
 from hookscope.hooks.interventions import Fork, Intervention, IsRandom, place_all
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers, Read, Step
@@ -102,7 +103,7 @@ class Gradients:
         apart = [[Fork(0, 0, n)] for n, row in enumerate(job.rows) for _ in row.sides]
         tree = Tree.of([row for row, _ in sides], apart)
         placements = [Placement(row, path) for (row, _), path in zip(sides, tree.paths)]
-        edits, knock_outs = place_all(job.interventions, placements, len(tree))
+        edits, attention_edits = place_all(job.interventions, placements, len(tree))
         pick = job.pick([path for (_, sign), path in zip(sides, tree.paths) if sign > 0])
         read, metric = Read(job.readout.sites.keys, pick, job.readout.sink), AnswerMetric(sides, tree.paths)
         tokens, chunks = sum(len(row.ids) for row in job.rows), even_ranges(len(tree), chunk)
@@ -111,7 +112,7 @@ class Gradients:
             job.advance(share * tokens)
 
         with Spill() as spill:
-            attend = ChunkedAttention(tree, knock_outs, spill)
+            attend = ChunkedAttention(tree, attention_edits, spill)
             backward = Backward(self._engine, tree.ids, tree.positions, chunks, attend, spill, edits, advance)
             backward.down(backward.from_head(metric.tokens, metric, read), read)
 
@@ -156,6 +157,8 @@ class Gradients:
 
 def _lies_after(intervention: Intervention, sites: Sites, stack: Stack) -> bool:
     """Whether the gradient of some site may pass through it. A site is read after its own edits."""
+    if isinstance(intervention, AttentionEdit):
+        return any(layer + (site == RESID) <= max(intervention.heads) for site, layer in sites.keys if site != FINAL)
 
     def place(key: Key) -> tuple[int, int]:
         after_blocks = Sites.of(stack, {key: names[key]}).after_blocks

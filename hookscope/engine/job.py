@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
@@ -25,10 +26,6 @@ def no_progress(_done: float) -> None:
     pass
 
 
-class Unsupported(Exception):
-    """The model does something that a plan cannot follow. The message is the reason."""
-
-
 @dataclass
 class HookedModel:
     stack: Stack
@@ -36,14 +33,26 @@ class HookedModel:
     taps: Taps
     team: Team
 
+    @cached_property
+    def heads(self) -> int:
+        return getattr(self.stack.config, "num_attention_heads", 0)
+
     def all_heads(self, values: Tensor, axis: int) -> Tensor:
         """From the values of the heads that this process holds."""
-        return self.team.all_heads(values, axis, getattr(self.stack.config, "num_attention_heads", 0))
+        return self.team.all_heads(values, axis, self.heads)
 
     def require_same_rows(self, rows: Sequence[Row], *more: object) -> None:
         """In all of the team."""
         own = ((row.ids, row.wanted, row.scattered, row.span) for row in rows)
         self.team.require_same(lambda: value_hash([*own, *more]), "prompts or options")
+
+
+@dataclass
+class Patterns:
+    """Where some heads of one row look."""
+
+    places: dict[int, dict[int, int]]  # for each layer and head, its place in `weights`
+    weights: Tensor  # [heads, wanted tokens, all tokens], zeros at first
 
 
 @dataclass
@@ -53,6 +62,7 @@ class Readout:
     sites: Sites
     sink: Sink
     pooled: bool = False
+    patterns: Patterns | None = None  # which the site `attention` then fills, in place of giving shares to the sink
 
 
 Work = tuple[list[Row], Readout]

@@ -6,14 +6,14 @@ from contextlib import ExitStack
 import numpy as np
 from torch import Tensor
 
+from hookscope.core.errors import Unsupported
 from hookscope.core.overrides import hooked
-from hookscope.core.positions import Pick
-from hookscope.core.sites import ATTENTION
-from hookscope.engine.job import HookedModel, Job, Unsupported
+from hookscope.engine.job import HookedModel, Job
 from hookscope.engine.mixers.attention import TreeAttention
-from hookscope.engine.mixers.routing import AttentionCall, attention_routed, handled_by
-from hookscope.engine.stages import span_reads
+from hookscope.engine.mixers.reads import AttentionReads
+from hookscope.engine.mixers.routing import attention_routed, handled_by
 from hookscope.engine.tree import Tree
+from hookscope.hooks.attention_call import AttentionCall
 from hookscope.hooks.interventions import place_all
 from hookscope.hooks.step import Read, Step
 from hookscope.model import compat
@@ -58,8 +58,9 @@ def _run_with_own_attention(model: HookedModel, job: Job) -> None:
     """One row. The site `attention` needs our attention, since the model's own would hold tokens × tokens."""
     tree, sites, sink = Tree.of(job.rows), job.readout.sites, job.readout.sink
     pick = job.pick(tree.paths)
-    edits, knock_outs = place_all(job.interventions, job.placements(tree.paths), len(tree))
+    edits, attention_edits = place_all(job.interventions, job.placements(tree.paths), len(tree))
     attention = TreeAttention(tree, [(0, len(tree))], len(tree), pick.index)
+    reads = AttentionReads(model, job, pick)
     entered: list[int] = []  # the layers whose blocks have started
     attended: list[int] = []
 
@@ -68,12 +69,8 @@ def _run_with_own_attention(model: HookedModel, job: Job) -> None:
         if layer in attended:
             raise Unsupported("its blocks attend more than once")
         attended.append(layer)
-        active = [knock_out for knock_out in knock_outs if layer in knock_out.layers]
-        reads = span_reads(job, pick) if layer in sites.attention_layers else None
-        output, shares = attention.attend(call, 0, knock_outs=active, span_reads=reads)
-        if shares is not None:
-            sink.put((ATTENTION, layer), Pick(np.zeros(1), pick.slots), model.all_heads(shares, 1))
-        return output
+        own = reads if layer in sites.attention_layers else None
+        return attention.attend(call, 0, layer=layer, attention_edits=attention_edits, reads=own)
 
     def on_block(*_: object) -> None:
         if len(entered) == sites.deepest:

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hookscope.core.errors import HookscopeError, HookscopeWarning, first_line
+from hookscope.core.errors import HookscopeError, HookscopeWarning, Unsupported, first_line
 from hookscope.core.layers import Key
 from hookscope.core.overrides import hooked
 from hookscope.core.positions import slot_offsets
 from hookscope.core.rows import Row
 from hookscope.core.sites import RESID
 from hookscope.engine.blockwise import Blockwise, NotOnce, Traits
-from hookscope.engine.job import HookedModel, Job, Readout, Unsupported
+from hookscope.engine.job import HookedModel, Job, Readout
 from hookscope.engine.padded import run_padded
 from hookscope.engine.stages import Sizes
 from hookscope.hooks.interventions import Intervention

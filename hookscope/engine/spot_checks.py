@@ -45,7 +45,11 @@ class SpotChecks:
     def run(self, model: HookedModel, job: Job, run: Callable[[Job], None]) -> None:
         """Run the job, whose rows are in the order of their tree. Raises `Disproved`."""
         tokens = sum(len(row.ids) for row in job.rows)
-        if kernels.on_cpu(torch.empty(0, device=input_device(model.stack))) or tokens <= _PROVEN_TOKENS:
+        if (
+            kernels.on_cpu(torch.empty(0, device=input_device(model.stack)))
+            or tokens <= _PROVEN_TOKENS
+            or job.readout.patterns
+        ):
             return run(job)
         sample = job.only(model.team.agreed(self._chosen(job)))
         copies, start = _Copies(sample), time.perf_counter()

@@ -13,7 +13,6 @@ import numpy as np
 from hookscope.core.positions import Indices, Pick, Range
 from hookscope.engine.bypass import BlockArguments
 from hookscope.engine.job import Job
-from hookscope.engine.mixers.attention import SpanReads
 from hookscope.engine.tree import Tree
 from hookscope.hooks.interventions import place_all
 from hookscope.hooks.placed import PlacedEdit
@@ -57,8 +56,7 @@ class Stage:
         self.wanted = np.unique(self.pick.index)
 
         acting = [one for one in job.interventions if one.acts_in(layers)]
-        self.edits, self.knock_outs = place_all(acting, job.placements(tree.paths) if acting else [], len(tree))
-        self.span_reads = span_reads(job, self.pick)
+        self.edits, self.attention_edits = place_all(acting, job.placements(tree.paths) if acting else [], len(tree))
 
     def chunk(self, tokens: np.ndarray, arguments: list[BlockArguments]) -> Chunk:
         edits = [placed.within(tokens) for placed in self.edits]
@@ -85,10 +83,3 @@ def even_ranges(tokens: int, most: int) -> list[Range]:
     size = math.ceil(tokens / math.ceil(tokens / most))
     size = min(most, 16 * math.ceil(size / 16))
     return list(itertools.pairwise([*range(0, tokens, size), tokens]))
-
-
-def span_reads(job: Job, pick: Pick) -> SpanReads | None:
-    if not job.readout.sites.attention_layers:
-        return None
-    span_of = {int(slot): row.span for slot, row in zip(job.slots, job.rows)}
-    return SpanReads(pick, Indices(np.array([span_of[slot] for slot in pick.slots.tolist()])))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import astuple
 from functools import partial
 from typing import Any
 
@@ -19,10 +20,12 @@ from hookscope.engine.engine import Engine
 from hookscope.engine.linear import fastest_linear
 from hookscope.engine.mixers import kernels
 from hookscope.engine.mixers.recurrent import RecurrentModule, map_token_tensors
-from hookscope.engine.mixers.routing import AttentionCall, attention_routed, handled_by, positions_as_cache
+from hookscope.engine.mixers.routing import attention_routed, handled_by, positions_as_cache
 from hookscope.engine.watched import Watched
+from hookscope.hooks.attention_call import AttentionCall
 from hookscope.hooks.interventions import Intervention, place_all
-from hookscope.hooks.placed import PlacedKnockOut
+from hookscope.hooks.placed import LayerEdits, PlacedAttention
+from hookscope.hooks.sight import Sight, with_edited_heads
 from hookscope.hooks.step import Step, first_output
 from hookscope.model import compat
 from hookscope.model.blocks import with_stream_out
@@ -106,13 +109,13 @@ class TreeDecoder:
                 cache.show(len(tokens), self._shown.start, self._shown.stop)
         model, self._width = self._engine.model, self._width + 1
         placements = [Placement(row, np.array([n]), int(self._lengths[n])) for n, row in enumerate(self._rows)]
-        edits, knock_outs = place_all(self._interventions, placements, len(tokens))
+        edits, attention_edits = place_all(self._interventions, placements, len(tokens))
         with ExitStack() as undo:
             for module, state in self._recurrent.items():
                 as_batch = partial(_as_batch, module, module.module.forward, state, len(tokens))
                 undo.enter_context(replaced(module.module, "forward", as_batch))
             undo.enter_context(attention_routed(model))
-            undo.enter_context(handled_by(model, partial(self._attend, iter(self._caches), knock_outs, {})))
+            undo.enter_context(handled_by(model, partial(self._attend, iter(self._caches), attention_edits, {})))
             undo.enter_context(positions_as_cache(model, model.stack.blocks, self._lengths))
             undo.enter_context(model.taps.during(step := Step((1, len(tokens)), edits=edits)))
             undo.enter_context(self._watched.reading(step, np.arange(len(tokens))))
@@ -136,19 +139,36 @@ class TreeDecoder:
     def _attend(
         self,
         caches: Iterator[_Cache],
-        knock_outs: Sequence[PlacedKnockOut],
+        attention_edits: Sequence[PlacedAttention],
         masks: dict[Any, Tensor],
         call: AttentionCall,
     ) -> Tensor:
         """`masks` keeps this step's masks, which most blocks have in common."""
-        cache, (query, *new) = next(caches), call.given
-        compat.copy_all(cache.columns[self._width - 1 - self._shown.start], new)
+        cache, edits = next(caches), LayerEdits()
+        compat.copy_all(cache.columns[self._width - 1 - self._shown.start], call.given[1:])
+        if attention_edits:
+            edits = LayerEdits.of(attention_edits, cache.layer)
+        output = self._by_kernels(cache, edits, masks, call)
+        if not edits.by_head:
+            return output
+        rows, stop, device = len(self._rows), self._shown.stop, output.device
+        keys, values = (  # [key heads, rows, keys, width]
+            torch.cat([shared.expand(-1, rows, -1, -1), own[:rows, :, :stop].transpose(0, 1)], 2)
+            for shared, own in zip(cache.shared, cache.own)
+        )
+        whole = [Indices(one).on(device) for one in astuple(self._sight())[:3]]
+        given, output = (call.query, keys, values), output.reshape(output.shape[-3:])
+        return with_edited_heads(
+            output, call, edits, np.arange(rows), given, lambda own: Sight(*(one[own] for one in whole))
+        )
+
+    def _by_kernels(self, cache: _Cache, edits: LayerEdits, masks: dict[Any, Tensor], call: AttentionCall) -> Tensor:
+        query, *new = call.given
         (_, heads, rows, _), key_heads = query.shape, new[0].shape[1]
         in_one_kernel = not (self._shared or call.cap) and call.sinks is None
-        active = [one for one in knock_outs if cache.layer in one.layers]
-        kind = call.rule, query.device, query.dtype, key_heads, in_one_kernel, *map(id, active)
+        kind = call.rule, query.device, query.dtype, key_heads, in_one_kernel, *map(id, edits.masks)
         if kind not in masks:
-            by_row = self._mask(call, active)
+            by_row = ~self._sight().allowed(call.rule, edits) * np.float32(_HIDDEN)
             mask = torch.from_numpy(by_row.repeat(key_heads, 0)[:, None, None] if in_one_kernel else by_row)
             dtype = query.dtype if in_one_kernel else torch.promote_types(query.dtype, torch.float32)
             masks[kind] = mask.to(query.device, dtype, non_blocking=True)
@@ -166,13 +186,11 @@ class TreeDecoder:
             found = found.merged(kernels.attended(call, query, keys, values, mask[:, : self._shared]))
         return found.finished(call).flatten(0, 1).transpose(0, 1)
 
-    def _mask(self, call: AttentionCall, knock_outs: Sequence[PlacedKnockOut]) -> np.ndarray:
-        """[rows, shared and own keys]. It is made on the host, which has all that it takes."""
-        seen, now = self._key_positions[:, : self._shared + self._shown.stop], self._lengths[:, None]
-        hidden = (seen < 0) | (seen < call.rule.first_visible(now)) | (seen > now)
-        for knock_out in knock_outs:
-            hidden |= (seen >= knock_out.starts.values[:, None]) & (seen < knock_out.stops.values[:, None])
-        return hidden * np.float32(_HIDDEN)
+    def _sight(self) -> Sight:
+        """Over the shared keys and each row's own. It is on the host, which has all that it takes."""
+        return Sight(
+            np.arange(len(self._rows)), self._lengths, self._key_positions[:, : self._shared + self._shown.stop]
+        )
 
 
 def _by_key_head(query: Tensor, key_heads: int) -> Tensor:

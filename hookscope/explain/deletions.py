@@ -10,8 +10,8 @@ from hookscope.core.rows import Row
 from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import score_rows
 from hookscope.explain.question import Question
+from hookscope.hooks.attention_edits import KnockOut
 from hookscope.hooks.interventions import Intervention
-from hookscope.hooks.knockouts import KnockOut
 from hookscope.text.conversations import Conversation
 
 
@@ -92,7 +92,7 @@ class Deletions:
             KnockOut(
                 spans=[closed[deletions[n]][place] for n in numbers],
                 since=[self._question.layout(deletions[n].deleted).question_start for n in numbers],
-                layers=range(block + 1, self._engine.model.stack.depth + 1),
+                heads=dict.fromkeys(range(block + 1, self._engine.model.stack.depth + 1)),
                 rows=range(numbers[0], numbers[-1] + 1),
             )
             for (block, place), numbers in served.items()

@@ -21,8 +21,8 @@ from hookscope.explain.question import AS_WRITTEN, CHAT, JOINED, Question
 from hookscope.explain.result import Attribution
 from hookscope.explain.screen import Screen
 from hookscope.explain.source_scores import sentence_ranges, tokens_within
+from hookscope.hooks.attention_edits import KnockOut
 from hookscope.hooks.harness import active_interventions
-from hookscope.hooks.knockouts import KnockOut
 from hookscope.model.head import require_head
 from hookscope.model.loading import ModelSource
 from hookscope.text.chats import has_template
@@ -239,7 +239,7 @@ class Explainer:
 
     def _against_knock_out(self) -> str | None:
         try:
-            self._engine.prepare([KnockOut(spans=(0, 1), layers=[1])])
+            self._engine.prepare([KnockOut(spans=(0, 1), heads={1: None})])
         except HookscopeError as refusal:
             return str(refusal).removesuffix(".")
         return None

@@ -36,11 +36,7 @@ class Edit(Intervention):
         return np.full(count, self.entry(row.number) if self.per_row else 0)
 
     def ranges(self, row: RowInfo) -> list[Range]:
-        """The edited tokens, in their order. New tokens are the assistant's."""
-        if not self.tokens.roles:
-            return [self.tokens.range(row.prompt_length, self.span(row))]
-        takes_new = "assistant" in self.tokens.roles and self.tokens.ragged
-        return self.tokens.of_roles(row) + [(row.prompt_length, OPEN_END)] * takes_new
+        return self.tokens.edited(row, self.span(row))
 
     @property
     def needs_roles(self) -> bool:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.hashing import value_hash
@@ -32,8 +32,6 @@ class Intervention(ABC):
 
     spans: Span | list[Span] | None = None
     rows: range | None = None  # the rows that it serves; None for all
-
-    closes_attention: ClassVar[bool] = False  # whether it places knock-outs, which not every model obeys
 
     @property
     @abstractmethod
@@ -145,4 +143,6 @@ class Intervention(ABC):
 
 def place_all(interventions: Sequence[Intervention], placements: Sequence[Placement], size: int) -> Placed:
     each = [one.place(placements, size) for one in interventions]
-    return Placed([edit for one in each for edit in one.edits], [closed for one in each for closed in one.knock_outs])
+    return Placed(
+        [edit for one in each for edit in one.edits], [closed for one in each for closed in one.attention_edits]
+    )

@@ -14,19 +14,21 @@ from hookscope.core.layers import Key
 from hookscope.core.positions import Pick, Placement, RowInfo, Tokens
 from hookscope.core.sites import BRANCHES, OF_UNITS, RESID, Site
 from hookscope.hooks import units
+from hookscope.hooks.attention_edits import AttentionEdit, KnockOut, ScoreEdit
 from hookscope.hooks.edits import Edit
 from hookscope.hooks.harness import Harness
 from hookscope.hooks.interventions import Intervention
-from hookscope.hooks.knockouts import KnockOut
 from hookscope.hooks.step import Buffers, Read, Step
 from hookscope.model import compat, quantisers
 from hookscope.model.blocks import Stack
-from hookscope.model.calls import run_model
+from hookscope.model.calls import input_device, run_model
 from hookscope.model.comparison import COARSE, distance
 from hookscope.model.spec import ModelSpec
 
 # For each model, the attention implementations that are known to obey a closed mask.
 _obeying: weakref.WeakKeyDictionary[nn.Module, set[str | None]] = weakref.WeakKeyDictionary()
+# For each model and attention implementation, the number of heads at each layer whose scores can be edited.
+_heads: weakref.WeakKeyDictionary[nn.Module, dict[str | None, dict[int, int]]] = weakref.WeakKeyDictionary()
 # For each model, the kinds of module whose value is known to reach the stream.
 _used: weakref.WeakKeyDictionary[nn.Module, set[tuple]] = weakref.WeakKeyDictionary()
 # For an attention or an MLP, the name of the projection whose input is the site.
@@ -60,8 +62,11 @@ def prepare(harness: Harness, stack: Stack, interventions: Sequence[Intervention
     if unknown := [key for key in targets if key[0] in BRANCHES and not harness.taps.knows(key)]:
         _last_states(harness, stack, _sample_ids(stack)[:1], unknown)
     require_effect(harness, stack, targets)
-    if any(one.closes_attention for one in interventions):
-        _prepare_knock_out(harness, stack)
+    for one in interventions:
+        if isinstance(one, KnockOut) and None in one.heads.values():
+            _prepare_knock_out(harness, stack)
+        elif isinstance(one, AttentionEdit):
+            _prepare_heads(harness, stack, one.heads)
 
 
 def require_effect(harness: Harness, stack: Stack, targets: Mapping[Key, str | None]) -> None:
@@ -107,7 +112,7 @@ def _prepare_knock_out(harness: Harness, stack: Stack) -> None:
     if implementation in _obeying.setdefault(stack.model, set()):
         return
     key, ids = (RESID, stack.depth), _sample_ids(stack)
-    knock_out = KnockOut(spans=(1, 2), layers=range(1, stack.depth + 1), rows=range(2))
+    knock_out = KnockOut(spans=(1, 2), heads=dict.fromkeys(range(1, stack.depth + 1)), rows=range(2))
     plain = _last_states(harness, stack, ids, [key])[key].double()
     closed = _last_states(harness, stack, np.concatenate([ids, ids]), [key], [knock_out])[key].double()
     leaks = not (closed[0] - closed[1]).norm() < 0.1 * (plain[0] - plain[1]).norm()
@@ -115,6 +120,26 @@ def _prepare_knock_out(harness: Harness, stack: Stack) -> None:
     if leaks or distance(stack, {key: closed[2:]}, {key: plain}, allowed).is_wrong:  # the rows without a knock-out
         raise HookscopeError(f"{refusal}: its blocks do not obey the attention mask that they are given.")
     _obeying[stack.model].add(implementation)
+
+
+def _prepare_heads(harness: Harness, stack: Stack, heads: Mapping[int, Sequence[int] | None]) -> None:
+    """With the scores left as they are, hookscope's attention must give what the model's own does."""
+    harness.taps.prepare_masks()
+    known = _heads.setdefault(stack.model, {}).setdefault(compat.attention_implementation(stack.config), {})
+    if unknown := [layer for layer in heads if layer not in known]:
+        if indexed := [layer for layer in unknown if layer - 1 in ModelSpec.of(stack).indexed_blocks]:
+            raise HookscopeError(f"Block {indexed[0] - 1} picks its keys by an index, so its heads cannot be edited.")
+        key, ids, same = (RESID, max(unknown)), _sample_ids(stack), {"function": lambda scores: scores}
+        how: dict[str, Any] = same | {"tokens": Tokens("all"), "_device": input_device(stack)}
+        edit = ScoreEdit(spans=(0, ids.shape[1]), heads=dict.fromkeys(unknown), **how)
+        plain, found = (_last_states(harness, stack, ids, [key], edits) for edits in ([], [edit]))
+        if distance(stack, found, plain, COARSE if quantisers.has_quantised_blocks(stack) else None).is_wrong:
+            raise HookscopeError(
+                f"{type(stack.model).__name__} does more in its attention than a softmax of scaled and capped scores, "
+                "so its heads cannot be edited."
+            )
+        known |= {layer: harness.taps.heads[layer] for layer in unknown}
+    units.require_heads(heads, known)
 
 
 def _sample_ids(stack: Stack) -> np.ndarray:

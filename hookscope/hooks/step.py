@@ -13,7 +13,7 @@ from hookscope.core.layers import Key
 from hookscope.core.positions import Indices, Pick, Placement
 from hookscope.core.sites import FINAL, RESID
 from hookscope.hooks.interventions import Intervention, place_all
-from hookscope.hooks.placed import PlacedEdit, PlacedKnockOut
+from hookscope.hooks.placed import PlacedAttention, PlacedEdit
 from hookscope.model.calls import Stop
 
 
@@ -67,7 +67,7 @@ class Step:
     shape: tuple[int, int]  # batch, tokens
     reads: Sequence[Read] = ()
     edits: Sequence[PlacedEdit] = ()
-    knock_outs: Sequence[PlacedKnockOut] = ()  # those that are to be closed in the blocks' masks
+    attention_edits: Sequence[PlacedAttention] = ()  # those that are to be closed in the blocks' masks
     key_positions: Indices | None = None  # for them, [batch, cached + tokens]; -1 at padding
     past_blocks: bool = False  # whether the last block has run
     visited: set[Key] = field(default_factory=set)
@@ -83,9 +83,9 @@ class Step:
     ) -> "Step":
         """For the model's own forward. `real`, [batch, cached + tokens], is true at real tokens."""
         shape = len(real), real.shape[1] - cached
-        edits, knock_outs = place_all(interventions, placements, shape[0] * shape[1])
-        positions = Indices(np.where(real, real.cumsum(1) - 1, -1)) if knock_outs else None
-        return cls(shape, reads, edits, knock_outs, positions)
+        edits, attention_edits = place_all(interventions, placements, shape[0] * shape[1])
+        positions = Indices(np.where(real, real.cumsum(1) - 1, -1)) if attention_edits else None
+        return cls(shape, reads, edits, attention_edits, positions)
 
     def wants(self, key: Key) -> bool:
         return any(key in read.keys for read in self.reads) or any(edit.key == key for edit in self.edits)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,14 @@ from hookscope.core.layers import Key
 from hookscope.core.sites import ATTN, BRANCHES, FINAL, RESID, Side, Site
 from hookscope.hooks.branches import BranchSearch
 from hookscope.hooks.changes import ModelChanges
-from hookscope.hooks.masks import closed_mask
+from hookscope.hooks.own_attention import EditedAttention, closed_mask, needs_masks
+from hookscope.hooks.placed import LayerEdits
 from hookscope.hooks.step import Step, first_output, flatten
 from hookscope.hooks.units import hides_split, split_site
 from hookscope.model import compat, dtensors
 from hookscope.model.blocks import Stack, first_argument, stream_in, stream_out, with_stream_in, with_stream_out
 from hookscope.model.calls import Argument
+from hookscope.model.split import team_of
 
 Arguments = tuple[tuple, dict[str, Any]]
 
@@ -36,6 +38,9 @@ class Taps:
         self._tapped: set[object] = set()
         self._keys: defaultdict[tuple[nn.Module, Side], list[Key]] = defaultdict(list)  # of the tensor that is there
         self._search: BranchSearch | None = None  # in the block that is running
+        self._in_block, self._makes_masks = ExitStack(), True
+        self._edited: EditedAttention | None = None  # in the block that is running
+        self.heads: dict[int, int] = {}  # of each layer whose attention has been edited
         self.final_norm: nn.Module | None = None  # known once the site `final` was read
 
         self._changes.before(stack.blocks[0], self._on_stream_start)
@@ -47,10 +52,12 @@ class Taps:
     def during(self, step: Step) -> Iterator[None]:
         stack, before, self._step = self._stack, self._step, step
         try:
-            with compat.attention_with_masks(stack.config, stack.ancestors) if step.knock_outs else nullcontext():
+            masks = any(one.is_mask(layer) for one in step.attention_edits for layer in one.heads)
+            self._makes_masks = compat.attention_implementation(stack.config) in (None, "sdpa", "eager")
+            with compat.attention_with_masks(stack.config, stack.ancestors) if masks else nullcontext(), self._in_block:
                 yield
         finally:
-            self._step, self._search = before, None
+            self._step, self._search, self._edited = before, None, None
 
     def knows(self, key: Key) -> bool:
         """Whether the module of a site within the blocks has been found."""
@@ -134,6 +141,7 @@ class Taps:
         step = self._step
         if step is None:
             return None
+        self._leave_attention(layer)
         step.past_blocks = layer == self._stack.depth
         search, self._search = self._search, None
         if search is not None:
@@ -164,14 +172,31 @@ class Taps:
         return None if edited is value else with_stream_out(output, edited)
 
     def _on_mask(
-        self, layer: int, mask: Argument, _block: nn.Module, args: tuple, kwargs: dict[str, Any]
+        self, layer: int, mask: Argument, block: nn.Module, args: tuple, kwargs: dict[str, Any]
     ) -> Arguments | None:
-        step = self._step
-        active = [knock_out for knock_out in step.knock_outs if layer in knock_out.layers] if step else []
-        if step is None or step.key_positions is None or not active:
+        step, config = self._step, self._stack.config
+        if step is None or step.key_positions is None:
             return None
-        given = mask.get(args, kwargs)
+        edits = LayerEdits.of(step.attention_edits, layer)
+        if edits.by_head:
+            self._edited = EditedAttention(block, edits, step.key_positions, team_of(self._stack))
+            self._in_block.enter_context(self._edited.installed())
+        if not edits.masks:
+            return None
+        given, positions = mask.get(args, kwargs), step.key_positions.on(stream_in(args, kwargs).device)
         if given is None and any(getattr(value, "is_compileable", False) for value in (*args, *kwargs.values())):
             raise HookscopeError("knock_out cannot tell which keys a static cache holds here. Use the default cache.")
-        positions = step.key_positions.on(stream_in(args, kwargs).device)
-        return mask.put(args, kwargs, closed_mask(given, step.shape, positions, active))
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layer
+        window = getattr(config, "sliding_window", None) if kinds[layer - 1] == "sliding_attention" else None
+        if given is None and not self._makes_masks and window and positions.shape[1] > window:
+            raise needs_masks()  # flash attention would have applied the window itself
+        return mask.put(args, kwargs, closed_mask(given, step.shape, positions, edits))
+
+    def _leave_attention(self, layer: int) -> None:
+        edited, self._edited = self._edited, None
+        if edited is not None:
+            self._in_block.close()
+            if edited.calls != 1:
+                how = "bypasses transformers' attention interface" if not edited.calls else "attends more than once"
+                raise HookscopeError(f"Block {layer - 1} {how}, so hookscope cannot reach single heads' attention.")
+            self.heads[layer] = edited.heads

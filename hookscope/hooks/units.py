@@ -5,7 +5,7 @@ checks that this one's output is the module's.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
 from hookscope.core.overrides import hooked
-from hookscope.core.sites import HEADS
+from hookscope.core.sites import HEADS, find_unit, unit_name
 from hookscope.hooks.step import first_output
 from hookscope.model import dtensors
 from hookscope.model.blocks import Stack
@@ -40,6 +40,38 @@ def holder(stack: Stack, key: Key) -> nn.Module | str:
     if found is None and sum(map(_is_projection, children.values())) >= 2:  # an MLP without a module of its own
         return block
     return f"{place} has no MLP" if found is None else found
+
+
+def named_heads(stack: Stack, names: Any) -> dict[int, Sequence[int] | None]:
+    """By layer, from names such as "9.6". Without names, all heads of each block that has attention."""
+    if names is None:
+        layers = [layer for layer in range(1, stack.depth + 1) if not isinstance(holder(stack, (HEADS, layer)), str)]
+        if not layers:
+            raise HookscopeError(f"No block of {type(stack.model).__name__} has attention.")
+        return dict.fromkeys(layers)
+    found: dict[int, list[int]] = {}
+    for layer, index in head_list(stack, names):
+        found.setdefault(layer, []).append(index)
+    return {layer: sorted(own) for layer, own in sorted(found.items())}
+
+
+def head_list(stack: Stack, names: Any) -> list[tuple[int, int]]:
+    """The layer and index of each, in their order."""
+    names = names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not (found := list(dict.fromkeys(find_unit(name, stack.depth) for name in names))):
+        raise HookscopeError("The list of heads is empty. Name at least one, or leave it out to get all.")
+    for layer, index in found:
+        if isinstance(reason := holder(stack, (HEADS, layer)), str):
+            raise HookscopeError(f"There is no head {unit_name(layer, index)!r}: {reason}.")
+    return found
+
+
+def require_heads(heads: Mapping[int, Sequence[int] | None], counts: Mapping[int, int]) -> None:
+    for layer, own in heads.items():
+        if own and max(own) >= counts[layer]:
+            raise HookscopeError(
+                f"There is no head {unit_name(layer, max(own))!r}: that block's count from 0 to {counts[layer] - 1}."
+            )
 
 
 def head_size(stack: Stack, layer: int) -> int:

@@ -162,6 +162,12 @@ def attention_implementation(config: Any) -> str | None:
     return getattr(config, "_attn_implementation", None)
 
 
+def attention_function(name: str | None) -> Any:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    return ALL_ATTENTION_FUNCTIONS[name]
+
+
 def attention_replaced(config: Any, name: str | None) -> AbstractContextManager[None]:
     """For this config alone: the public setter also changes those inside it, such as a vision tower's."""
     return replaced(config, "_attn_implementation_internal", name)

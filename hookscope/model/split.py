@@ -67,6 +67,10 @@ class Team:
         """Those whose results would be wrong, and not merely different, if their work differed."""
         return Team() if self.tensor_group is None else Team((self.tensor_group,), self.tensor_group)
 
+    def first_head(self, own: int, heads: int) -> int:
+        """The number of the first of this process's `own` heads, among the model's `heads`."""
+        return 0 if self.tensor_group is None or own == heads else own * dist.get_rank(self.tensor_group)
+
     def all_heads(self, values: Tensor, axis: int, heads: int) -> Tensor:
         """From the values of this process's heads, those of all the model's `heads`."""
         if self.tensor_group is None or values.shape[axis] == heads:

@@ -6,7 +6,7 @@ from support import FAMILIES, PADDED, branching, greedy_by_hand, random_ids, tin
 
 import hookscope
 from hookscope import HookscopeError
-from hookscope.engine import decoders, generation
+from hookscope.engine import generation, tree_decoder
 
 
 def ids_of(replies):
@@ -35,8 +35,8 @@ def test_replies_are_those_of_each_prompt_alone(family, plan):
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - PADDED))
 def test_a_broken_fast_decoder_is_noticed_in_every_family(family, monkeypatch):
     """Warnings are errors in the tests, so the test above would fail."""
-    model, real = tiny(family), decoders.TreeDecoder._attend
-    monkeypatch.setattr(decoders.TreeDecoder, "_attend", lambda *args, **more: 0 * real(*args, **more))
+    model, real = tiny(family), tree_decoder.TreeDecoder._attend
+    monkeypatch.setattr(tree_decoder.TreeDecoder, "_attend", lambda *args, **more: 0 * real(*args, **more))
     with pytest.warns(hookscope.HookscopeWarning, match="fast decoder"):
         (reply,) = hookscope.generate(model, [[5, 6]], 3)
     assert reply.decoder != "tree" and reply.ids == greedy_by_hand(model, [5, 6], 3)

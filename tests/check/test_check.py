@@ -7,7 +7,7 @@ from support import tiny
 
 from hookscope.check import outcomes, trials
 from hookscope.cli import main
-from hookscope.engine import decoders
+from hookscope.engine import tree_decoder
 from hookscope.engine.mixers import kernels
 
 
@@ -61,9 +61,9 @@ def test_a_kernel_that_fails_at_one_size(saved, dtype, on_cpu, monkeypatch, caps
 
 
 def test_a_decoder_that_goes_wrong_after_the_steps_of_its_proof(saved, monkeypatch, capsys):
-    real = decoders.TreeDecoder.advance
+    real = tree_decoder.TreeDecoder.advance
     monkeypatch.setattr(
-        decoders.TreeDecoder, "advance", lambda self, kept, tokens: real(self, kept, tokens + (self._width > 20))
+        tree_decoder.TreeDecoder, "advance", lambda self, kept, tokens: real(self, kept, tokens + (self._width > 20))
     )
     only(monkeypatch, "generate", "score")
     assert main(["check", "--model", str(saved)]) == 1

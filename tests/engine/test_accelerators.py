@@ -12,6 +12,7 @@ import hookscope
 from hookscope import HookscopeWarning
 from hookscope.engine import spot_checks
 from hookscope.engine.mixers import kernels
+from hookscope.hooks import attention_call
 from hookscope.model import compat
 
 SDPA = kernels.scaled_dot_product_attention
@@ -59,7 +60,7 @@ def test_kernels_get_the_layouts_of_transformers(key_heads, calls):
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_a_call_is_bounded_whatever_the_prompt(family, calls, monkeypatch):
-    monkeypatch.setattr(kernels, "SCORES_AT_ONCE", 6000)
+    monkeypatch.setattr(attention_call, "SCORES_AT_ONCE", 6000)
     model, prompts = tiny(family), [random_ids(300), random_ids(300)[:200] + random_ids(30)]
     assert worst(hookscope.extract(model, prompts, plan="block-wise").tensor(), alone(model, prompts)) < EXACT
     assert max(max(query.shape[1] * mask.numel(), keys.numel()) for query, keys, _, mask in calls) <= 6000
@@ -150,7 +151,7 @@ def test_knock_out_under_flash_attention(plan, tokenizer, monkeypatch):
 
 @pytest.mark.parametrize(("capability", "most"), [(7, 6000), (8, 4 * 100 * 100)])
 def test_bfloat16_without_a_fused_kernel_is_bounded(capability, most, calls, monkeypatch):
-    monkeypatch.setattr(kernels, "SCORES_AT_ONCE", 6000)
+    monkeypatch.setattr(attention_call, "SCORES_AT_ONCE", 6000)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 5))
     query, mask = torch.randn(1, 4, 100, 8).bfloat16(), torch.full((100, 100), -torch.inf).triu(1).bfloat16()

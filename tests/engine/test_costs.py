@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import hookscope
 from hookscope.engine.mixers import kernels
+from hookscope.hooks import attention_call
 
 
 class TensorBytes(TorchDispatchMode):
@@ -57,7 +58,7 @@ def test_score_holds_no_more_than_extract_and_the_answers_logits():
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma2"])
 def test_sinks_and_caps_never_hold_a_whole_tiles_scores(family, monkeypatch):
     monkeypatch.setattr(kernels, "on_cpu", lambda _: False)
-    monkeypatch.setattr(kernels, "SCORES_AT_ONCE", 1 << 16)
+    monkeypatch.setattr(attention_call, "SCORES_AT_ONCE", 1 << 16)
     model = tiny(family, "eager")
     largest = counted(lambda ids: hookscope.extract(model, [ids], plan="block-wise", chunk_tokens=500)).largest
     assert largest <= 500 * 1000 * 4  # one mask; a tile's scores have 4 heads and 2,000 keys

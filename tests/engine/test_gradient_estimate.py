@@ -12,7 +12,7 @@ from hookscope.core.rows import Row
 from hookscope.engine import gradient_estimate, spill
 from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import score_rows
-from hookscope.engine.mixers import kernels
+from hookscope.hooks import attention_call
 from hookscope.model.loading import ModelSource
 
 PROMPT, ANSWER, SPANS = random_ids(30), random_ids(7), np.array([[2, 9], [22, 26], [26, 29], [0, 0]])
@@ -48,7 +48,7 @@ def by_autograd(model, gates):
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "mistral", "gemma2", "gpt_oss", "qwen3_moe"])
 def test_the_screen_is_autograds(family, monkeypatch):
-    monkeypatch.setattr(kernels, "SCORES_AT_ONCE", 2000)
+    monkeypatch.setattr(attention_call, "SCORES_AT_ONCE", 2000)
     model, row = tiny(family, "eager"), Row.of(0, PROMPT, ANSWER)
     gates = -np.random.default_rng(0).uniform(0, 2, (2, len(ANSWER), len(SPANS)))
     gates[1, 3:, 1] = -np.inf

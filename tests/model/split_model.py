@@ -87,6 +87,16 @@ def edits(model, _out):
 
 
 @check
+def attention(model, _out):
+    def edited(one):
+        with hookscope.edit_attention(one, lambda scores: 3 * scores, spans=(2, 5), heads=["0.3", "1.0"]):
+            own = one(torch.tensor([random_ids(9)])).logits.detach()
+            return own, hookscope.attention(one, random_ids(9), ["1.3", "1.0"], "last:3").weights
+
+    assert max(map(worst, *both(edited, model))) < EXACT
+
+
+@check
 def scores_and_replies(model, _out):
     found = hookscope.score(model, PROMPTS, [[7, 8]] * len(PROMPTS)).logprob
     assert found == pytest.approx([float(logprobs_of(WHOLE, ids, [7, 8]).sum()) for ids in PROMPTS], abs=EXACT)

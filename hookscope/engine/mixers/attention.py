@@ -21,9 +21,11 @@ from torch import Tensor
 
 from hookscope.core.positions import Indices, Pick, Range
 from hookscope.engine.mixers import kernels
-from hookscope.engine.mixers.routing import AttentionCall, MaskRule
+from hookscope.engine.mixers.reads import AttentionReads
 from hookscope.engine.tree import Tree
-from hookscope.hooks.placed import PlacedKnockOut
+from hookscope.hooks.attention_call import AttentionCall, MaskRule
+from hookscope.hooks.placed import LayerEdits, PlacedAttention
+from hookscope.hooks.sight import Sight, with_edited_heads
 
 _KEYS_AT_ONCE = 1024  # for the explicit kernel
 _KEPT_MASK_KEYS = 256  # a mask over more keys is built again for each block, since it would cost memory
@@ -48,14 +50,6 @@ class Tile:
         return self.high - self.low
 
 
-@dataclass
-class SpanReads:
-    """The site `attention`: tokens of the tree, each paired with a slot and with the span that it is asked about."""
-
-    pick: Pick
-    spans: Indices  # [pairs, 2], in the pick's order
-
-
 class TreeAttention:
     def __init__(self, tree: Tree, chunks: Sequence[Range], tile_tokens: int, wanted: np.ndarray) -> None:
         self._tree, self._tile_tokens, self._wanted = tree, tile_tokens, wanted
@@ -74,32 +68,31 @@ class TreeAttention:
         start: int,
         *,
         number: int = 0,
-        knock_outs: Sequence[PlacedKnockOut] = (),
+        layer: int,
+        attention_edits: Sequence[PlacedAttention] = (),
         only_wanted: bool = False,
-        span_reads: SpanReads | None = None,
-    ) -> tuple[Tensor, Tensor | None]:
-        """For the chunk at `start`: the output, [tokens, heads, width], and its span reads' shares, [pairs, heads].
+        reads: AttentionReads | None = None,
+    ) -> Tensor:
+        """For the chunk at `start`: the output, [tokens, heads, width].
 
         Chunks must come in order. `number` counts the calls of a block that attends more than once.
         """
         keys, values = self.buffers(number, call)
-        outputs, shares = [call.value.new_empty(0, len(call.query), call.value.shape[2])], []
+        outputs = [call.value.new_empty(0, len(call.query), call.value.shape[2])]
         for tile in self._tiles[start]:
             own, stop = slice(tile.low - start, tile.high - start), tile.past + tile.tokens
             keys[:, 0, tile.past : stop], values[:, 0, tile.past : stop] = call.key[:, own], call.value[:, own]
-            query = call.query[:, own].unflatten(0, (len(keys), -1))
-            hiding = [one for one in knock_outs if one.stops.values[tile.low : tile.high].any()]
-            asking = tile.wanted.on(query.device) if only_wanted else None
-            if asking is None or len(asking):
-                output = self._attend_tile(call, tile, query, keys[:, :, :stop], values[:, :, :stop], asking, hiding)
-                outputs.append(output.flatten(0, 1).transpose(0, 1))
-            if span_reads is not None:
-                shares += self._span_shares(call, tile, query, keys[:, :, :stop], hiding, span_reads)
+            query, seen = call.query[:, own], (keys[:, :, :stop], values[:, :, :stop])
+            edits = LayerEdits.of(attention_edits, layer, tile.low, tile.high)
+            if not only_wanted or len(tile.wanted.values):
+                outputs.append(self._output(call, tile, query, *seen, tile.wanted if only_wanted else None, edits))
+            if reads is not None:
+                reads.read(layer, call, edits, query, seen[0][:, 0], tile.low, partial(self._sight, tile, 0))
             if tile.survivors is not None:
                 old, new = tile.survivors.on(keys.device)
                 for buffer in (keys, values):
                     buffer.index_copy_(2, new, buffer.index_select(2, old))
-        return torch.cat(outputs), torch.cat(shares).to(call.query.dtype) if shares else None
+        return torch.cat(outputs)
 
     def forget(self) -> None:
         """Free what is kept only to spare later blocks some work."""
@@ -136,7 +129,31 @@ class TreeAttention:
         self._buffers[number] = reused(keys, call.key), reused(values, call.value)
         return self._buffers[number]
 
-    def _attend_tile(
+    def _output(
+        self,
+        call: AttentionCall,
+        tile: Tile,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        wanted: Indices | None,
+        edits: LayerEdits,
+    ) -> Tensor:
+        """[queries, heads, width], for all of the tile's tokens or the wanted ones."""
+        asking = wanted.on(query.device) if wanted else None
+        query = query if asking is None else query[:, asking]
+        output = self._by_kernels(call, tile, query.unflatten(0, (len(keys), -1)), keys, values, asking, edits)
+        output = output.flatten(0, 1).transpose(0, 1)
+        if not edits.by_head:
+            return output
+        tokens = tile.low + (wanted.values if wanted else np.arange(tile.tokens))
+
+        def sight(places: Tensor) -> Sight:
+            return self._sight(tile, 0, places if asking is None else asking[places])
+
+        return with_edited_heads(output, call, edits, tokens, (query, keys[:, 0], values[:, 0]), sight)
+
+    def _by_kernels(
         self,
         call: AttentionCall,
         tile: Tile,
@@ -144,21 +161,22 @@ class TreeAttention:
         keys: Tensor,
         values: Tensor,
         asking: Tensor | None,
-        hiding: Sequence[PlacedKnockOut],
+        edits: LayerEdits,
     ) -> Tensor:
-        """[key heads, group, queries, width], for all of the tile's tokens or those in `asking`."""
-        query = query if asking is None else query[:, :, asking]
+        """[key heads, group, queries, width], with those edits that a mask can make."""
+        hiding = edits.masks
         first = max(0, call.rule.first_visible(tile.common))
         windowed = call.rule.first_visible(tile.deepest) > 0
         restricted = bool(hiding) or windowed
         causal = not restricted and asking is None and not tile.branches
 
         def mask(from_position: int, rows: slice = slice(None)) -> Tensor:
-            rule, chosen = call.rule if restricted else None, range(query.shape[2])[rows]
+            rule, chosen = call.rule if windowed else MaskRule(), range(query.shape[2])[rows]
             kind = asking is None, chosen, from_position, rule, query.dtype, query.device, *map(id, hiding)
             if kind in tile.masks:
                 return tile.masks[kind]
-            built = self._mask(tile, rows if asking is None else asking[rows], from_position, rule, hiding, query)
+            own = torch.arange(tile.tokens, device=query.device) if asking is None else asking
+            built = self._sight(tile, from_position, own[rows]).mask(rule, edits, query)
             if built.shape[1] <= _KEPT_MASK_KEYS:
                 tile.masks[kind] = built
             return built
@@ -185,49 +203,15 @@ class TreeAttention:
                 found = found.merged(kernel(call, folded, keys[:, :, low:high], values[:, :, low:high], None))
         return found.finished(call)
 
-    def _span_shares(
-        self,
-        call: AttentionCall,
-        tile: Tile,
-        query: Tensor,
-        keys: Tensor,
-        hiding: Sequence[PlacedKnockOut],
-        reads: SpanReads,
-    ) -> list[Tensor]:
-        pairs = slice(*np.searchsorted(reads.pick.index, [tile.low, tile.high]))
-        asking, spans = reads.pick.on(query.device)[0][pairs] - tile.low, reads.spans.on(query.device)[pairs]
-        query, positions, shares = query[:, :, asking], self._key_positions(tile, 0, query.device), []
-        for rows in kernels.query_slices(query, keys):
-            scores = kernels.scores(call, query[:, :, rows], keys)
-            scores += self._mask(tile, asking[rows], 0, call.rule, hiding, scores)
-            inside = (positions >= spans[rows, :1]) & (positions < spans[rows, 1:])
-            shares.append((kernels.probabilities(call, scores) * inside).sum(-1).flatten(0, 1).T)
-        return shares
+    def _sight(self, tile: Tile, first: int, asking: Tensor) -> Sight:
+        """Of some of the tile's tokens over the buffer from position `first` on. It is built on the device."""
+        device, own = asking.device, slice(tile.low, tile.high)
+        tokens, earlier = asking + tile.low, torch.arange(first, tile.past, device=device)
+        in_tile = descends(tokens, torch.arange(tile.low, tile.high, device=device), self._end)
+        related = torch.cat([earlier < self._reach.at(tokens)[:, None], in_tile], 1)
+        return Sight(tokens, self._positions.at(tokens), torch.cat([earlier, self._positions.on(device)[own]]), related)
 
-    def _key_positions(self, tile: Tile, first: int, device: torch.device) -> Tensor:
-        return torch.cat(
-            [torch.arange(first, tile.past, device=device), self._positions.on(device)[tile.low : tile.high]]
-        )
 
-    def _mask(
-        self,
-        tile: Tile,
-        asking: Tensor | slice,
-        first: int,
-        rule: MaskRule | None,
-        hiding: Sequence[PlacedKnockOut],
-        like: Tensor,
-    ) -> Tensor:
-        """What the asking tokens may see of the buffer from position `first` on. It is built on the device."""
-        device = like.device
-        own = torch.arange(tile.low, tile.high, device=device)
-        queries = own[asking][:, None]
-        earlier = torch.arange(first, tile.past, device=device) < self._reach.on(device)[queries]
-        allowed = torch.cat([earlier, (own <= queries) & (queries < self._end.on(device)[tile.low : tile.high])], 1)
-        if rule is not None:
-            positions = self._key_positions(tile, first, device)
-            if rule.first_visible(tile.deepest) > 0:
-                allowed &= positions >= rule.first_visible(self._positions.on(device)[queries])
-            for knock_out in hiding:
-                allowed &= ~knock_out.hides(queries[:, 0], positions)
-        return like.new_full(allowed.shape, -torch.inf).masked_fill_(allowed, 0)
+def descends(tokens: Tensor, keys: Tensor, end: Indices) -> Tensor:
+    """[tokens, keys]: whether a key of the tree is that token or comes before it in its row."""
+    return (keys <= tokens[:, None]) & (tokens[:, None] < end.at(keys))

@@ -15,7 +15,10 @@ from torch import Tensor
 from hookscope.core.positions import Indices
 from hookscope.engine.kv_cache import KVCache
 from hookscope.engine.mixers import kernels
-from hookscope.engine.mixers.routing import AttentionCall
+from hookscope.hooks import attention_call
+from hookscope.hooks.attention_call import AttentionCall, probabilities, scores_at_once, widened
+from hookscope.hooks.placed import LayerEdits
+from hookscope.hooks.sight import Sight
 from hookscope.model import compat
 
 # Gets a variant's number, some of its tokens, and two tensors of [heads, tokens, spans]: the gradient at the gate, and
@@ -37,7 +40,7 @@ class GatedAttention:
     def __call__(self, block: int, number: int, start: int, call: AttentionCall) -> Tensor:
         before = start // self.variants
         keys, values = self._past.get(block, number, self._first + before)
-        chunk = _ScanChunk(self, call, before, kernels.widened(keys[:, 0]), kernels.widened(values[:, 0]))
+        chunk = _ScanChunk(self, call, before, widened(keys[:, 0]), widened(values[:, 0]))
         return _Attend.apply(call.query, call.key, call.value, chunk).transpose(0, 1)
 
 
@@ -54,7 +57,7 @@ class _ScanChunk:
     def parts(self, query: Tensor) -> Iterator[tuple[int, slice, slice]]:
         """A variant, the place of all its tokens in the chunk, and that of some of them."""
         count = query.shape[1] // self.owner.variants
-        step = max(1, kernels.scores_at_once(query) // 4 // (len(query) * (self.keys.shape[1] + count)))
+        step = max(1, scores_at_once(query) // 4 // (len(query) * (self.keys.shape[1] + count)))
         for variant in range(self.owner.variants):
             own = slice(variant * count, (variant + 1) * count)
             for low in range(own.start, own.stop, step):
@@ -69,16 +72,16 @@ class _ScanChunk:
     def shares(self, query: Tensor, key: Tensor, variant: int, own: slice, rows: slice) -> tuple[Tensor, Tensor | None]:
         """The softmax, [heads, queries, keys]; and where scores are capped, the cap's slope."""
         call, device, asking = self.call, query.device, self.folded(query[:, rows])
-        scores = torch.cat([kernels.scores(call, asking, keys) for keys in (self.keys, key[:, own])], -1)
+        scores = torch.cat([attention_call.scores(call, asking, keys) for keys in (self.keys, key[:, own])], -1)
         scores = scores.view(len(self.keys), len(query) // len(self.keys), -1, scores.shape[-1])
         slope = 1 - (scores.flatten(0, 1) / call.cap) ** 2 if call.cap else None
         keys = torch.arange(scores.shape[-1], device=device)
-        queries = keys[self.keys.shape[1] :][rows.start - own.start : rows.stop - own.start, None]
+        queries = keys[self.keys.shape[1] :][rows.start - own.start : rows.stop - own.start]
         gates = self.owner.gates[variant, self.gated(own, rows)].to(device)[
             :, self.owner.owners.on(device)[: len(keys)]
         ]
-        scores += gates.masked_fill_((keys > queries) | (keys < call.rule.first_visible(queries)), -torch.inf)
-        return kernels.probabilities(call, scores).flatten(0, 1), slope
+        scores += gates.masked_fill_(~Sight(queries, queries, keys).allowed(call.rule, LayerEdits()), -torch.inf)
+        return probabilities(scores, call.sinks).flatten(0, 1), slope
 
     def mixed(self, weights: Tensor, earlier: Tensor, own: Tensor) -> Tensor:
         """[heads, queries, width]."""
@@ -100,7 +103,7 @@ class _Attend(torch.autograd.Function):
         context.save_for_backward(query, key, value)
         with compat.autocast_off(query.device):
             outputs = [
-                chunk.mixed(chunk.shares(query, key, *part)[0], chunk.values, kernels.widened(value[:, part[1]]))
+                chunk.mixed(chunk.shares(query, key, *part)[0], chunk.values, widened(value[:, part[1]]))
                 for part in chunk.parts(query)
             ]
         return torch.cat(outputs, 1).to(value.dtype)
@@ -114,7 +117,7 @@ class _Attend(torch.autograd.Function):
         with compat.autocast_off(query.device):
             for variant, own, rows in chunk.parts(query):
                 shares, slope = chunk.shares(query, key, variant, own, rows)
-                wanted = chunk.folded(kernels.widened(above[:, rows]))
+                wanted = chunk.folded(widened(above[:, rows]))
                 to_scores = torch.cat([wanted @ chunk.values.mT, wanted @ value[:, own].mT], -1).view_as(shares)
                 to_scores.mul_(shares).addcmul_(shares, to_scores.sum(-1, keepdim=True), value=-1)
                 chunk.owner.record(variant, chunk.gated(own, rows), chunk.by_span(to_scores), chunk.by_span(shares))

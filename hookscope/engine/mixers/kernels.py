@@ -11,10 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from hookscope.engine.mixers.routing import AttentionCall
+from hookscope.hooks.attention_call import AttentionCall, grouped_product, query_slices, scores, scores_at_once, widened
 from hookscope.model import compat
-
-SCORES_AT_ONCE = 1 << 22  # where they have to be held in memory
 
 
 @dataclass
@@ -102,48 +100,13 @@ def explicit(
 ) -> Partial:
     """With the scores in memory, for some queries at a time: for caps, sinks, and values narrower than their keys."""
     outputs, weights, keys = [], [], widened(keys)
-    for rows in query_slices(query, keys):
+    for rows in query_slices(query.shape[2], query.shape[0] * query.shape[1] * keys.shape[2], query):
         found = scores(call, query[:, :, rows], keys)
         if mask is not None:
             found += mask(rows)
         weights.append(found.logsumexp(-1))
-        outputs.append(_product(found.sub_(weights[-1][..., None]).exp_().to(values.dtype), values))
+        outputs.append(grouped_product(found.sub_(weights[-1][..., None]).exp_().to(values.dtype), values))
     return Partial(torch.cat(outputs, 2), torch.cat(weights, 2))
-
-
-def query_slices(query: Tensor, keys: Tensor) -> list[slice]:
-    step = max(1, scores_at_once(query) // (query.shape[0] * query.shape[1] * keys.shape[2]))
-    return [slice(start, start + step) for start in range(0, query.shape[2], step)]
-
-
-def scores(call: AttentionCall, query: Tensor, keys: Tensor) -> Tensor:
-    """[..., queries, keys], in float32 or better: in half precision the products overflow, or lose their digits."""
-    with compat.autocast_off(query.device):
-        found = _product(widened(query), widened(keys).mT).mul_(call.scale)
-    return found.div_(call.cap).tanh_().mul_(call.cap) if call.cap else found
-
-
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def probabilities(call: AttentionCall, masked_scores: Tensor) -> Tensor:
-    """The softmax of [key heads, group, queries, keys]. With sinks it sums to less than 1."""
-    if call.sinks is None:
-        return masked_scores.softmax(-1)
-    total = torch.logaddexp(masked_scores.logsumexp(-1), call.sinks.view(len(masked_scores), -1, 1))
-    return (masked_scores - total[..., None]).exp_()
-
-
-def _product(by_head: Tensor, shared: Tensor) -> Tensor:
-    """Broadcasting would copy what a group shares for each of its heads."""
-    if shared.shape[1] > 1:
-        return by_head @ shared
-    return (by_head.flatten(1, 2) @ shared[:, 0]).unflatten(1, by_head.shape[1:3])
-
-
-def scores_at_once(like: Tensor) -> int:
-    return SCORES_AT_ONCE if like.is_cpu else 16 * SCORES_AT_ONCE
 
 
 def _for_each_head(query: Tensor, shared: Tensor) -> Tensor:

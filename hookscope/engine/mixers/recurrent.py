@@ -19,11 +19,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hookscope.core.errors import Unsupported
 from hookscope.core.overrides import replaced
 from hookscope.core.positions import Indices, Range
-from hookscope.engine.job import HookedModel, Unsupported
-from hookscope.engine.mixers.routing import AttentionCall, handled_by
+from hookscope.engine.job import HookedModel
+from hookscope.engine.mixers.routing import handled_by
 from hookscope.engine.tree import Tree
+from hookscope.hooks.attention_call import AttentionCall
 from hookscope.hooks.step import first_output
 from hookscope.model import compat
 from hookscope.model.blocks import stream_in, with_stream_out

@@ -3,18 +3,19 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import Any, NoReturn
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from hookscope.core.errors import Unsupported
 from hookscope.core.overrides import hooked
-from hookscope.engine.job import HookedModel, Unsupported
+from hookscope.engine.job import HookedModel
 from hookscope.engine.linear import without_linear_layers
+from hookscope.hooks.attention_call import AttentionCall, MaskRule, configs_of
 from hookscope.model import compat
 from hookscope.model.calls import Argument
 
@@ -24,82 +25,23 @@ _HARMLESS = {"position_ids", "cache_position", "use_cache", "output_router_logit
 _HARMLESS |= {"is_causal", "sliding_window"}
 
 
-class _MaskWasRead(Unsupported, AttributeError):
-    def __init__(self) -> None:
-        super().__init__("its attention reads the mask itself, without transformers' attention interface")
-
-
-@dataclass(frozen=True)
-class MaskRule:
-    """Stands in for a mask. It is causal, and may also keep a token to a sliding window or to its own chunk."""
-
-    window: int | None = None
-    chunk: int | None = None
-
-    def first_visible(self, positions: Any) -> Any:
-        """The earliest position that a token attends to, for a number or a tensor of them. It may be negative."""
-        if self.window:
-            return positions - self.window + 1
-        return positions - positions % self.chunk if self.chunk else positions * 0
-
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise _MaskWasRead
-
-    def __getitem__(self, index: Any) -> "MaskRule":
-        """Only slices that leave the mask whole."""
-        if not isinstance(index, tuple) or any(part not in (slice(None), slice(0, None)) for part in index):
-            raise _MaskWasRead
-        return self
-
-    __getattr__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = __invert__ = __lt__ = _refuse
-
-    @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise _MaskWasRead
-
-
-@dataclass
-class AttentionCall:
-    """What a block asks of attention. `query` is [heads, tokens, width]; `key` and `value` may have fewer heads."""
-
-    given: tuple[Tensor, Tensor, Tensor]  # those three as a batch of one, for a caller who counts its operations
-    rule: MaskRule
-    scale: float
-    cap: float | None  # scores become cap * tanh(scores / cap)
-    sinks: Tensor | None  # for each head, the score of a key that has no value
-
-    @cached_property
-    def query(self) -> Tensor:
-        return self.given[0][0]
-
-    @cached_property
-    def key(self) -> Tensor:
-        return self.given[1][0]
-
-    @cached_property
-    def value(self) -> Tensor:
-        return self.given[2][0]
-
-
 Handler = Callable[[AttentionCall], Tensor]  # gives [tokens, heads, width], or a batch of one such
-_handler: ContextVar[tuple[Handler, bool]] = ContextVar("attention")
+_handler: ContextVar[tuple[Handler, HookedModel]] = ContextVar("attention")
 
 
 @contextmanager
 def attention_routed(model: HookedModel) -> Iterator[None]:
     """Masks become rules, and the blocks' attention goes to the function that `handled_by` names."""
     stack = model.stack
-    modules = (*stack.ancestors, *(module for block in stack.blocks for module in block.modules()))
-    configs = {id(config): config for module in modules if hasattr(config := vars(module).get("config"), "to_dict")}
     with ExitStack() as undo:
-        for config in configs.values():
+        for config in configs_of([*stack.ancestors, *(module for block in stack.blocks for module in block.modules())]):
             undo.enter_context(compat.attention_replaced(config, _NAME))
         yield
 
 
 @contextmanager
 def handled_by(model: HookedModel, handler: Handler) -> Iterator[None]:
-    token = _handler.set((handler, model.spec.caps_scores))
+    token = _handler.set((handler, model))
     try:
         yield
     finally:
@@ -179,10 +121,11 @@ def _attend(
         unset = given is None or (isinstance(given, bool | float | int) and not given)
         if name not in _HARMLESS and not unset:
             raise Unsupported(f"its attention takes {name!r}")
-    handler, caps = _handler.get()
+    handler, model = _handler.get()
     scale = scaling or query.shape[-1] ** -0.5
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotation leaves them in float32
-    call = AttentionCall((query, key, value), attention_mask, scale, softcap if caps else None, s_aux)
+    cap, first_head = softcap if model.spec.caps_scores else None, model.team.first_head(query.shape[1], model.heads)
+    call = AttentionCall((query, key, value), attention_mask, scale, cap, s_aux, first_head)
     with without_linear_layers():
         output = handler(call)
         return (output if output.ndim == 4 else output[None]).to(query.dtype), None

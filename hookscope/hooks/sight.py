@@ -1,0 +1,117 @@
+"""Who attends to whom, and how much. Every attention takes its masks from here, and its edited heads.
+
+A caller says only how its keys are laid out: their positions, and which belong to a query's row and are not after it.
+Windows, knock-outs and edits of scores are applied here.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hookscope.core.positions import Indices
+from hookscope.hooks.attention_call import AttentionCall, MaskRule, probabilities, query_slices, scores
+from hookscope.hooks.placed import LayerEdits
+
+
+@dataclass
+class Sight:
+    """Of some queries over some keys. All are tensors on one device or, for `allowed`, arrays."""
+
+    tokens: Any  # [queries]: their indices in the call
+    positions: Any  # [queries]
+    key_positions: Any  # [keys], or [queries, keys]; -1 where there is no key
+    related: Any = None  # [queries, keys]: whether a key is of the query's row and not after it. Default: by position
+
+    def allowed(self, rule: MaskRule, edits: LayerEdits) -> Any:
+        """[queries, keys], for all heads alike."""
+        own, keys = self.positions[:, None], self.key_positions
+        allowed = (keys >= 0) & (keys <= own) if self.related is None else self.related
+        if rule.window or rule.chunk:
+            allowed = allowed & (keys >= rule.first_visible(own))
+        for edit in edits.masks:
+            allowed = allowed & ~edit.covers(self.tokens, keys)
+        return allowed
+
+    def mask(self, rule: MaskRule, edits: LayerEdits, like: Tensor) -> Tensor:
+        """The same, to be added to scores."""
+        allowed = self.allowed(rule, edits)
+        return like.new_full(allowed.shape, -torch.inf).masked_fill_(allowed, 0)
+
+    def weights(self, call: AttentionCall, edits: LayerEdits, query: Tensor, keys: Tensor, heads: list[int]) -> Tensor:
+        """The attention of some of the call's `heads`, [heads, queries, keys].
+
+        `query` is [heads, queries, width]. They share `keys`, [keys, width], or each query has its own.
+        """
+        found = (
+            scores(call, query, keys) if keys.ndim == 2 else scores(call, query.transpose(0, 1), keys).transpose(0, 1)
+        )
+        allowed = self.allowed(call.rule, edits).expand_as(found)
+        for chosen, edit in edits.by_head:
+            if not any(acts := [chosen is None or call.first_head + head in chosen for head in heads]):
+                continue
+            covered = edit.covers(self.tokens, self.key_positions) & allowed
+            covered = covered if all(acts) else covered & torch.tensor(acts, device=found.device)[:, None, None]
+            if edit.function is None:
+                allowed = allowed & ~covered
+            else:
+                found = found.masked_scatter(covered, edit.function(found[covered]))
+        sinks = None if call.sinks is None else call.sinks[heads]
+        return probabilities(found.masked_fill_(~allowed, -torch.inf), sinks)
+
+
+SightOf = Callable[[Tensor], Sight]  # of some of the queries, by their places
+
+
+def patterns(
+    call: AttentionCall,
+    edits: LayerEdits,
+    query: Tensor,
+    keys: Tensor,
+    sight_of: SightOf,
+    places: np.ndarray,
+    heads: Sequence[int],
+) -> Iterator[tuple[slice, int, list[int], Tensor]]:
+    """Some of `places` at a time, as a slice; a key head; those of `heads` that share it; and their weights.
+
+    `query` is [heads, queries, width]. `keys` is [key heads, keys, width], or [key heads, queries, keys, width].
+    """
+    group, on_device = len(query) // len(keys), Indices(places).on(query.device)
+    for rows in query_slices(len(places), len(heads) * keys.shape[-2], query) if heads else ():
+        asking = on_device[rows]
+        sight, own = sight_of(asking), query[:, asking]
+        for key_head in dict.fromkeys(head // group for head in heads):
+            sharing = [head for head in heads if head // group == key_head]
+            seen = keys[key_head] if keys.ndim == 3 else keys[key_head, asking]
+            yield rows, key_head, sharing, sight.weights(call, edits, own[sharing], seen, sharing)
+
+
+def with_edited_heads(
+    output: Tensor,
+    call: AttentionCall,
+    edits: LayerEdits,
+    tokens: np.ndarray,
+    given: Sequence[Tensor],
+    sight_of: SightOf,
+    shown: Callable[[Tensor, list[int], Tensor], None] | None = None,
+) -> Tensor:
+    """`output`, [queries, heads, width], of a fast kernel. Only the edited heads of edited `tokens` are computed again.
+
+    `given` has the query, keys and values, as for `patterns`. `shown` gets those queries, heads and weights.
+    """
+    if not edits.by_head or not len(places := edits.edited(tokens)):
+        return output
+    numbers = range(call.first_head, call.first_head + output.shape[1])
+    heads = [n for n, head in enumerate(numbers) if any(own is None or head in own for own, _ in edits.by_head)]
+    (query, keys, values), on_device = given, Indices(places).on(output.device)
+    output = output.clone() if output.requires_grad else output
+    for rows, key_head, sharing, weights in patterns(call, edits, query, keys, sight_of, places, heads):
+        asking, by_query = on_device[rows], weights.transpose(0, 1).to(values.dtype)
+        mixed = by_query @ (values[key_head] if values.ndim == 3 else values[key_head, asking])
+        output[asking[:, None], torch.tensor(sharing, device=output.device)] = mixed.to(output.dtype)
+        if shown:
+            shown(asking, sharing, weights)
+    return output
