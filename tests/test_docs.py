@@ -54,7 +54,7 @@ def test_a_pages_examples_run(page, tokenizer, cli, capsys, tmp_path, monkeypatc
     names = {"model": AutoModelForCausalLM.from_pretrained(tiny_folder("model")), "tokenizer": tokenizer}
     for block in BLOCK.finditer(text):
         source = HUB_NAME.sub(lambda name: tiny_folder(name[1]), block[2])
-        source = re.sub(r"(layers\W+)15\b", r"\g<1>2", source)
+        source = re.sub(r"(layers\W+)15\b", r"\g<1>2", source).replace('["9.9", "10.0"]', '["1.1", "2.0"]')
         if block[1] == "python":
             lines_before = "\n" * text.count("\n", 0, block.start(2))  # so that a traceback shows the page's line
             capsys.readouterr()
@@ -87,7 +87,7 @@ def test_outputs_that_differ_are_told():
     )
 
 
-SLOW = ("own-code", "images", "analysis", "monitors", "watching", "training", "heads", "models")
+SLOW = ("own-code", "images", "analysis", "monitors", "watching", "training", "heads", "attention", "models")
 
 
 @pytest.mark.parametrize(

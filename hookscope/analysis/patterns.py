@@ -62,7 +62,7 @@ class Pattern:
         else:
             title = f"Mean over {len(labels):,} tokens" if len(labels) > 1 else f"From token {self.positions[0]:,}"
             panels = [(title, self.weights.mean(1), self.heads, self.heads)]
-        height = np.clip(0.2 * len(panels[0][1]), 0.6, 3 if len(panels) > 1 else 8)
+        height = np.clip(0.2 * len(panels[0][1]), 0.6, 4.5 if len(panels) > 1 else 8)
         figure = NotebookFigure(figsize=(9, 1.4 + len(panels) * (height + 0.4)), layout="constrained")
         every = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
         norm = PowerNorm(0.5, 0, deepest := max(_deepest(values) for _, values, *_ in panels))
@@ -75,6 +75,7 @@ class Pattern:
                 cells.numpy(), aspect="auto", cmap="Blues", norm=norm, extent=extent, interpolation="none"
             )
             axes.set_title(title, fontsize="medium")
+            axes.set_ylabel("Head" if names is self.heads else "Token that attends")
             _label(axes.yaxis, names, numbers, int(height / 0.15))
         _label(every[-1].xaxis, self.tokens, range(len(self.tokens)), _MOST_LABELS)
         every[-1].tick_params("x", rotation=90 * (len(self.tokens) <= _MOST_LABELS))
