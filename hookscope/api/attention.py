@@ -80,6 +80,7 @@ def attention(
             places: dict[int, dict[int, int]] = {layer: {} for layer in by_layer}
             for n, (layer, index) in enumerate(chosen):
                 places[layer][index] = n
+            engine.model.require_same_rows([row], chosen)
             weights = torch.zeros(len(chosen), len(positions), len(row.ids), dtype=torch.float32, device="cpu")
             engine.run([row], Readout(sites, Buffers(0), patterns=Patterns(places, weights)), interventions, advance)
             for pattern in weights if engine.model.team.tensor_group else ():  # each process has filled its own heads

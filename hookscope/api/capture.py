@@ -35,6 +35,7 @@ from hookscope.model.spec import named_special_ids, refuse_learnt_tokens
 from hookscope.model.split import launched_rank, team_of
 from hookscope.store.activations import Activations, first_non_finite
 from hookscope.store.collector import Collector
+from hookscope.store.distributed import each_of
 from hookscope.store.generation_buffer import GenerationBuffer, Vectors
 from hookscope.store.manifest import new_manifest
 from hookscope.store.parts import InMemory
@@ -84,8 +85,8 @@ def capture(
         shared = out is not None and set(team.gathered(place)) == {place}
         out = None if shared and team.agreed(rank := launched_rank()[0]) != rank else out
         writer = None if out is None else held.enter_context(RunWriter(out, overwrite=overwrite))
-        if writer:
-            writer.check({})
+        together = functools.partial(each_of, team.gathered if shared else lambda value: [value])
+        together(lambda: writer and writer.check({}))
         collector = Collector(rows, writer)
         recorder = Recorder(stack, chosen, choice, spans, collector)
         harness = held.enter_context(Harness.on(stack))
@@ -97,12 +98,13 @@ def capture(
         with harness.lock.held():  # a worker's pass may be under way
             if shared:
                 team.require_same(lambda: collector.digest, "rows for one folder")
-            if writer:
-                recorder.drop_unfinished()
-                recorder.so_far()  # a run without rows is an error
-                collector.finish()
-            if shared:
-                team.gathered(None)  # the run is there once any of them goes on
+            together(lambda: _finish(recorder, collector) if writer else None)
+
+
+def _finish(recorder: "Recorder", collector: Collector) -> None:
+    recorder.drop_unfinished()
+    recorder.so_far()  # a run without rows is an error
+    collector.finish()
 
 
 class Capture:

@@ -232,9 +232,7 @@ def edit_attention(
     refuse_learnt_tokens(stack, in_cache_too=True)
     choice = Tokens.parse(tokens, [name for name in EDITABLE if not name.startswith("span")])
     where: dict[str, Any] = {"spans": _spans(spans), "heads": named_heads(stack, heads), "tokens": choice}
-    edit = ScoreEdit(function=function, _device=input_device(stack), **where)
-    edit.check_function()
-    return intervening(stack, [edit])
+    return intervening(stack, [ScoreEdit(function=function, _device=input_device(stack), **where)])
 
 
 @contextmanager

@@ -73,6 +73,7 @@ def run_extraction(
     `own_options` go into the manifest. `today` is the date for chat templates. None while other parts have work.
     """
     Sites(source.outline, options.sites, options.layers)
+    source.team.require_same(lambda: options.out is None, "values of out=")
     with ExitStack() as held:
         if writer is None and options.out is not None:
             processes = (processes or Processes()).with_team(source.team)

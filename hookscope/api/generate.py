@@ -98,6 +98,7 @@ def generate(
     new_sampler()  # which checks its arguments
     source = ModelSource(model, tokenizer, settings)
     require_head(source.outline)
+    source.team.require_same(lambda: tuple(stops), "stop texts")
     watchers = Watchers(source, probes, on_token)
     interventions = active_interventions(source.outline)
     rows = Encoder(source, settings, interventions, takes_images=True).rows(read_prompts(prompts, settings))

@@ -109,6 +109,7 @@ def logit_lens(
             raise HookscopeError(f"These states are from another model, {acts.manifest['model']['name']}. Give that.")
         for layer in reversed(layers):
             states = torch.from_numpy(last_vectors(acts, ("resid", layer))).to(proof.dtype)
+            engine.model.require_same_rows([], states, followed, top, keep_logits, layers)
             found[layer] = _read_layer(engine, states, followed, top)
             followed = found[layer][0][:, 0] if followed is None else followed
             if keep_logits:

@@ -38,7 +38,7 @@ from hookscope.model.calls import input_device, logits_in, run_model
 from hookscope.model.comparison import distance
 from hookscope.model.head import Head, no_head
 from hookscope.model.spec import ModelSpec, refuse_learnt_tokens
-from hookscope.model.split import team_of
+from hookscope.model.split import refuse_mixed_precision, team_of
 from hookscope.model.streaming import tokens_at_once
 
 T = TypeVar("T")
@@ -77,6 +77,7 @@ class Engine:
     ) -> Iterator["Engine"]:
         """`frugal` gives a few long rows small chunks, which save memory and cost some time."""
         refuse_learnt_tokens(stack)
+        refuse_mixed_precision(stack)
         team_of(stack).require_same(lambda: (plan, chunk_tokens), "options")
         with Harness.on(stack) as harness, ExitStack() as driving:
             driving.enter_context(harness.driving(stack))
@@ -345,11 +346,18 @@ def distrust(stack: Stack, reason: str | None) -> None:
 
 
 def _facts_about(stack: Stack) -> dict[Hashable, Any]:
-    """Where proofs are kept for the model as it is now. Somebody else's code may change unseen, so none outlast it."""
+    """Where proofs are kept for the model as it is now. A team proves again unless all its members know the same."""
+    facts = _own_facts(stack)
+    counts = set(team_of(stack).gathered(None if facts is None else len(facts)))
+    return facts if facts is not None and len(counts) == 1 else {}
+
+
+def _own_facts(stack: Stack) -> dict[Hashable, Any] | None:
+    """Somebody else's code may change unseen, so no proof outlasts it."""
     model = stack.model
     compat.decompress(stack.ancestors)
     if compat.foreign_hooks(model) or compat.patched_forwards(model):
-        return {}
+        return None
     device = input_device(stack)
     state = (
         tuple((id(module), type(module).forward) for module in model.modules()),

@@ -43,7 +43,7 @@ class HookedModel:
 
     def require_same_rows(self, rows: Sequence[Row], *more: object) -> None:
         """In all of the team."""
-        own = ((row.ids, row.wanted, row.scattered, row.span) for row in rows)
+        own = ((one.ids, one.answer, one.wanted, one.scattered, one.span) for row in rows for one, _ in row.sides)
         self.team.require_same(lambda: value_hash([*own, *more]), "prompts or options")
 
 

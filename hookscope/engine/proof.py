@@ -73,7 +73,8 @@ def prove(model: HookedModel, sites: Sites, why_padded: str | None = None) -> Pr
         states = found | alone
         widths = {key: states[key].shape[1] for key in sites.keys if key in states}  # some blocks have no attention
         if sites.attention_layers and len(widths) == len(sites.hooked):
-            raise HookscopeError("No block at the chosen layers has attention, so the site 'attention' has no value.")
+            cause = "they pick their keys by an index" if model.spec.indexed_blocks else "none has attention"
+            raise HookscopeError(f"The site 'attention' has no value in the blocks of the chosen layers: {cause}.")
         return Proof(plan, reason, traits, widths, dtype, hooks_itself=hooks_itself, couples_tokens=coupled, **more)
 
     def block_wise(job: Job) -> None:
@@ -196,7 +197,7 @@ def _run_alone(model: HookedModel, rows: list[Row], sites: Sites) -> tuple[State
 
 def _obstacle(model: HookedModel, sites: Sites, hooks_itself: bool) -> str | None:
     """What rules out the block-wise plan, though a short input might not show it."""
-    if compat.foreign_hooks(model.stack.model):
+    if any(model.team.gathered(bool(compat.foreign_hooks(model.stack.model)))):
         return "somebody else's hooks would see chunks of a tree"
     if hooks_itself:
         return "its forward installs hooks of its own, as an activated LoRA does"

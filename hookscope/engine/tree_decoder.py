@@ -152,9 +152,8 @@ class TreeDecoder:
         if not edits.by_head:
             return output
         rows, stop, device = len(self._rows), self._shown.stop, output.device
-        keys, values = (  # [key heads, rows, keys, width]
-            torch.cat([shared.expand(-1, rows, -1, -1), own[:rows, :, :stop].transpose(0, 1)], 2)
-            for shared, own in zip(cache.shared, cache.own)
+        keys, values = (
+            [shared[:, 0], own[:rows, :, :stop].transpose(0, 1)] for shared, own in zip(cache.shared, cache.own)
         )
         whole = [Indices(one).on(device) for one in astuple(self._sight())[:3]]
         given, output = (call.query, keys, values), output.reshape(output.shape[-3:])

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -86,6 +86,7 @@ class ScoreEdit(AttentionEdit):
     function: Callable[[Tensor], Any]
     tokens: Tokens
     _device: torch.device  # on which the function is tried
+    results: list[str] = field(init=False)  # of that, which show another function even where no hash sees the change
 
     @property
     def name(self) -> str:
@@ -111,13 +112,17 @@ class ScoreEdit(AttentionEdit):
                 f"{place}: no token of the kind {self.tokens.name!r} can see the span, so the edit would not act."
             )
 
-    def check_function(self) -> None:
+    def __post_init__(self) -> None:
         """The engine cuts scores into pieces, and computes shared tokens once."""
         with torch.no_grad():
-            scores = _trial_scores(self._device)
-            whole, odd = self._applied(scores.clone()), slice(1, None, 2)
-            others = self._applied(scores[odd].flip(0)).flip(0), self._applied(scores[-1:].clone())
-        if not all(map(_close, others, (whole[odd], whole[-1:]))):
+            scores = _trial_scores(self._device, torch.float32)
+            whole, parts = (
+                self._applied(scores.clone()),
+                [slice(1, None, 2), slice(64), slice(192, None), slice(70, 71)],
+            )
+            alike = all(_close(self._applied(scores[part].flip(0)).flip(0), whole[part]) for part in parts)
+        self.results = [f"{value:.3g}" for value in whole[::8].tolist()]
+        if not alike:
             raise HookscopeError(
                 f"{self.name} has a function whose result for a score depends on the other scores, or on chance. One "
                 "call may hold scores of many heads and rows, or a part of one. Treat each number by itself."
@@ -132,17 +137,18 @@ class ScoreEdit(AttentionEdit):
         return self
 
     def _has_gradient(self) -> bool:
-        """Against differences, at most of some scores: a function may have kinks."""
+        """Against differences. A few of the scores may lie on kinks."""
         with torch.inference_mode(False), torch.enable_grad():
-            scores = _trial_scores(self._device).requires_grad_()
+            scores = _trial_scores(self._device, torch.float32 if self._device.type == "mps" else torch.float64)
             try:
-                result = self._applied(scores.clone())
+                result = self._applied(scores.requires_grad_().clone())
             except RuntimeError:
                 return False
             slope = torch.autograd.grad(result.sum(), scores)[0] if result.requires_grad else torch.zeros_like(scores)
         with torch.no_grad():
-            expected = ((self._applied(scores + 0.01) - self._applied(scores - 0.01)) / 0.02).nan_to_num(0, 0, 0)
-        return bool(slope.isclose(expected, 0.02, 0.01).float().mean() > 0.9)
+            step = 1e-3 * scores.abs().clamp(min=1)
+            expected = (self._applied(scores + step) - self._applied(scores - step)) / (2 * step)
+        return int((result.isfinite() & ~slope.isclose(expected, 0.02, 0.01)).sum()) <= 3
 
     def _applied(self, scores: Tensor) -> Tensor:
         if not len(scores):
@@ -156,9 +162,11 @@ class ScoreEdit(AttentionEdit):
         return torch.as_tensor(result, dtype=scores.dtype, device=scores.device)
 
 
-def _trial_scores(device: torch.device) -> Tensor:
-    return torch.tensor(np.random.default_rng(0).normal(0, 5, 64), dtype=torch.float32, device=device)
+def _trial_scores(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """64 each of four sizes."""
+    sizes = np.repeat([0.3, 3, 30, 300], 64)
+    return torch.tensor(np.random.default_rng(0).normal(0, sizes), dtype=dtype, device=device)
 
 
 def _close(first: Tensor, second: Tensor) -> bool:
-    return torch.allclose(first, second, 1e-4, 1e-6, equal_nan=True)
+    return torch.allclose(first, second, 1e-4, 1e-5, equal_nan=True)

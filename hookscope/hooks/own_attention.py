@@ -93,18 +93,17 @@ class EditedAttention:
         weights = weights.clone() if isinstance(weights, Tensor) and weights.ndim == 4 else None
 
         def sight(row: int, asking: Tensor) -> Sight:
-            related = mask.expand(batch, -1, tokens, -1)[row, 0, asking, : key.shape[2]] if has_pairs else None
-            if related is not None and related.is_floating_point():
-                related = related > torch.finfo(related.dtype).min / 2
-            own = positions[row, positions.shape[1] - tokens + asking]
-            return Sight(row * tokens + asking, own, _of_keys(positions, key.shape[2])[row], related)
+            bias = mask.expand(batch, -1, tokens, -1)[row, :, :, : key.shape[2]][:, asking] if has_pairs else None
+            bias = bias.float().log() if bias is not None and bias.dtype == torch.bool else bias
+            own, keys = positions[row, positions.shape[1] - tokens + asking], _of_keys(positions, key.shape[2])[row]
+            return Sight(row * tokens + asking, own, keys, True if has_pairs else None, bias)
 
         def show(row: int, asking: Tensor, heads: list[int], edited: Tensor) -> None:
             if weights is not None:
                 weights[row, torch.tensor(heads, device=asking.device)[:, None], asking] = edited.to(weights.dtype)
 
         for n in range(batch):
-            given, own = (query[n], key[n], value[n]), n * tokens + np.arange(tokens)
+            given, own = (query[n], [key[n]], [value[n]]), n * tokens + np.arange(tokens)
             how = partial(sight, n), partial(show, n)
             rows.append(with_edited_heads(output[n], call, self.edits, own, given, *how))
         return torch.stack(rows), weights

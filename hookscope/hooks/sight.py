@@ -25,6 +25,7 @@ class Sight:
     positions: Any  # [queries]
     key_positions: Any  # [keys], or [queries, keys]; -1 where there is no key
     related: Any = None  # [queries, keys]: whether a key is of the query's row and not after it. Default: by position
+    bias: Tensor | None = None  # [heads or 1, queries, keys]: a caller's own mask, which only `weights` adds
 
     def allowed(self, rule: MaskRule, edits: LayerEdits) -> Any:
         """[queries, keys], for all heads alike."""
@@ -41,15 +42,20 @@ class Sight:
         allowed = self.allowed(rule, edits)
         return like.new_full(allowed.shape, -torch.inf).masked_fill_(allowed, 0)
 
-    def weights(self, call: AttentionCall, edits: LayerEdits, query: Tensor, keys: Tensor, heads: list[int]) -> Tensor:
-        """The attention of some of the call's `heads`, [heads, queries, keys].
+    def weights(
+        self, call: AttentionCall, edits: LayerEdits, query: Tensor, keys: Sequence[Tensor], heads: list[int]
+    ) -> Tensor:
+        """The attention of some of the call's `heads`, [heads, queries, keys]. A query that sees nothing has zeros.
 
-        `query` is [heads, queries, width]. They share `keys`, [keys, width], or each query has its own.
+        `query` is [heads, queries, width]. `keys` come in pieces, each [keys, width] or [queries, keys, width].
         """
-        found = (
-            scores(call, query, keys) if keys.ndim == 2 else scores(call, query.transpose(0, 1), keys).transpose(0, 1)
-        )
-        allowed = self.allowed(call.rule, edits).expand_as(found)
+        by_query = query.transpose(0, 1)
+        found = torch.cat([scores(call, by_query, piece).transpose(0, 1) for piece in keys], -1)
+        allowed, bias = self.allowed(call.rule, edits), self.bias
+        if bias is not None:
+            bias = bias if len(bias) == 1 else bias[heads]
+            allowed = allowed & (bias > torch.finfo(bias.dtype).min / 2)
+        allowed = allowed & torch.ones_like(found, dtype=torch.bool)
         for chosen, edit in edits.by_head:
             if not any(acts := [chosen is None or call.first_head + head in chosen for head in heads]):
                 continue
@@ -59,8 +65,9 @@ class Sight:
                 allowed = allowed & ~covered
             else:
                 found = found.masked_scatter(covered, edit.function(found[covered]))
-        sinks = None if call.sinks is None else call.sinks[heads]
-        return probabilities(found.masked_fill_(~allowed, -torch.inf), sinks)
+        found = (found if bias is None else found + bias).masked_fill_(~allowed, -torch.inf)
+        blind = found.detach().amax(-1, keepdim=True) == -torch.inf
+        return probabilities(found.masked_fill_(blind, 0), None if call.sinks is None else call.sinks[heads]) * ~blind
 
 
 SightOf = Callable[[Tensor], Sight]  # of some of the queries, by their places
@@ -70,22 +77,23 @@ def patterns(
     call: AttentionCall,
     edits: LayerEdits,
     query: Tensor,
-    keys: Tensor,
+    keys: Sequence[Tensor],
     sight_of: SightOf,
     places: np.ndarray,
     heads: Sequence[int],
 ) -> Iterator[tuple[slice, int, list[int], Tensor]]:
     """Some of `places` at a time, as a slice; a key head; those of `heads` that share it; and their weights.
 
-    `query` is [heads, queries, width]. `keys` is [key heads, keys, width], or [key heads, queries, keys, width].
+    `query` is [heads, queries, width]. Each piece of `keys` is [key heads, keys, width] or, where each query has its
+    own, [key heads, queries, keys, width].
     """
-    group, on_device = len(query) // len(keys), Indices(places).on(query.device)
-    for rows in query_slices(len(places), len(heads) * keys.shape[-2], query) if heads else ():
+    group, on_device = len(query) // len(keys[0]), Indices(places).on(query.device)
+    for rows in query_slices(len(places), len(heads) * sum(piece.shape[-2] for piece in keys), query) if heads else ():
         asking = on_device[rows]
         sight, own = sight_of(asking), query[:, asking]
         for key_head in dict.fromkeys(head // group for head in heads):
             sharing = [head for head in heads if head // group == key_head]
-            seen = keys[key_head] if keys.ndim == 3 else keys[key_head, asking]
+            seen = _of_head(keys, key_head, asking)
             yield rows, key_head, sharing, sight.weights(call, edits, own[sharing], seen, sharing)
 
 
@@ -94,7 +102,7 @@ def with_edited_heads(
     call: AttentionCall,
     edits: LayerEdits,
     tokens: np.ndarray,
-    given: Sequence[Tensor],
+    given: tuple[Tensor, Sequence[Tensor], Sequence[Tensor]],
     sight_of: SightOf,
     shown: Callable[[Tensor, list[int], Tensor], None] | None = None,
 ) -> Tensor:
@@ -109,9 +117,14 @@ def with_edited_heads(
     (query, keys, values), on_device = given, Indices(places).on(output.device)
     output = output.clone() if output.requires_grad else output
     for rows, key_head, sharing, weights in patterns(call, edits, query, keys, sight_of, places, heads):
-        asking, by_query = on_device[rows], weights.transpose(0, 1).to(values.dtype)
-        mixed = by_query @ (values[key_head] if values.ndim == 3 else values[key_head, asking])
+        asking, by_query = on_device[rows], weights.transpose(0, 1).to(values[0].dtype)
+        shares = by_query.split([piece.shape[-2] for piece in values], -1)
+        mixed = torch.stack([own @ piece for own, piece in zip(shares, _of_head(values, key_head, asking))]).sum(0)
         output[asking[:, None], torch.tensor(sharing, device=output.device)] = mixed.to(output.dtype)
         if shown:
             shown(asking, sharing, weights)
     return output
+
+
+def _of_head(pieces: Sequence[Tensor], key_head: int, asking: Tensor) -> list[Tensor]:
+    return [piece[key_head] if piece.ndim == 3 else piece[key_head, asking] for piece in pieces]

@@ -122,9 +122,12 @@ class Taps:
         keys, weight = self._keys[module, side], getattr(module, "weight", None)
         if not (dtensors.is_split(weight) and any(map(step.wants, keys))):
             return step.visit(keys, value)
+        if dtensors.is_split(value):  # as torch's own tensor parallelism hands it over
+            edited = step.visit(keys, whole := value.full_tensor())
+            return value if edited is whole else dtensors.split_like(edited, value)
         width = getattr(module, "in_features" if side == "input" else "out_features", value.shape[-1])
         shards = dtensors.Shards(weight, width)
-        if dtensors.is_split(value) or (value.shape[-1] != width and not shards.in_order):
+        if value.shape[-1] != width and not shards.in_order:
             raise split_site(keys[0][0])
         if value.shape[-1] == width:
             return step.visit(keys, value)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from hookscope.core.overrides import undone_by
 
-_holders: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()  # of each module that is taken over
+# For the state of each module that is taken over, how many need its weights. Modules may share a state.
+_holders: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def is_split(tensor: Any) -> bool:
@@ -34,6 +35,13 @@ def groups_of(weight: Any) -> list[Any]:
     """The process groups over which it is split."""
     placements = enumerate(weight.placements if is_split(weight) else ())
     return [weight.device_mesh.get_group(axis) for axis, placement in placements if not placement.is_replicate()]
+
+
+def split_like(joined: Tensor, model: Any) -> Tensor:
+    """A DTensor that is laid out as another, from a tensor that every process has."""
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(joined, model.device_mesh).redistribute(placements=model.placements)
 
 
 class Shards:
@@ -64,8 +72,12 @@ def is_fsdp(module: nn.Module) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
 
 
+def _state(module: Any) -> Any:
+    return module._get_fsdp_state() if is_fsdp(module) else None
+
+
 def _parameter_groups(module: Any) -> list[Any]:
-    state = module._get_fsdp_state() if is_fsdp(module) else None
+    state = _state(module)
     return list(filter(None, getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]))
 
 
@@ -97,35 +109,35 @@ def taken_over(module: nn.Module) -> Iterator[None]:
     theirs = [(table, key, hook) for table in tables for key, hook in table.items() if is_fsdp_hook(hook)]
 
     def give_back() -> None:
-        _holders.pop(module, None)
+        _holders.pop(_state(module), None)
         for table, key, hook in theirs:
             table[key] = hook
 
     with undone_by(give_back):
-        _holders[module] = 0
+        _holders[_state(module)] = 0
         for table, key, _ in theirs:
             table[key] = lambda *_: None
         yield
 
 
 def is_taken_over(module: nn.Module) -> bool:
-    return module in _holders
+    return is_fsdp(module) and _state(module) in _holders
 
 
 def is_gathered(module: nn.Module) -> bool:
-    return any(map(_holders.get, module.modules()))
+    return any(_holders[_state(inner)] for inner in filter(is_taken_over, module.modules()))
 
 
 @contextmanager
 def gathered(module: Any) -> Iterator[None]:
     """Of a module that is taken over."""
-    _holders[module] += 1
+    _holders[_state(module)] += 1
     try:
-        if _holders[module] == 1:
+        if _holders[_state(module)] == 1:
             with torch.inference_mode(False), torch.no_grad():  # FSDP keeps these tensors, also for training
                 module.unshard()
         yield
     finally:
-        _holders[module] -= 1
-        if not _holders[module]:
+        _holders[_state(module)] -= 1
+        if not _holders[_state(module)]:
             module.reshard()

@@ -113,11 +113,6 @@ def fsdp_taken_over(stack: Stack) -> Iterator[None]:
     if not sharded or dtensors.is_taken_over(sharded[0]):
         yield
         return
-    if any(map(dtensors.casts_weights, sharded)):
-        raise HookscopeError(
-            "This model is under FSDP's mixed precision, which hookscope does not follow. Load it in the dtype that "
-            "it is to compute in, or run it yourself under hookscope.capture."
-        )
 
     def forward(block: nn.Module, own: Any, *args: Any, **kwargs: Any) -> Any:
         by_others = dtensors.is_gathered(block)
@@ -137,6 +132,14 @@ def fsdp_taken_over(stack: Stack) -> Iterator[None]:
         for block in stack.blocks:
             held.enter_context(replaced(block, "forward", partial(forward, block, block.forward)))
         yield
+
+
+def refuse_mixed_precision(stack: Stack) -> None:
+    if any(map(dtensors.casts_weights, stack.model.modules())):
+        raise HookscopeError(
+            "This model is under FSDP's mixed precision, which hookscope does not follow. Load it in the dtype that "
+            "it is to compute in, or run it yourself under hookscope.capture."
+        )
 
 
 def split_settings(size: int) -> dict[str, Any]:

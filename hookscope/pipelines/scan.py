@@ -83,6 +83,7 @@ def run_scan(
     in_files = isinstance(harmless, str | Path)
     for_harmless = replace(options if in_files else replace(options, format=None, encoding=None), limit=None)
     source, folder = ModelSource(model, tokenizer, options), None
+    source.team.require_same(lambda: options.out is None, "values of out=")
     with ExitStack() as held:
         if options.out is not None:
             processes = processes.with_team(source.team)

@@ -143,6 +143,8 @@ class RunFolder(ABC):
         Parts may start at once, before there is a run. They agree on the day's start.
         """
         stored = self.checked(wanted)
+        if self._overwrite and self.processes.part:  # or a part on the next day would take the others' for an old run
+            stored = self.processes.led(self._readable)
         date, now = stored and self._date_in(stored), datetime.now().replace(microsecond=0)
         now = datetime.combine(now, datetime.min.time()) if self.processes.part else now
         return self.processes.led(lambda: datetime.fromisoformat(date) if date else now)
@@ -305,9 +307,16 @@ class RunFolder(ABC):
             (self.folder / DISPROVED).unlink(missing_ok=True)
         return setup
 
-    def _holds(self, wanted: Setup) -> bool:
+    def _readable(self) -> Any:
         with suppress(HookscopeError):
-            return not self._changes(self._read(), wanted)
+            return self._read()
+        return None
+
+    def _holds(self, wanted: Setup) -> bool:
+        """Whether the folder has this very run, in the same pieces."""
+        stored = self._readable()
+        with suppress(HookscopeError):
+            return bool(stored) and stored.get("grown") == wanted.get("grown") and not self._changes(stored, wanted)
         return False
 
     def own_files(self) -> list[Path]:

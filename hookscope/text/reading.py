@@ -1,6 +1,7 @@
 """From a call's data and options to its prompts: choose or fill each row's prompt, with what goes beside it."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from hookscope.text.templates import Template, checked_template, fields_of, fill
 IDS, MASK = "input_ids", "attention_mask"
 _USUAL = ("prompt", "text", *COLUMNS, IDS)
 _BESIDE = {"spans": "span_column", "answers": "answer_column", "against": "against_column"}
+_MESSAGES_AS_JSON = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _ENDED = object()
 
 
@@ -167,7 +169,8 @@ def _prompt_in(row: Mapping[str, Any], column: str, place: str) -> Any:
     value = _cell(row, column, place, "--text-column (text_column=)")
     if column == REQUEST_COLUMN and is_request(row) and is_conversation(value):
         return row
-    value = messages_in(value, place) if column in (*COLUMNS, IDS) else value
+    is_json = column not in ("prompt", "text") and isinstance(value, str) and _MESSAGES_AS_JSON.match(value)
+    value = messages_in(value, place) if is_json or column in (*COLUMNS, IDS) else value
     are_ids = isinstance(value, list) and value and type(value[0]) is int
     if are_ids and (mask := plain(messages_in(row.get(MASK), place))) is not None:
         if not isinstance(mask, list) or not isinstance(value, list) or len(mask) != len(value):

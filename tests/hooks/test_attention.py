@@ -171,7 +171,7 @@ def test_rows_share_the_work_before_the_edit_and_only_edited_scores_are_held(mod
             hookscope.extract(model, [ids] * 5)
         with tokens_through(model.model.layers[1].mlp) as after:
             hookscope.extract(model, [ids] * 5)
-    assert (before[-1], after[-1]) == (40, 44) and held == [(1, 5)] * 2
+    assert (before[-1], after[-1]) == (40, 44) and held == [(5, 1)] * 2
 
 
 def test_by_role_and_by_text(model, tokenizer):
@@ -189,6 +189,7 @@ def test_what_cannot_be_right_is_refused(model, monkeypatch):
     edit = partial(hookscope.edit_attention, model, spans=(1, 3))
     for words, call in {
         "depends on the other scores": lambda: edit(lambda scores: scores - scores.mean()),
+        "on the other scores": lambda: edit(lambda scores: scores / scores.abs().max().clamp(min=20)),
         "or on chance": lambda: edit(torch.rand_like),
         "Return one for each": lambda: edit(torch.sum),
         "no head '1.4'": lambda: edit(change, heads="1.4").__enter__(),
@@ -201,12 +202,58 @@ def test_what_cannot_be_right_is_refused(model, monkeypatch):
     }.items():
         with pytest.raises(HookscopeError, match=words):
             call()
-    for function in (lambda scores: scores.numpy() * 2), (lambda scores: scores + scores.detach()):
+    for function in (
+        (lambda scores: scores.numpy() * 2),
+        (lambda scores: scores.where(scores.abs() > 0.5, scores.detach())),
+    ):
         with edit(function), pytest.raises(HookscopeError, match="gradient is missing or wrong"):
             hookscope.gradients(model, [ids], [[9]])
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
     with pytest.raises(HookscopeError, match="Name fewer with heads="):
         hookscope.attention(model, ids, tokens="all")
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_a_callers_own_mask_counts_in_each_head(implementation):
+    model, ids = tiny(attention=implementation), torch.tensor([random_ids(20)])
+    mask = torch.full((1, 4, 20, 20), -1e4).triu(1)
+    mask[0, 2, 10:, 5] = -1.5
+    with torch.no_grad():
+        expected = model(ids, attention_mask=mask).logits
+        with hookscope.edit_attention(model, lambda scores: scores, spans=(2, 8)):
+            assert worst(model(ids, attention_mask=mask).logits, expected) < EXACT
+
+
+def test_a_run_is_not_resumed_under_a_function_that_reads_another_value(model, tmp_path):
+    def from_file(scores):
+        return scores * float((tmp_path / "factor").read_text())
+
+    def extract(factor):
+        (tmp_path / "factor").write_text(factor)
+        with hookscope.edit_attention(model, from_file, spans=(2, 8)):
+            return hookscope.extract(model, PROMPTS, out=tmp_path / "run").tensor()
+
+    assert extract("2").equal(extract("2"))
+    with pytest.raises(HookscopeError, match="different run"):
+        extract("5")
+
+
+@pytest.mark.parametrize("by", [1e9, torch.inf])
+def test_closing_by_subtraction_has_a_gradient(model, by):
+    found = []
+    for edit in (
+        hookscope.edit_attention(model, lambda scores: scores - by, spans=(2, 5), tokens="last:4"),
+        hookscope.knock_out(model, spans=(2, 5)),
+    ):
+        with edit:
+            found.append(hookscope.gradients(model, [random_ids(9)], [[9]], tokens="all", layers=0).tensor().flatten())
+    assert worst(*found) < EXACT
+
+
+def test_a_head_that_sees_nothing_gives_zeros(model):
+    with hookscope.edit_attention(model, closed, spans=(0, 9), heads="1.0", tokens="last"):
+        heads = hookscope.extract(model, [random_ids(9)], sites="heads")
+    assert not heads.unit("1.0").any() and heads.unit("1.1").all()
 
 
 def test_under_an_attention_without_masks(monkeypatch):

@@ -3,6 +3,7 @@
 import sys
 import traceback
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,7 @@ CHECKS = []
 
 def check(function):
     CHECKS.append(function)
+    return function
 
 
 def both(call, model):
@@ -153,7 +155,7 @@ def one_capture_and_one_study(model, out):
 
 
 @check
-def what_differs_between_processes(model, _out):
+def what_differs_between_processes(model, out):
     rank = dist.get_rank()
     for call in hookscope.extract, hookscope.generate:
         with pytest.raises(HookscopeError, match="were given different"):
@@ -163,6 +165,19 @@ def what_differs_between_processes(model, _out):
         hookscope.steer(model, layer=1, vector=[rank] * HIDDEN),
     ):
         hookscope.extract(model, PROMPTS)
+    for call in (
+        lambda: hookscope.attention(model, [5, 6], f"1.{rank}"),
+        lambda: hookscope.gradients(model, [[5, 6]], [[7 + rank]]),
+        lambda: hookscope.logit_lens(model, hookscope.extract(WHOLE, [[5 + rank]])),
+        lambda: hookscope.extract(model, PROMPTS, out=out / "of one" if rank else None),
+        lambda: hookscope.generate(model, PROMPTS, stop="ab"[rank], tokenizer=TOKENIZER),
+    ):
+        with pytest.raises(HookscopeError, match="were given different"):
+            call()
+    with pytest.raises(HookscopeError, match="already holds"), hookscope.capture(model, out=out / "run"):
+        pass
+    with model.model.layers[0].register_forward_hook(lambda *_: None) if rank else nullcontext():
+        assert worst(hookscope.extract(model, PROMPTS).tensor(), alone(WHOLE, PROMPTS)) < EXACT
     with hookscope.edit(model, lambda states: states + rank, layer=1):
         assert worst(hookscope.extract(model, PROMPTS).tensor(), alone(WHOLE, PROMPTS)) < EXACT
 
@@ -177,6 +192,21 @@ def the_model_still_trains(model, _out):
     found, expected = (one.model.layers[0].mlp.up_proj.weight.grad for one in (model, WHOLE))
     assert worst(found.full_tensor().flatten(), expected.flatten()) < 1e-3
     WHOLE.zero_grad()
+
+
+def models_that_were_split_by_hand(out):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    grouped, by_torch = (AutoModelForCausalLM.from_pretrained(SAVED) for _ in range(2))
+    fully_shard(list(grouped.model.layers[:2]))
+    fully_shard(grouped)
+    found, expected = both(lambda one: hookscope.gradients(one, PROMPTS[:1], [[7]]).tensor().flatten(), grouped)
+    assert worst(found, expected) < 1e-3
+    plan = {f"self_attn.{name}_proj": RowwiseParallel() if name == "o" else ColwiseParallel() for name in "qkvo"}
+    for block in by_torch.model.layers:
+        parallelize_module(block, dist.init_device_mesh("cpu", (2,)), plan)
+    edits(by_torch, out)
 
 
 def whole_models_share_a_run(out):
@@ -202,6 +232,7 @@ if __name__ == "__main__":
                 print(f"FAILED {name} {function.__name__}\n{traceback.format_exc()[-1500:]}")
             else:
                 print(f"passed {name} {function.__name__}")
+    models_that_were_split_by_hand(FOLDER)
     whole_models_share_a_run(FOLDER)
     dist.barrier()
     dist.destroy_process_group()

@@ -5,9 +5,10 @@ import fcntl
 import re
 import subprocess
 import sys
+from datetime import datetime, timedelta
 
 import pytest
-from support import TASKS, planted_rows, write_lines
+from support import TASKS, planted_rows, with_template, write_lines
 
 import hookscope
 from hookscope import HookscopeError
@@ -89,3 +90,13 @@ def test_a_file_system_without_locks(model, tmp_path, monkeypatch):
     with pytest.raises(HookscopeError, match=r"remove .*\.lock-0"):
         hookscope.extract(model, [[5]], out=tmp_path)
     locks.release()
+
+
+def test_a_part_on_the_next_day_overwrites_nothing(cli, commands, tmp_path, monkeypatch):
+    with_template("{{ strftime_now('%d') }}{{ messages[0].content }}").save_pretrained(tmp_path / "dated")
+    words = *commands["capture"], "--tokenizer", tmp_path / "dated", "--chat", "--overwrite", "--out", tmp_path / "run"
+    cli(*words, "--part", "0/2")
+    tomorrow = type("Clock", (datetime,), {"now": lambda: datetime.now() + timedelta(1)})
+    monkeypatch.setattr("hookscope.store.folder.datetime", tomorrow)
+    cli(*words, "--part", "1/2")
+    assert len(hookscope.load(tmp_path / "run")) == 10

@@ -349,3 +349,10 @@ def test_formulas_without_values_are_refused(tmp_path):
     pd.DataFrame({"text": ["a", "=1+1", "b"]}).to_excel(tmp_path / "a.xlsx", index=False)
     with pytest.raises(HookscopeError, match="row 3 has formulas"):
         read(tmp_path / "a.xlsx")
+
+
+def test_a_conversation_in_a_tables_cell_under_any_name(tmp_path):
+    chat = [{"role": "user", "content": "Hi"}]
+    pd.DataFrame({"chosen": [json.dumps(chat), "[1] is text"]}).to_csv(tmp_path / "in.csv", index=False)
+    found = read_prompts(tmp_path / "in.csv", Options(text_column="chosen"))
+    assert [prompt.value for prompt in found] == [chat, "[1] is text"]

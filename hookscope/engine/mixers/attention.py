@@ -151,7 +151,7 @@ class TreeAttention:
         def sight(places: Tensor) -> Sight:
             return self._sight(tile, 0, places if asking is None else asking[places])
 
-        return with_edited_heads(output, call, edits, tokens, (query, keys[:, 0], values[:, 0]), sight)
+        return with_edited_heads(output, call, edits, tokens, (query, [keys[:, 0]], [values[:, 0]]), sight)
 
     def _by_kernels(
         self,

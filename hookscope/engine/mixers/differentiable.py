@@ -62,7 +62,7 @@ class ChunkedAttention:
                 self._with_earlier(block, (number, n), own, first, start) for n, own in enumerate([keys, values])
             )
         output, tokens = plain_attention(call, keys, values, mask), np.arange(start, stop)
-        given = call.query, keys, values
+        given = call.query, [keys], [values]
         return with_edited_heads(output, call, edits, tokens, given, lambda own: self._sight(start + own, first, stop))
 
     def _with_earlier(self, block: int, name: tuple[int, int], own: Tensor, first: int, start: int) -> Tensor:

@@ -32,7 +32,7 @@ class AttentionReads:
             return
         own = range(len(query))
         heads = [head for head in own if not wanted or call.first_head + head in wanted.places[layer]]
-        found = patterns(call, edits, query, keys, sight, places, heads)
+        found = patterns(call, edits, query, [keys], sight, places, heads)
         if wanted:  # of one row, so a key's place is its position
             for rows, _, sharing, weights in found:
                 for head, values in zip(sharing, weights.cpu()):
