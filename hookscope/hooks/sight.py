@@ -49,8 +49,10 @@ class Sight:
 
         `query` is [heads, queries, width]. `keys` come in pieces, each [keys, width] or [queries, keys, width].
         """
-        by_query = query.transpose(0, 1)
-        found = torch.cat([scores(call, by_query, piece).transpose(0, 1) for piece in keys], -1)
+        pieces = [scores(call, query.transpose(0, 1), piece).transpose(0, 1) for piece in keys]
+        found, sinks = torch.cat(pieces, -1), None if call.sinks is None else call.sinks[heads]
+        if not (edits.masks or edits.by_head) and self.bias is None:  # then each query sees itself at least
+            return probabilities(found.masked_fill_(~self.allowed(call.rule, edits), -torch.inf), sinks)
         allowed, bias = self.allowed(call.rule, edits), self.bias
         if bias is not None:
             bias = bias if len(bias) == 1 else bias[heads]
@@ -67,7 +69,7 @@ class Sight:
                 found = found.masked_scatter(covered, edit.function(found[covered]))
         found = (found if bias is None else found + bias).masked_fill_(~allowed, -torch.inf)
         blind = found.detach().amax(-1, keepdim=True) == -torch.inf
-        return probabilities(found.masked_fill_(blind, 0), None if call.sinks is None else call.sinks[heads]) * ~blind
+        return probabilities(found.masked_fill_(blind, 0), sinks) * ~blind
 
 
 SightOf = Callable[[Tensor], Sight]  # of some of the queries, by their places
@@ -94,7 +96,8 @@ def patterns(
         for key_head in dict.fromkeys(head // group for head in heads):
             sharing = [head for head in heads if head // group == key_head]
             seen = _of_head(keys, key_head, asking)
-            yield rows, key_head, sharing, sight.weights(call, edits, own[sharing], seen, sharing)
+            chosen = own[sharing[0] : sharing[-1] + 1] if len(sharing) == group else own[sharing]
+            yield rows, key_head, sharing, sight.weights(call, edits, chosen, seen, sharing)
 
 
 def with_edited_heads(

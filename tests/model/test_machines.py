@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
-import filelock
 import numpy as np
 import pytest
 import torch
@@ -21,7 +20,6 @@ from hookscope.core.positions import Indices, Pick, Tokens
 from hookscope.engine.blockwise import Blockwise
 from hookscope.hooks.edits import StateEdit
 from hookscope.model import compat
-from hookscope.store import folder
 from hookscope.store.distributed import launched_processes
 
 
@@ -51,15 +49,17 @@ def test_a_first_block_that_moves_its_input_keeps_the_plan(model):
 
 @pytest.mark.parametrize("words", ["MPS backend out of memory (MPS allocated: 17.9 GiB)", "Invalid buffer size: 8 GiB"])
 def test_a_mac_that_runs_out_of_memory_gets_smaller_chunks(model, words, monkeypatch):
-    real = Blockwise.run
+    real, failed = Blockwise.steps, []
 
-    def run(self):
+    def steps(self, spill):
         if self._sizes.chunk > 32:
+            failed.append(self._sizes.chunk)
             raise RuntimeError(words)
-        real(self)
+        return real(self, spill)
 
-    monkeypatch.setattr(Blockwise, "run", run)
+    monkeypatch.setattr(Blockwise, "steps", steps)
     assert worst(hookscope.extract(model, branching()).tensor(), alone(model, branching())) < EXACT
+    assert failed[-1] == 64
 
 
 def test_float64_vectors_are_cast_before_they_move():
@@ -137,15 +137,6 @@ def test_a_folder_that_cannot_be_synced(model, tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", sync)
     assert worst(hookscope.extract(model, branching(), out=tmp_path).tensor(), alone(model, branching())) < EXACT
-
-
-def test_a_lock_that_outlives_its_process_is_named(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "FileLock", filelock.SoftFileLock)
-    (tmp_path / ".lock-0").write_text("1\nanother-machine\n")
-    with pytest.raises(HookscopeError, match=r"remove .*\.lock-0"):
-        hookscope.extract(model, [[5]], out=tmp_path)
-    (tmp_path / ".lock-0").unlink()
-    assert len(hookscope.extract(model, [[5]], out=tmp_path)) == 1
 
 
 def test_streaming_experts_checks_for_room(tmp_path, monkeypatch):

@@ -15,10 +15,13 @@ PROMPTS = [random_ids(3 + n % 5, n) for n in range(600)]
 
 @pytest.fixture
 def computed(monkeypatch):
-    numbers, real = [], Engine.run
-    monkeypatch.setattr(
-        Engine, "run", lambda self, rows, *more: numbers.extend(row.number for row in rows) or real(self, rows, *more)
-    )
+    numbers, real = [], Engine.run_all
+
+    def run_all(self, work, *more):
+        numbers.extend(row.number for rows, _ in work for row in rows)
+        real(self, work, *more)
+
+    monkeypatch.setattr(Engine, "run_all", run_all)
     return numbers
 
 
