@@ -104,6 +104,7 @@ def test_a_prompt_that_leaves_no_room_to_reply_is_found_at_the_start(attribute, 
     attribute("--max-length", full + 1)
 
 
+@pytest.mark.slow
 def test_two_processes_write_what_one_does(attribute, saved, tmp_path):
     attribute()
     words = "attribute", tmp_path / "tasks.jsonl", "--model", saved, "--max-new-tokens", 4, "--device", "cpu"

@@ -16,6 +16,7 @@ def test_every_call_gives_the_whole_models_results(saved, tmp_path):
     assert said.count("passed") == 2 * 2 * script.read_text("utf-8").count("@check")
 
 
+@pytest.mark.slow
 def test_two_copies_of_a_split_model_share_the_windows(model, saved, tmp_path):
     prompts = [random_ids(9, n) for n in range(10)]
     write_lines(tmp_path / "rows.jsonl", [{"prompt": ids} for ids in prompts])

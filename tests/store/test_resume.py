@@ -113,6 +113,7 @@ def test_a_killed_command_goes_on_with_two_processes(cli, command, tmp_path):
     assert contents(tmp_path / "run") == contents(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_fewer_windows_than_processes(cli, command, tmp_path):
     cli(*command, tmp_path / "whole", "--limit", 2)
     assert two_processes(*command, tmp_path / "run", "--limit=2").count("Peak memory") == 1

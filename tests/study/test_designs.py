@@ -171,6 +171,7 @@ def test_a_revision_follows_the_name(tmp_path, monkeypatch):
         hookscope.run_study(["lab/tiny@step1000", "lab/tiny"], TASKS, out=tmp_path)
 
 
+@pytest.mark.slow
 def test_streamed_weights_and_two_processes_give_the_same_study(cli, saved, tmp_path):
     tasks = write_lines(tmp_path / "tasks.jsonl", [task | {"task": n} for n, task in enumerate(TASKS[:11] * 6)])
     words = "study", tasks, "--model", saved, "--max-new-tokens=2", "--no-report", "--device=cpu", "--shard-rows=100"
