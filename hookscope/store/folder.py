@@ -74,7 +74,6 @@ class RunFolder(ABC):
         self._overwrite, self._resume = overwrite, resume
         self._locks = FolderLocks(self.folder)
         self._disproof: str | None = None
-        self._disproof_at_start: str | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -210,6 +209,7 @@ class RunFolder(ABC):
         advance: Advance,
     ) -> int:
         processes, count = self.processes, 0
+        known = processes.team.agreed(self.disproof)
 
         def unfinished() -> Iterator[Piece]:
             nonlocal count
@@ -226,14 +226,13 @@ class RunFolder(ABC):
                 try:
                     for group in in_groups(unfinished(), lambda piece: piece.size, at_once, _PIECES_AT_ONCE):
                         each_of(processes.team.gathered, partial(compute, [piece.job for piece in group], advance))
-                        if processes.part and (news := processes.team.agreed(self.disproof)) != self._disproof_at_start:
+                        if processes.part and (news := processes.team.agreed(self.disproof)) != known:
                             raise Disproved(news)  # as another part has found
                 except Disproved as failure:
                     write_json(self.folder / IN_DOUBT, str(failure))
                     return str(failure)
             return None
 
-        self._disproof_at_start = processes.team.agreed(self.disproof)
         if disproof := next(filter(None, processes.gathered(processes.each(compute_all))), None):
             self._disproof = disproof
             raise Disproved(disproof)
