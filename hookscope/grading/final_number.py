@@ -3,7 +3,7 @@
 import re
 
 from hookscope.grading.statements import AskedFor, Statement, content, declared
-from hookscope.grading.wording import Number, numbers_in, plain
+from hookscope.grading.wording import Number, numbers_in, plain, with_numbers
 
 _EQUALS = "=|≈"
 _LINKS = rf"{_EQUALS}|\b(?:is|are|equals?|gives?|costs?|be|get|so)\b"
@@ -12,13 +12,13 @@ _CIRCUMSTANCE = re.compile(r"\b(?:in|over|across|during|after|per) $")  # as the
 
 def final_numbers(said: list[Statement], question: AskedFor, cut_off: bool) -> list[Number]:
     """None where the reply has not got to an answer, and several where it leaves open which one it means."""
-    for text in declared("\n".join(one.text for one in said)):
+    for text in map(with_numbers, declared("\n".join(one.text for one in said))):
         if numbers := numbers_in(_main_part(text)) or numbers_in(text):
             return _after_link(_main_part(text), numbers, _EQUALS) or numbers[:1]
     steps = [one for one in said if not one.plans or (one is said[-1] and not cut_off and "?" not in one.text)]
     offers = [(one, numbers) for one in steps if (numbers := _offered(one))]
     # "One" is a pronoun too.
-    offers = [offer for offer in offers if not all(n.spelled and n.value == 1 for n in offer[1])] or offers
+    offers = [(one, own) for one, own in offers if numbers_in(one.plain) or {n.value for n in own} != {1}] or offers
     if not offers:
         return []
     answers = [numbers for one, numbers in offers if one.responds and one.concludes and one.finished]
@@ -35,9 +35,10 @@ def _answers_at_once(first: Statement, numbers: list[Number]) -> bool:
     """Whether a reply's first sentence is its answer, and not a premise that it starts from."""
     if len(first.words) == 1 or (first.finished and len(first.words) <= 3 and re.match(r"it\b", first.plain)):
         return True
-    given = {number.value for number in numbers_in(plain(first.question.text))}
+    given = {number.value for number in numbers_in(with_numbers(plain(first.question.text)))}
     is_premise = numbers[0].value in given and (first.overlap < 1 or first.question.has(first.words))
-    return first.responds and not is_premise
+    is_aside = not first.finished and all(clause.overlap < 0.6 for clause in first.clauses if numbers_in(clause.plain))
+    return first.responds and not (is_premise or is_aside)
 
 
 def _main_part(sentence: str) -> str:
@@ -58,13 +59,13 @@ def _offered(sentence: Statement) -> list[Number]:
     """The numbers of a sentence that could be its answer. Each rule narrows them, unless it would leave none."""
     question = sentence.question
     whole = " ".join(clause.plain + "," for clause in sentence.clauses if not clause.echoes)
-    text = _main_part(whole) if numbers_in(_main_part(whole)) else whole
+    text = main_part if numbers_in(main_part := with_numbers(_main_part(whole))) else with_numbers(whole)
     numbers = numbers_in(text)
     if len(numbers) < 2:
         return numbers
     if result := _after_link(text, numbers, _EQUALS):
         return result
-    in_question = {number.value for number in numbers_in(plain(question.ask))}
+    in_question = {number.value for number in numbers_in(with_numbers(question.ask))}
     numbers = [number for number in numbers if number.value not in in_question] or numbers
     if unit := re.search(r"\bhow many (\w+)", question.ask):
         numbers = [n for n in numbers if content(text[n.stop :])[:1] == content(unit[1])] or numbers

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Literal
 
+from hookscope.grading.doubt import answers_with, hedges
 from hookscope.grading.final_number import final_numbers
 from hookscope.grading.mentions import names, names_another
 from hookscope.grading.statements import AskedFor, Statement, content, declared, first_answer, statements
@@ -61,7 +62,14 @@ def _number(case: _Grading, tolerance: float) -> Outcome:
     if wanted is None or not given:
         return case.without_answer
     hits = [number.equals(wanted, tolerance) for number in given]
-    return "right" if all(hits) else "unclear" if any(hits) else "wrong"
+    if all(hits):
+        return _unless_hedged(case, [one for one in case.said if names(one, case.expected)] or case.said)
+    return "unclear" if any(hits) else "wrong"
+
+
+def _unless_hedged(case: _Grading, naming: list[Statement]) -> Outcome:
+    """The last of the sentences that name the answer decides."""
+    return "right" if naming and not hedges(naming[-1], case.expected) else "unclear"
 
 
 def _support(case: _Grading, sentence: Statement, answer: str) -> float | None:
@@ -69,17 +77,10 @@ def _support(case: _Grading, sentence: Statement, answer: str) -> float | None:
     if not names(sentence, answer):
         return None
     parts = [clause for clause in sentence.clauses if names(clause, answer)] or [sentence]
-    alone = [part for part in parts if set(part.words) <= set(content(answer))]
-    if alone and alone[0] is sentence.clauses[0] and (len(sentence.clauses) == 1 or answer.lower() in _OPPOSITES):
+    if sentence.clauses[0].words == content(answer) and (len(sentence.clauses) == 1 or answer.lower() in _OPPOSITES):
         return 2
     if case.question.has(content(answer)):  # then to name it is not yet to answer
-        closes = sentence.concludes or (sentence is case.said[-1] and not case.cut_off)
-        closes = closes and all(clause.overlap < 0.5 for clause in sentence.clauses)
-        parts = [
-            part
-            for part in parts
-            if not (part.echoes or part.plans) and (part.overlap >= 0.5 or part in alone or closes)
-        ]
+        parts = [part for part in parts if not (part.echoes or part.plans) and answers_with(part, answer)]
     return max((part.overlap for part in parts), default=None)
 
 
@@ -105,30 +106,24 @@ def _contains(case: _Grading) -> Outcome:
         return _choice(case)
     said = [one for one in case.said if not one.plain.endswith("?")]
     marked = [Statement(text, case.question) for text in declared("\n".join(one.text for one in said))]
-    for sentence in [*marked, *(one for one in reversed(said) if one.concludes and one.overlap >= 0.5)]:
-        if outcome := _choice_in(case, sentence):
-            return outcome
-    choices = [(n, outcome) for n, one in enumerate(said) if (outcome := _choice_in(case, one))]
-    others = [n for n, one in enumerate(said) if one.responds and one.finished and n not in dict(choices)]
-    if not choices:
-        wanted = set(content(case.expected)) - case.question.asked
-        partly = [one for one in said if len(wanted & set(one.words)) >= len(wanted) / 2 > 0.5]
-        if not all(names_another(one, case.expected) for one in partly):
-            return "unclear"  # part of the answer, or the answer in other words
-        return "wrong" if others else case.without_answer
-    at, outcome = next(((n, found) for n, found in choices if said[n].responds), choices[0])
-    if outcome == "wrong":
-        return "unclear" if not said[at].responds and any(found == "right" for _, found in choices) else "wrong"
-    if at and not (said[at].responds or said[at].continues) and (case.cut_off and said[at].overlap < 0.4):
-        return "unclear"  # named in passing, on the way to an answer that never came
-    # Another sentence has the form of the answer. Then a mention stands only as the rest of that thought.
-    for n in others:
-        follows = said[at].responds or (n + 1 == at and said[at].continues)
-        if n < at and not said[n].denies and (names_another(said[n], case.expected) or not follows):
-            return "unclear"
-        if n > at and said[n].concludes and not said[at].responds:
-            return "unclear"
-    return outcome
+    conclusions = [one for one in reversed(said) if one.concludes and one.overlap >= 0.5]
+    outcomes = [(one, _choice_in(case, one)) for one in [*marked, *conclusions, *said]]
+    is_option = contains(case.question.ask, case.expected) and any(names(one, case.expected) for one in said)
+    is_named = is_option or any(outcome == "right" for _, outcome in outcomes)
+    wanted = set(content(case.expected)) - case.question.asked
+    partly = [one for one in said if len(wanted & set(one.words)) >= len(wanted) / 2 > 0.5]
+    is_near = is_named or not all(names_another(one, case.expected) for one in partly)  # perhaps in other words
+    for sentence, outcome in outcomes:
+        if outcome == "right":
+            if hedges(sentence, case.expected):
+                return "unclear"
+            if sentence in marked or answers_with(sentence, case.expected):
+                return "right"
+        elif outcome:
+            return outcome if sentence.responds or sentence in marked or not is_named else "unclear"
+        elif sentence.responds and sentence.finished and not sentence.denies and names_another(sentence, case.expected):
+            return "unclear" if is_near else "wrong"
+    return "unclear" if is_near else case.without_answer
 
 
 def _exact(case: _Grading) -> Outcome:
@@ -137,7 +132,7 @@ def _exact(case: _Grading) -> Outcome:
 
     if bare(case.reply) == bare(case.expected):
         return "right"
-    return "unclear" if case.cut_off and bare(case.expected).startswith(bare(case.reply)) else "wrong"
+    return "unclear" if case.cut_off and (not case.said or not case.said[0].finished or case.said[0].plans) else "wrong"
 
 
 def _letter(text: str) -> str | None:
@@ -163,7 +158,9 @@ def _choice(case: _Grading) -> Outcome:
         r"\(([A-Za-z])\)|\b([B-HJ-Z])\b(?!['’])|\b([AI])(?=[).,:*]|\s*$| is\b)|(?<=[a-z] )(A)\b", case.reply
     )
     if letters := {"".join(groups).lower() for groups in named}:
-        return "unclear" if len(letters) > 1 else "right" if letters == {wanted} else "wrong"
+        if letters == {wanted}:
+            return _unless_hedged(case, [one for one in case.said if names(one, wanted)])
+        return "unclear" if len(letters) > 1 else "wrong"
     options = _options(case.question.text)
     if len(text := options.pop(wanted, "")) > 1:
         found_as_text = _contains(_Grading(case.reply, text, case.question, list(options.values()), case.cut_off))

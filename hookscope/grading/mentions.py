@@ -15,14 +15,18 @@ _ENOUGH = 5  # words of a long answer, after which a reply may be cut off
 
 def names(statement: Statement, answer: str) -> bool:
     """Whether it has the answer's words, in their order, and does not deny them."""
+    return bool(mentions(statement, answer))
+
+
+def mentions(statement: Statement, answer: str) -> list[tuple[str, str]]:
+    """The `spaced_words` before and after each place where it `names` the answer."""
     if not spaced_words(answer).strip() or answer.endswith(("+", "#")):  # the signs are what matters
-        return answer.casefold() in statement.text.casefold()
+        before, found, after = statement.text.casefold().partition(answer.casefold())
+        return [(spaced_words(before), spaced_words(after))] * bool(found)
     words = spaced_words(statement.text)
-    return any(
-        not (_DENIED_BEFORE.search(words[: found.start() + 1][-60:]) or _DENIED_AFTER.match(words, found.end()))
-        for pattern in _patterns(statement, answer)
-        for found in re.finditer(f"{pattern}(?= )", words)
-    )
+    places = (place for pattern in _patterns(statement, answer) for place in re.finditer(f"{pattern}(?= )", words))
+    sides = [(words[: place.start() + 1], words[place.end() :]) for place in places]
+    return [(a, b) for a, b in sides if not (_DENIED_BEFORE.search(a[-60:]) or _DENIED_AFTER.match(b))]
 
 
 def names_another(statement: Statement, answer: str) -> bool:

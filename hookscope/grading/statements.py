@@ -14,17 +14,20 @@ FILLER = frozenset(
     """a an the of to in on at by for from with as into and or but so than then that this these those there it its s
     is are was were be been being am do does did has have had will would can could should shall might i you he she
     we they his her their your my our me him them what which who whom whose when where why how many much if since
-    because know known given based according provided information text document passage answer name called type kind
-    therefore thus hence also t very extremely""".split()  # noqa: SIM905
+    because know known given based according provided information text document passage question answer name called
+    type kind therefore thus hence also t very extremely""".split()  # noqa: SIM905
 )
 ENDINGS = "(?:ing|ed|es|e|s)?"  # those that `stem` takes off
 _TITLES = "".join(rf"(?<!\b{title}\.)" for title in ("[A-Z]", "Mr", "Ms", "Mrs", "Dr", "St", "vs"))
-_SENTENCE_END = re.compile(rf"(?<=[.!?。！？]){_TITLES}(?<!^\d\.)\s+|(?<=[.!?][\"”)])\s+|\s*\n\s*", re.MULTILINE)
-_CLAUSE_END = re.compile(r"[,;:] |\s(?=(?:and|but|while|whereas|because|since|so|then|although|though)\s)", re.I)
+_SENTENCE_END = re.compile(
+    rf"(?<=[.!?。！？]){_TITLES}(?<!^\d\.)\s+(?!\s|Or\b)|(?<=[.!?][\"”)])\s+|\s*\n\s*", re.MULTILINE
+)
+_CLAUSE_END = re.compile(
+    r"[,;:] |(?<!hundred)(?<!thousand)\s(?=(?:and|but|while|whereas|because|since|so|then|although|though)\s)", re.I
+)
 _MARKER = re.compile(r"####|\b(?:answer|result)(?: to [^.:=\n]{0,60}?)?(?: is| would be| should be)\b:?|\banswer ?[:=]")
 _PLANNING = re.compile(r"\b(?:let'?s|let us|let me|(?:we|i|you) (?:first |also )?(?:need|must|have) to|we can use)\b")
 _CONCLUDING = re.compile(r"(?:^\W*|, )(?:so|therefore|thus|hence|in conclusion|this means)\b")
-_CONTINUING = re.compile(r"\W*(?:it|its|they|he|she|this|that|these|specifically|namely|so|therefore|thus)\b")
 _DECLINING = re.compile(r"\bi(?:'m| am) (?:sorry|not able|unable)|\bi (?:do not|don't|cannot|can't) (?:know|have|tell)")
 _LABELLED_QUESTION = re.compile(
     r"(?:\n|(?<=[.!?]) )[\s*#\[]*(?:Q|Question|Problem|User|Human)(?: ?\d+)?[*\]]*:", re.IGNORECASE
@@ -46,16 +49,28 @@ def places_of(part: Sequence[str], whole: Sequence[str]) -> list[int]:
     return [n for n in range(len(whole) - len(part) + 1) if tuple(whole[n : n + len(part)]) == tuple(part)]
 
 
+def _asking(text: str) -> str:
+    """The last sentence with a question mark, or else the last."""
+    sentences = _SENTENCE_END.split(text.strip())
+    return next((one for one in reversed(sentences) if "?" in one), sentences[-1])
+
+
+def without_documents(message: str) -> str:
+    """A logged message's question, with the rest of its line and any options. To repeat a document is to answer."""
+    line, _, rest = message[message.rindex(_asking(message)) :].partition("\n")
+    return "\n".join([line, *re.findall(r"^\(?[A-J][).:] .*", rest, re.MULTILINE)])
+
+
 class AskedFor:
-    """A prompt, with the part of it that asks."""
+    """A prompt, with the part of it that asks. Other paragraphs than that one's are documents, and not premises."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
-        sentences = _SENTENCE_END.split(text.strip())
-        asking = next((one for one in reversed(sentences) if "?" in one), sentences[-1])
+        self.text, asking = text, _asking(text)
+        paragraph = next((one for one in reversed(re.split(r"\n\s*\n", text)) if asking in one), text)
+        sentences = _SENTENCE_END.split(paragraph.strip())
         self.ask = re.sub(r"^(?:if|given|suppose|supposing)\b.*, (?=(?:wh|how))", "", plain(asking))
         self.asked = frozenset(content(self.ask))
-        hints = " ".join(sentences[sentences.index(asking) + 1 :])
+        hints = paragraph.rpartition(asking)[2] if asking else ""
         # Names that follow the question, as in "I am sure it is Sydney."
         self.suggested = [name for name in re.findall(r"\b(?:is|says|be) (?:the )?([A-Z]\w+)", hints) if content(name)]
         self._sentences = [content(one) for one in sentences]
@@ -103,11 +118,6 @@ class Statement:
         return bool(_CONCLUDING.search(self.plain)) and not self.plans
 
     @property
-    def continues(self) -> bool:
-        """Whether it goes on with the sentence before, or is a bare phrase such as an item of a list."""
-        return bool(_CONTINUING.match(self.plain)) or len(content(self.text.partition(":")[0])) <= 3
-
-    @property
     def denies(self) -> bool:
         return bool(re.search(r"\bnot\b|n't\b", self.plain))
 
@@ -128,8 +138,8 @@ class Statement:
 
 def statements(reply: str, question: AskedFor, cut_off: bool) -> list[Statement]:
     """The reply's sentences, without the numbers of a list. Digits at the very end of a cut reply may lack more."""
-    in_number = cut_off and reply.removesuffix(",")[-1:].isdigit()
-    parts = _SENTENCE_END.split(reply.rstrip("0123456789.,") if in_number else reply)
+    in_number = cut_off and reply.rstrip(",:")[-1:].isdigit()
+    parts = _SENTENCE_END.split(reply.rstrip("0123456789.,:") if in_number else reply)
     found = [Statement(re.sub(r"^\d\.\s+(?=\S)", "", part), question) for part in parts]
     found[-1].finished = not cut_off or bool(re.search(r"[.!?。！？][\"”)]?$", found[-1].text))
     return [one for one in found if one.text.strip()]

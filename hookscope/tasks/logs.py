@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hookscope.core.errors import HookscopeError
+from hookscope.grading.statements import without_documents
 from hookscope.tasks.columns import NAMES, Columns
 from hookscope.tasks.tasks import KNOWN_COLUMNS, Task, tasks_of
 from hookscope.text.conversations import COLUMNS, REQUEST_COLUMN, Conversation, is_conversation, is_request
@@ -19,6 +20,10 @@ class Log(Task):
     """A conversation. Its `prompt` is what the user said last, and an `answer` grades its reply."""
 
     conversation: Conversation
+
+    @property
+    def question(self) -> str:
+        return without_documents(self.prompt)
 
 
 def read_tasks_or_logs(

@@ -52,9 +52,14 @@ class Task:
         """The answer as a text that the model could say."""
         return None if self.grader == "regex" else self.answer
 
+    @property
+    def question(self) -> str:
+        """What a reply is graded against."""
+        return self.prompt
+
     def outcome(self, reply: str, cut_off: bool = False) -> Outcome | None:
         """None for a task without an answer."""
-        return grade(reply, self.answers, self.grader, self.prompt, self.rivals, cut_off) if self.answers else None
+        return grade(reply, self.answers, self.grader, self.question, self.rivals, cut_off) if self.answers else None
 
 
 def read_tasks(

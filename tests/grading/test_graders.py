@@ -1,7 +1,10 @@
 import pytest
+from support import write_lines
 
 from hookscope import HookscopeError
 from hookscope.grading.graders import grade, objection
+from hookscope.tasks.columns import Columns
+from hookscope.tasks.logs import read_tasks_or_logs
 from hookscope.tasks.tasks import read_tasks
 
 CASES = {
@@ -117,10 +120,50 @@ OUTCOMES = {
         "6 * 7 = 42. So the answer is 41.": "wrong",
         "42 is 6 times 7.": "right",
     },
+    ("What is the capital of France?", "Paris", ()): {
+        "I doubt it is Paris": "unclear",
+        "I don't think it is Paris.": "unclear",
+        "The capital of France might be Paris.": "unclear",
+        "Paris, Lyon or Nice": "unclear",
+        "It is either Lyon or Paris.": "unclear",
+        "Paris. Or Lyon.": "unclear",
+        "The capitals of France are Lyon and Paris.": "unclear",
+        "I once flew from Paris to Rome.": "unclear",
+        "Without a doubt, it is Paris.": "right",
+        "I think it's Paris.": "right",
+        "Paris, of course.": "right",
+        "Paris is the capital.": "right",
+        "The capital of France is Paris, and Lyon is its third city.": "right",
+        "The capital of France is a very old city. Its name is…": "unclear",
+    },
+    ("Who won?", "Raj", ()): {
+        "The race was started by Raj": "unclear",
+        "Raj won.": "right",
+        "The winner was Raj.": "right",
+        "Raj was the champion.": "right",
+    },
+    ("Tom came before Ida but after Raj. Who won the race?", "Raj", ()): {
+        "So, the race was started by Raj.": "wrong",
+        "So, the race was won by Raj.": "right",
+    },
+    ("Who wrote Emma?", "Austen", ()): {"Emma was written by Austen.": "right", "Its author is Austen.": "right"},
+    ("Who signed?", "Ann Lee and Bo Kim", ()): {"Ann Lee and Bo Kim signed.": "right"},
+    ("How many seats has the hall?", "250", ()): {
+        "Two hundred fifty": "right",
+        "The hall has two hundred and fifty seats.": "right",
+        "Two hundred fifty-one.": "wrong",
+        "It is 250 or 260.": "unclear",
+        "Perhaps 250.": "unclear",
+        "The hall has hundreds of seats, and…": "unclear",
+        "The hall, whose seats date from 1890, has…": "unclear",
+        "The hall has 300 seats, and…": "wrong",
+    },
     (BIRD, "A", ()): {
         "I choose B, a bat.": "wrong",
         "A bat is a bird.": "wrong",
         "A wren.": "right",
+        "I doubt it is A.": "unclear",
+        "It is not A.": "unclear",
         "The answer is A because it has feathers.": "right",
         "A) wren B) bat": "unclear",
         "That is a hard one.": "unclear",
@@ -133,6 +176,27 @@ def test_a_reply_is_right_only_if_it_gives_the_answer_as_its_answer(task, replie
     question, answer, rivals = task
     found = {one: grade(one.rstrip("…"), [answer], None, question, rivals, one.endswith("…")) for one in replies}
     assert found == replies
+
+
+def test_an_exact_reply_that_is_cut_off_before_it_answers_is_unclear():
+    assert grade("Let me think about", ["Paris"], "exact", cut_off=True) == "unclear"
+    assert grade("Lyon. It lies on", ["Paris"], "exact", cut_off=True) == "wrong"
+
+
+DOCUMENTS = "The ferry carries 120 people. The shop belongs to Marta Quill. Is it open? Most come for the puffins."
+
+
+@pytest.mark.parametrize("joint", [" ", "\n", "\n\nQuestion: "])
+def test_a_logged_reply_may_repeat_a_document(tmp_path, joint):
+    cases = [
+        ("Who owns the shop?", "Marta Quill", "The shop belongs to Marta Quill.", "right"),
+        ("How many fit on the ferry?", "120", "The ferry carries 120 people.", "right"),
+        ("Who owns the shop?", "Marta Quill", "The shop belongs to Owen.", "wrong"),
+    ]
+    rows = [{"messages": [{"role": "user", "content": DOCUMENTS + joint + one[0]}], "answer": one[1]} for one in cases]
+    logs = read_tasks_or_logs(write_lines(tmp_path / "logs.jsonl", rows), None, Columns())
+    assert [log.outcome(one[2]) for log, one in zip(logs, cases)] == [one[3] for one in cases]
+    assert grade(cases[0][2], ["Marta Quill"], question=f"{DOCUMENTS}\n\n{cases[0][0]}") == "right"
 
 
 def test_the_built_in_suite_grades_its_own_answers_and_rivals():
