@@ -151,9 +151,10 @@ class Explainer:
             obstacle = self._against_knock_out() or _against_hiding(question)
             chosen = self._search(question, deletions, sentence_tokens, obstacle, kept, notes)
             found = chosen.run()
+            cited = {source for own in sentence_tokens for source in _cited(found, own)}
             by_layer, control = np.full((len(sources), self._engine.model.stack.depth), np.nan), None
             if self._by_layer:
-                control = _fill_by_layer(by_layer, deletions, found, sources.texts)
+                control = _fill_by_layer(by_layer, deletions, found, cited, sources.texts)
         has_system = isinstance(sources, Context) and len(conversation.messages) > 1
         return Attribution(
             question=question.text,
@@ -165,10 +166,7 @@ class Explainer:
             per_token=found.per_token,
             measured=found.measured,
             ranking=np.array(found.ranking),
-            used=any(
-                citations.singly(found.per_token, own) or citations.jointly(found.per_token, own, found.groups)
-                for own in sentence_tokens
-            ),
+            used=bool(cited),
             together=found.together,
             together_score=found.together_score,
             by_layer=by_layer,
@@ -259,11 +257,21 @@ def _against_hiding(question: Question) -> str | None:
     return None if found else "The chat template does not keep the messages as text"
 
 
-def _fill_by_layer(by_layer: np.ndarray, deletions: Deletions, found: search.Found, texts: list[str]) -> int | None:
-    """For the best few and a control, which is returned: of the half that matters least, the nearest in length."""
-    best = found.ranking[: max(1, min(citations.FEW, len(texts) - 1))]
-    effects = np.abs(found.per_token.sum(1))
-    rest = sorted((source for source in found.ranking[len(best) :] if texts[source]), key=effects.__getitem__)
+def _cited(found: search.Found, tokens: np.ndarray) -> list[int]:
+    group = citations.jointly(found.per_token, tokens, found.groups)
+    return group.sources if group else citations.singly(found.per_token, tokens)
+
+
+def _fill_by_layer(
+    by_layer: np.ndarray, deletions: Deletions, found: search.Found, cited: set[int], texts: list[str]
+) -> int | None:
+    """For the best few, the cited first, and a control, which is returned.
+
+    That is the nearest in length of the uncited half that matters least.
+    """
+    ranking = sorted(found.ranking, key=lambda source: source not in cited)
+    best, effects = ranking[: max(1, min(citations.FEW, len(texts) - 1))], np.abs(found.per_token.sum(1))
+    rest = sorted((n for n in ranking[len(best) :] if texts[n] and n not in cited), key=effects.__getitem__)
     length = len(texts[best[0]])
     control = min(rest[: (len(rest) + 1) // 2], key=lambda n: abs(len(texts[n]) - length), default=None)
     chosen, blocks = best if control is None else [*best, control], range(by_layer.shape[1])

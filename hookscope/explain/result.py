@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _PLOTTED = 12  # sources
+_BLOCKS = ["first_block", "last_block"]
 
 
 class Attribution(SourceScores):
@@ -38,22 +39,35 @@ class Attribution(SourceScores):
         return render("notebook.html", found=self, views=views)
 
     def frame(self) -> "pd.DataFrame":
-        """A row for each source, in their order: source, text, score, measured, and rank from 1."""
+        """A row for each source: source, text, score, measured, rank from 1, joint, first_block and last_block.
+
+        `joint` is `together_score` for the sources in `together`. The blocks are those of `read_in`.
+        """
         import pandas as pd
 
-        columns = {"text": self.sources, "score": self.scores, "measured": self.measured}
-        return pd.DataFrame({"source": range(len(self.sources)), **columns, "rank": self.ranking.argsort() + 1})
+        numbers = range(len(self.sources))
+        columns = {"source": numbers, "text": self.sources, "score": self.scores, "measured": self.measured}
+        joint = [self.together_score if n in self.together else np.nan for n in numbers]
+        blocks = pd.DataFrame([self.read_in(n) or (None, None) for n in numbers], columns=_BLOCKS, dtype="Int64")
+        return pd.DataFrame(columns | {"rank": self.ranking.argsort() + 1, "joint": joint}).join(blocks)
 
     def sentence_frame(self) -> "pd.DataFrame":
-        """A row for each citation, or for a sentence without: sentence, source, role, text, score, measured."""
+        """A row for each citation, or for a sentence without: sentence, source, role, text, score, measured, joint,
+        first_block and last_block. `joint` is what the sentence loses without all its citations, if it takes all.
+        """
         import pandas as pd
 
         rows, roles = list[tuple](), self.roles
-        for sentence, (cited, scores) in enumerate(zip(self.citations, self.by_sentence)):
-            own: list[tuple] = [(sentence, n, roles[n], self.sources[n], scores[n], self.measured[n]) for n in cited]
-            rows += own or [(sentence, None, None, None, np.nan, None)]
-        frame = pd.DataFrame(rows, columns=["sentence", "source", "role", "text", "score", "measured"])
-        return frame.astype({"source": "Int64", "measured": "boolean"})
+        for number, sentence in enumerate(views.sentences(self)):
+            for n in sentence.cited:
+                own = n, roles[n], self.sources[n], sentence.scores[n], self.measured[n], sentence.joint
+                rows.append((number, *own, *(self.read_in(n) or (None, None))))
+            rows += [] if sentence.cited else [(number, *[None] * 8)]
+        types = {"source": "Int64", "score": float, "measured": "boolean", "joint": float}
+        frame = pd.DataFrame(
+            rows, columns=["sentence", "source", "role", "text", "score", "measured", "joint", *_BLOCKS]
+        )
+        return frame.astype(types | dict.fromkeys(_BLOCKS, "Int64"))
 
     def plot(self) -> "Figure":
         """The best sources' scores and, where it was computed, `by_layer` under them."""

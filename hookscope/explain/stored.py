@@ -71,7 +71,7 @@ class Saved(msgspec.Struct):
 
 class AttributionFolder(RunFolder):
     WHAT, SETUP = "an attribution", "attribution.json"
-    OWN = re.compile(rf"{_PIECE.pattern}|(attribution|citations)\.csv|report\.html")
+    OWN = re.compile(rf"{_PIECE.pattern}|(attribution|citations|blocks)\.csv|report\.html")
 
     def _read(self) -> dict[str, Any]:
         return msgspec.to_builtins(read_setup(self.folder))

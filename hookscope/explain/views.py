@@ -91,7 +91,8 @@ def turns(found: SourceScores) -> Iterator[tuple[str, list[tuple[int | None, str
 
 
 def remarks(found: SourceScores) -> list[str]:
-    said, best = [], int(found.ranking[0])
+    said = []
+    best = next((n for n in found.layered if any(n in cited for cited in found.citations)), None)
     if found.cut_off:
         said.append(CUT_OFF[found.cut_off])
     if about_system := _about_system(found):
@@ -103,7 +104,7 @@ def remarks(found: SourceScores) -> list[str]:
             f"Sources {listed(found.together)} matter far more together: without all of them the answer loses "
             f"{found.together_score:.1f} nats."
         )
-    elif found.used and (blocks := found.read_in(best)):
+    elif best is not None and (blocks := found.read_in(best)):
         where = f"block {blocks[0]}" if blocks[0] == blocks[1] else f"blocks {blocks[0]} to {blocks[1]}"
         said.append(f"Source {best} is read mostly in {where} of {found.by_layer.shape[1]}, counted from 0.")
     return said

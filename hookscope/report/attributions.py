@@ -14,8 +14,10 @@ from hookscope.explain.batch import Explained, read_results
 from hookscope.report.pages import write_page
 from hookscope.report.sheets import cell, write_table
 
-_SOURCES = ["task", "source", "text", "score", "measured"]
-_CITATIONS = ["task", "sentence", "reply", "source", "role", "text", "score", "measured"]
+_NUMBERS = ["score", "measured", "joint", "first_block", "last_block"]
+_SOURCES = ["task", "source", "text", *_NUMBERS]
+_CITATIONS = ["task", "sentence", "reply", "source", "role", "text", *_NUMBERS]
+_BLOCKS = ["task", "source", "control", "block", "score"]
 _VERDICTS = ("wrong", "unclear", None, "right")  # in the page's order
 _CUT_OFF = {
     "limit": "a larger --max-new-tokens lets them go on",
@@ -28,7 +30,9 @@ def write_attributions(folder: Path) -> list[str]:
     setup, results = read_results(folder)
     sources = {one.task: one.found.frame().assign(task=one.task, role=one.found.roles) for one in results if one.found}
     cited = {one.task: _citations(one) for one in results if one.found}
-    for name, tables, columns in ("attribution", sources, _SOURCES), ("citations", cited, _CITATIONS):
+    blocks = {one.task: _blocks(one) for one in results if one.found and one.found.layered}
+    files = [("attribution", sources, _SOURCES), ("citations", cited, _CITATIONS)]
+    for name, tables, columns in files + [("blocks", blocks, _BLOCKS)] * setup.settings.by_layer:
         rows = [row for table in tables.values() for row in table[columns].itertuples(index=False)]
         write_table(folder / f"{name}.csv", pd.DataFrame(rows, columns=columns, dtype=object))
     write_page(
@@ -41,6 +45,7 @@ def write_attributions(folder: Path) -> list[str]:
         downloads={
             "citations.csv": _download(results, cited, ["sentence", "sentence_text", *_CITATIONS[3:]]),
             "sources.csv": _download(results, sources, _CITATIONS[3:]),
+            **({"blocks.csv": _download(results, blocks, _BLOCKS[1:])} if blocks else {}),
         },
     )
     return summary
@@ -53,11 +58,19 @@ def _citations(one: Explained) -> pd.DataFrame:
     return table.assign(task=one.task, reply=texts, sentence_text=texts)
 
 
+def _blocks(one: Explained) -> pd.DataFrame:
+    """The page's map: what the reply loses with a source hidden from each block on."""
+    found = one.found
+    assert found
+    rows = [(one.task, n, n == found.control, *pair) for n in found.layered for pair in enumerate(found.by_layer[n])]
+    return pd.DataFrame(rows, columns=_BLOCKS)
+
+
 def _download(results: Sequence[Explained], tables: dict[str, pd.DataFrame], columns: list[str]) -> list[Any]:
     """Lines of CSV as pairs: a start, and the ends that go with it. So the page holds each task's text once."""
     lines = [(_line(["task", "question", "reply", "expected", "verdict"]), [_line(columns)])]
     for one in results:
-        rows = tables[one.task][columns].itertuples(index=False) if one.found else [[None] * len(columns)]
+        rows = tables[one.task][columns].itertuples(index=False) if one.task in tables else [[None] * len(columns)]
         start = one.task, one.question, one.reply, "; ".join(one.expected), one.outcome
         lines.append((_line(start), list(map(_line, rows))))
     return lines

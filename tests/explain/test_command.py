@@ -24,7 +24,7 @@ def test_the_table_has_the_functions_scores(attribute, saved, tmp_path):
     assert "context: 'context'" in attribute("--explain", "answer", "--by-layer")
     rows = read_csv(tmp_path / "run" / "attribution.csv")
     expected = hookscope.attribute(saved, ROWS[0]["prompt"], ROWS[0]["context"], "30")
-    assert list(rows[0]) == ["task", "source", "text", "score", "measured"]
+    assert list(rows[0]) == ["task", "source", "text", "score", "measured", "joint", "first_block", "last_block"]
     assert [float(row["score"]) for row in rows if row["task"] == "gnu"] == pytest.approx(expected.scores, abs=1e-4)
     assert rows[-1]["task"] == f"'{HOSTILE}"
     assert "<img" not in (tmp_path / "run" / "report.html").read_text(encoding="utf-8")

@@ -133,7 +133,7 @@ def planted(model, tokenizer):
 def test_citations_and_their_views(planted):
     assert planted.citations == [[3, 5], []]
     frame = planted.sentence_frame()
-    assert list(frame) == ["sentence", "source", "role", "text", "score", "measured"]
+    assert list(frame)[:6] == ["sentence", "source", "role", "text", "score", "measured"]
     assert frame.iloc[0].tolist() == [0, 3, "tool", '{"owl": 20,', 8.0, True] and frame.iloc[2, 1:].isna().all()
     assert repr(planted).splitlines()[:8] == [
         "It is 20.",
@@ -200,7 +200,7 @@ def test_a_file_of_logs(cli, saved, tmp_path):
     printed = cli(*words, "--language", "de", "--max-new-tokens", 3)
     assert "Right replies: 1 of 4" in printed and "1 of 4 had nothing to explain" in printed
     cited, expected = read_csv(tmp_path / "run" / "citations.csv"), hookscope.attribute(saved, LOG, language="de")
-    assert list(cited[0]) == ["task", "sentence", "reply", "source", "role", "text", "score", "measured"]
+    assert list(cited[0])[:8] == ["task", "sentence", "reply", "source", "role", "text", "score", "measured"]
     assert [(row["reply"], row["source"]) for row in cited if row["task"] == "owl"] == [
         (text, str(source)) for text, own in zip(expected.sentences, expected.citations) for source in own or [""]
     ]

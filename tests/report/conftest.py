@@ -17,7 +17,9 @@ def visit():
             "request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or faults.append(request)
         )
 
-        def visit(path, drawn="#scatter .point"):
+        def visit(path, drawn="#scatter .point", size=None):
+            if size:
+                page.set_viewport_size(size)
             page.goto(path.as_uri(), timeout=120_000)
             page.wait_for_selector(drawn, timeout=120_000)
             return page

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -81,6 +82,10 @@ def test_a_sentence_is_chosen_by_mouse_touch_or_keyboard(visit, report):
     for kind, points in ("touchStart", [{"x": box["x"] + 9, "y": box["y"] + 9}]), ("touchEnd", []):
         touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
     wrong.locator("[aria-pressed=true]", has_text="20").wait_for()
+    page.set_viewport_size({"width": 390, "height": 300})
+    wrong.locator(".sentence").first.click()
+    assert 0 < wrong.locator(".source").nth(2).bounding_box()["y"] < 300
+    page.set_viewport_size({"width": 390, "height": 700})
     wrong.locator(".cite").nth(1).click()
     assert 0 < wrong.locator(".source.shown").bounding_box()["y"] < 700 and list(shades(wrong)) == [1]
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
@@ -101,20 +106,56 @@ def test_shades_stay_in_print_and_in_forced_colours_and_terms_are_explained(visi
 
 def test_filter_search_and_download(visit, report, tmp_path):
     page = visit(report, ".source")
-    for kind, words, count in ("wrong", "", 1), ("uncited", "", 1), ("", "OU EST", 1), ("wrong", "old", 0), ("", "", 2):
+    for kind, words, count in (
+        ("wrong", "", 1),
+        ("uncited", "", 1),
+        ("", "OU EST", 1),
+        ("wrong", "how old", 0),
+        ("", "", 2),
+    ):
         page.select_option("#filter", kind)
         page.fill("#search", words)
         assert page.locator(".task:visible").count() == count and page.inner_text("#count") == f"{count} of 2"
-    for name in "sources.csv", "citations.csv":
+    for words, count in ("be brief. praise it", 2), ("fine owl", 2), ("nats", 0):  # a system message and a reply
+        page.fill("#search", words)
+        assert page.locator(".task:visible").count() == count
+    page.goto("about:blank")
+    page.go_back()
+    assert page.locator(".task:visible").count() == (0 if page.input_value("#search") else 2)
+    for name in "sources.csv", "blocks.csv", "citations.csv":
         with page.expect_download() as download:
             page.click(f"text=Download {name}")
         download.value.save_as(tmp_path / name)
         assert (tmp_path / name).read_bytes().startswith("\ufefftask,question,reply,expected,verdict,".encode())
     row = read_csv(tmp_path / "citations.csv")[3]
-    assert list(row.values()) == [
+    assert list(row.values())[:-3] == [
         *(f"'{HOSTILE}", QUESTION, LOG[3]["content"], "owl: 7", "wrong"),
         *("0", "It is 20.", "2", "tool", "'- owl: 20", "3.1", "True"),
     ]
+    shown = (
+        page.locator(".task").first.locator(".layers td[title]").evaluate_all("(all) => all.map((one) => one.title)")
+    )
+    for table in tmp_path / "blocks.csv", report.parent / "blocks.csv":
+        rows = [row for row in read_csv(table) if row["task"] != "right"]
+        assert [f"from block {row['block']}: {float(row['score']):.2f} nats" for row in rows] == shown != []
+
+
+def test_the_blocks_are_those_of_a_cited_source_and_tables_have_the_joint_score(visit, cli, report, tmp_path):
+    run = shutil.copytree(report.parent, tmp_path / "run")
+    piece = json.loads((path := run / "attribution-000000.json").read_text("utf-8"))
+    losses = np.zeros_like(piece["found"]["per_token"])
+    losses[2, 6], joint = 4, np.zeros(losses.shape[1])
+    losses[4], joint[11] = 6 / len(joint), 9  # the most for the whole reply, and too little for any sentence
+    by_layer = [[None] * 3, [None] * 3, [4, 4, 0], [None] * 3, [6, 0, 0]]
+    planted = {"per_token": losses.tolist(), "ranking": [4, 2, 0, 1, 3], "groups": [[[0, 1], joint.tolist()]]}
+    piece["found"] |= planted | {"by_layer": by_layer, "control": None, "together": [], "together_score": None}
+    path.write_text(json.dumps(piece))
+    cli("report", run)
+    task = visit(run / "report.html", ".source").locator(".task").last
+    assert "Source 2 is read mostly in block 1 of 3" in task.inner_text() and "it loses 9.0 nats" in task.inner_text()
+    rows = [row for row in read_csv(run / "citations.csv") if row["task"] == "right" and row["source"]]
+    found = [(row["source"], row["joint"], row["first_block"], row["last_block"]) for row in rows]
+    assert found == [("2", "", "1", "1"), ("0", "9.0", "", ""), ("1", "9.0", "", "")]
 
 
 def test_200_tasks_without_layers_or_graders(visit, cli, saved, tmp_path):

@@ -10,14 +10,15 @@ function choose(sentence) {
     source.classList.remove("shown");
     source.nextElementSibling.textContent = nats && ` ${nats} nats `;
   }
-  scrollToFirstSource(sentence);
+  scrollToFirstSource(sentence)?.scrollIntoView({ block: "nearest" });
 }
 
-// A long conversation scrolls in its own box, and the page stays where it is.
+// A long conversation scrolls in its own box, so that the page need hardly move.
 function scrollToFirstSource(sentence) {
   const task = sentence.closest(".task"), box = task.querySelector(".conversation");
   const source = sourceIn(task, sentence.nextElementSibling.querySelector(".cite").dataset.source);
   if (source) box.scrollTop += source.getBoundingClientRect().top - box.getBoundingClientRect().top - box.clientHeight / 4;
+  return source;
 }
 
 function reveal(cite) {
@@ -28,12 +29,18 @@ function reveal(cite) {
 }
 
 const folded = (text) => text.normalize("NFD").replace(/\p{M}/gu, "").replace(/\s+/g, " ").toLowerCase();
-const searched = tasks.map((task) => folded(task.querySelector(".prompt").textContent));
+// Without the numbers and figures that the page puts between the sources.
+function textOf(task) {
+  const copy = task.cloneNode(true);
+  for (const added of copy.querySelectorAll("sup, .nats, .role, .rests, .remark, .layers, summary span")) added.remove();
+  return folded(copy.textContent);
+}
+const searched = [];
 
 function filter() {
   const kind = document.getElementById("filter").value, words = folded(document.getElementById("search").value).trim();
   tasks.forEach((task, n) => {
-    task.hidden = !(searched[n].includes(words) && (!kind || task.dataset.kinds.split(" ").includes(kind)));
+    task.hidden = !((!words || (searched[n] ??= textOf(task)).includes(words)) && (!kind || task.dataset.kinds.split(" ").includes(kind)));
   });
   document.getElementById("count").textContent = `${tasks.filter((task) => !task.hidden).length} of ${tasks.length}`;
 }
