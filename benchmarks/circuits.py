@@ -60,7 +60,7 @@ def heads(model: Any, tokenizer: Any, args: Namespace) -> Any:
     slow = {"batched plain hooks": partial(circuit_ways.heads_by_hooks, model, *columns)}
     if importlib.util.find_spec("transformer_lens"):
         slow["TransformerLens"] = partial(circuit_ways.heads_by_transformer_lens(args.model), *columns)
-    times, results = timing.race(runs, args.repeats, slow)  # type: ignore[arg-type]
+    times, results = timing.race(runs | slow, args.repeats)  # type: ignore[arg-type]
     worst = max(np.abs(results[name] - results["patch"]).max() for name in slow)
     for ours in runs:
         timing.show(f"All heads of {args.pairs} pairs; patch differs by at most {worst:.0e}", times, ours)
@@ -71,15 +71,13 @@ def tokens(model: Any, _tokenizer: Any, args: Namespace) -> Any:
     """The prompts differ in every token, so that no patch can be skipped."""
     source, target, answer = np.split(np.random.default_rng(0).integers(1000, 9000, 66), [32, 64])
     hookscope.trace(model, [5], [6], [7])
-    times, results = timing.race(
-        {"trace": lambda: hookscope.trace(model, source, target, answer).logprob},
-        args.repeats,
-        {
-            "batched plain hooks": partial(
-                circuit_ways.tokens_by_hooks, model, *map(torch.tensor, (source, target, answer))
-            )
-        },
-    )
+    runs: timing.Runs = {
+        "trace": lambda: hookscope.trace(model, source, target, answer).logprob,
+        "batched plain hooks": partial(
+            circuit_ways.tokens_by_hooks, model, *map(torch.tensor, (source, target, answer))
+        ),
+    }
+    times, results = timing.race(runs, args.repeats)
     worst = np.abs(results["trace"] - results["batched plain hooks"]).max()
     timing.show(f"32 tokens, all layers; worst difference {worst:.0e}", times, "trace")
     return times

@@ -1,6 +1,7 @@
-"""`hookscope bench` with more ways: `score` and `attribute`, and nnsight and TransformerLens in their own environment.
+"""`hookscope bench` with more ways: `score` and `attribute`, and the peers in their own environment.
 
 python -m venv .venv-peers && .venv-peers/bin/pip install nnsight transformer_lens .
+.venv-peers/bin/pip install --no-deps openvino
 python benchmarks/peers.py --python .venv-peers/bin/python
 """
 
@@ -16,7 +17,7 @@ from rich.console import Console
 from hookscope.bench import sweep
 from hookscope.bench.cases import WAYS, Case, Cost, measure
 
-PEERS = ("nnsight", "transformer_lens")
+PEERS = ("nnsight", "transformer_lens", "openvino")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--python", default=sys.executable, help="the interpreter that has the peers")

@@ -46,13 +46,11 @@ def at_best_size(name: str, way: Callable[[int], Any], sizes: tuple[int, ...]) -
     return {f"{name} of {best}": partial(way, best)}
 
 
-def race_for_states(
-    model: Any, name: str, prompts: Prompts, rivals: dict[str, Any], repeats: int, naive: dict[str, Any] | None = None
-) -> timing.Times:
+def race_for_states(model: Any, name: str, prompts: Prompts, rivals: dict[str, Any], repeats: int) -> timing.Times:
     distinct = len({tuple(ids[: n + 1]) for ids in prompts for n in range(len(ids))})
     runs = {"extract": partial(ways.extract, model, prompts), "floor": partial(ways.floor, model, distinct), **rivals}
-    times, results = timing.race(runs, repeats, naive)
-    error = max(worst_error(results["extract"].numpy(), results[rival].numpy()) for rival in rivals | (naive or {}))
+    times, results = timing.race(runs, repeats)
+    error = max(worst_error(results["extract"].numpy(), results[rival].numpy()) for rival in rivals)
     sizes = f"{len(prompts)} prompts, {sum(map(len, prompts)):,} tokens, {distinct:,} distinct"
     timing.show(f"{name}: {sizes}; worst error {error:.0e}", times, "extract")
     return times
@@ -83,11 +81,11 @@ def shared(model: Any, _tokenizer: Any, args: Namespace) -> Any:
     cached = partial(baselines.states_with_reused_cache, model, prompts, contexts)
     rivals = on_our_kernel(at_best_size("reused cache, batches", cached, (8, 16)))
     naive = {"sorted batches of 4": partial(baselines.states_in_batches, model, prompts, 4)}
-    return race_for_states(model, "shared contexts", prompts, rivals, args.repeats, naive)
+    return race_for_states(model, "shared contexts", prompts, rivals | naive, args.repeats)
 
 
 def peers(model: Any, _tokenizer: Any, args: Namespace) -> Any:
-    """nnsight and TransformerLens in sorted batches. Each changes its model, and so gets a copy."""
+    """The peers and plain hooks, in sorted batches. A peer may change its model, and so gets a copy."""
     import peer_ways
 
     def in_batches(way: peer_ways.Way, size: int) -> torch.Tensor:
@@ -97,8 +95,8 @@ def peers(model: Any, _tokenizer: Any, args: Namespace) -> Any:
 
     ways.extract(model, [[1, 2, 3]])
     prompts = mixed_lengths(model.config.vocab_size)
-    rivals: dict[str, Any] = {}
-    for peer in (peer_ways.nnsight, peer_ways.transformer_lens):
+    rivals = at_best_size("plain hooks, batches", partial(baselines.states_in_batches, model, prompts), (4, 8))
+    for peer in (peer_ways.nnsight, peer_ways.transformer_lens, peer_ways.openvino):
         rivals |= at_best_size(f"{peer.__name__}, batches", partial(in_batches, peer(copy.deepcopy(model))), (4, 8))
     return race_for_states(model, "mixed lengths", prompts, rivals, args.repeats)
 
@@ -108,7 +106,7 @@ def hybrid(_model: Any, _tokenizer: Any, args: Namespace) -> Any:
     ways.extract(model, [[1, 2, 3]])
     prompts, _ = shared_contexts(model.config.vocab_size)
     naive = {"sorted batches of 2": partial(baselines.states_in_batches, model, prompts, 2)}
-    return race_for_states(model, "Qwen3.5's blocks, shared contexts", prompts, {}, args.repeats, naive)
+    return race_for_states(model, "Qwen3.5's blocks, shared contexts", prompts, naive, args.repeats)
 
 
 def profile(model: Any, _tokenizer: Any, _args: Namespace) -> Any:
@@ -148,7 +146,7 @@ def score(model: Any, tokenizer: Any, args: Namespace) -> Any:
     runs = {"score": lambda: hookscope.score(model, prompts, answers).logprob}
     runs |= on_our_kernel(at_best_size("reused cache, batches", cached, (8, 32)))
     naive = {"sorted batches of 4": partial(baselines.scores_in_batches, model, prompts, answers, 4)}
-    times, results = timing.race(runs, args.repeats, naive)
+    times, results = timing.race(runs | naive, args.repeats)
     difference = max(np.abs(found - results["score"]).max() for found in results.values())
     timing.show(
         f"{len(prompts)} answers, {sum(map(len, prompts)):,} tokens; worst difference {difference:.0e}", times, "score"

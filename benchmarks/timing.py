@@ -43,17 +43,14 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
     return model, AutoTokenizer.from_pretrained(args.model)
 
 
-def race(
-    runs: Runs, repeats: int, once: Runs | None = None, clock: Callable[[], float] = time.perf_counter
-) -> tuple[Times, dict[str, Any]]:
-    """Each way's times and result. They take turns, in alternating order. Those in `once` run in the first alone."""
-    times: Times = {name: [] for name in (*runs, *(once or {}))}
+def race(runs: Runs, repeats: int, clock: Callable[[], float] = time.perf_counter) -> tuple[Times, dict[str, Any]]:
+    """Each way's times and result. They take turns, in alternating order."""
+    times: Times = {name: [] for name in runs}
     results = {}
     for repeat in range(repeats):
-        turn = {**runs, **(once or {})} if repeat == 0 else runs
-        for name in reversed(list(turn)) if repeat % 2 else turn:
+        for name in reversed(list(runs)) if repeat % 2 else runs:
             start = clock()
-            results[name] = turn[name]()
+            results[name] = runs[name]()
             times[name].append(round(clock() - start, 4))
     return times, results
 
