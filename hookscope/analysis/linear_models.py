@@ -121,7 +121,7 @@ class Classifiers(BaseEstimator):
 def _logistic_weights(states: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """The optimum of `linear_model` for each column of binary labels, [columns, width + 1], all at once.
 
-    A study fits thousands of these on a few dozen rows, where scikit-learn's time goes into checking its input.
+    Probing every layer fits thousands of these. On a few dozen rows, scikit-learn's time goes into checking its input.
     """
     inputs, labels = np.column_stack([states, np.ones(len(states))]), labels.T
     share = labels.mean(1, keepdims=True)

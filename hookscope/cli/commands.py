@@ -104,8 +104,11 @@ def export(args: Namespace) -> None:
 
 def report(args: Namespace) -> None:
     from hookscope.model.compat import kernels_compiled_on_use
+    from hookscope.store.files import names_in
     from hookscope.store.manifest import SCAN_SETUP
 
+    if args.grader is not None and not {"study.json", "models.json"} & set(names_in(args.run)):
+        raise HookscopeError(f"--grader is for a study, and {args.run} holds none.")
     if (args.run / SCAN_SETUP).exists():
         from hookscope.pipelines.scan import report_scan
 
@@ -120,28 +123,26 @@ def report(args: Namespace) -> None:
 
 def _write_report(args: Namespace) -> None:
     from hookscope.explain.stored import AttributionFolder
+    from hookscope.pipelines.study import report_study
     from hookscope.report import build
     from hookscope.report.attributions import write_attributions
     from hookscope.store.files import names_in
     from hookscope.study.findings import all_findings
-    from hookscope.study.studies import MODELS, Comparison, Study
+    from hookscope.study.marks import find_grader
+    from hookscope.study.studies import MODELS, Comparison, model_folders
 
     names = names_in(args.run)
     if AttributionFolder.SETUP in names:
         show_attributions(args.run, write_attributions(args.run))
         return
+    grader = None if args.grader is None else find_grader(args.grader)
     if MODELS in names:
-        comparison = Comparison(args.run)
+        studies = {name: report_study(own, grader, args.color) for name, own in model_folders(args.run).items()}
+        comparison = Comparison(args.run, studies)
         show_findings(comparison.summary())
-        for study in comparison.studies.values():
-            build.write_tables(study)
-            build.write_study_report(study, args.color)
         build.write_comparison(comparison)
     elif "study.json" in names:
-        study = Study(args.run)
-        show_findings(all_findings(study.result).values())
-        build.write_tables(study)
-        build.write_study_report(study, args.color)
+        show_findings(all_findings(report_study(args.run, grader, args.color).result).values())
     else:
         build.write_capture_report(hookscope.load(args.run), args.run, args.color)
     show([("Report", args.run / "report.html")])

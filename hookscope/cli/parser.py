@@ -23,6 +23,8 @@ from hookscope.core.options import (
 )
 from hookscope.study import DEFAULT_MODEL
 
+_GRADER = "function(task, reply), which returns True, False or None; `rules` is hookscope's own"
+
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hookscope", description=hookscope.__doc__, allow_abbrev=False)
@@ -59,6 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command("report", "write RUN/report.html, without the model", run=True).add_argument
     add("--color", action=_Once, metavar="COLUMN", help="colour the projections by a column of the rows")
+    add("--grader", metavar="MODULE:FUNCTION", help=f"grade a study's replies again, by {_GRADER}")
     add("--false-alarms", type=float, metavar="RATE", help="give a scan another rate of false alarms")
 
     add = command("probe", "fit a linear probe at each layer, and save the best", run=True).add_argument
@@ -144,6 +147,7 @@ def _add_study(study: argparse.ArgumentParser) -> None:
         help="a text, or a JSON list of messages, with {prompt}, {context} or any {column}",
     )
     add("--distractors", type=int, default=0, metavar="N", help="put the context first, in the middle and last among N")
+    add("--grader", metavar="MODULE:FUNCTION", help=f"grade the replies by {_GRADER}")
     add("--causal", action="store_true", help="also test how much of the effect an edit at each layer restores")
     add("--no-report", dest="report", action="store_false", help="findings and tables only, without probe and page")
     add("--sites", action=_Once, default="resid,final", help="as for capture (default: %(default)s)")

@@ -15,7 +15,7 @@ from hookscope.study import DEFAULT_MODEL
 from hookscope.tasks.columns import Columns
 from hookscope.text.readers import parse_json, read_text
 
-_STUDY_FLAGS = ("max_new_tokens", "limit", "causal", "seed", "format", "system", "distractors", "report")
+_STUDY_FLAGS = ("max_new_tokens", "limit", "causal", "seed", "format", "system", "distractors", "grader", "report")
 _COLUMN_FLAGS = ("prompt_column", "context_column", "answer_column")
 
 
@@ -103,7 +103,8 @@ def _attribute_file(args: Namespace) -> None:
 
 
 def show_attributions(folder: Path, summary: Sequence[str]) -> None:
-    tables = "\n".join(str(folder / name) for name in ("citations.csv", "attribution.csv"))
+    paths = (folder / f"{name}.csv" for name in ("citations", "attribution", "blocks"))
+    tables = "\n".join(str(path) for path in paths if path.exists())
     show([("Found", "\n".join(summary)), ("Tables", tables), ("Report", folder / "report.html")])
 
 

@@ -20,9 +20,10 @@ from hookscope.store.writer import RunWriter
 from hookscope.study import DEFAULT_MODEL
 from hookscope.study.design import Design
 from hookscope.study.findings import Finding, all_findings, quick_findings
+from hookscope.study.marks import Grader, GraderSource, find_grader, grade_replies
 from hookscope.study.measure import Measurement, Settings
 from hookscope.study.models import ModelFolders, name_and_revision
-from hookscope.study.studies import Comparison, Study, load_study
+from hookscope.study.studies import Comparison, Study, load_study, model_folders
 from hookscope.tasks.columns import Columns
 from hookscope.tasks.tasks import TaskSource, read_tasks, sample
 
@@ -54,6 +55,7 @@ def run_study(
     system: str | None = None,
     distractors: int = 0,
     max_new_tokens: int = MAX_NEW_TOKENS,
+    grader: GraderSource | None = None,
     limit: int | None = None,
     causal: bool = False,
     sites: SiteNames = ("resid", "final"),
@@ -75,7 +77,8 @@ def run_study(
 
     It gives a `Study`; for a list of models, each perhaps as NAME@REVISION, a `Comparison`. `tasks` is a file, a
     table or dicts; None is the built-in suite. `conditions` maps names to templates: a text or a list of messages,
-    with {prompt}, {context} or any {column}. `options` are layers, template_args, dtype, device, revision,
+    with {prompt}, {context} or any {column}. `grader(task, reply)` gets a dict and a text, and returns True, False, or
+    None for unclear; it takes the place of the rules. `options` are layers, template_args, dtype, device, revision,
     trust_remote_code, stream_weights, plan, chunk_tokens, shard_rows and overwrite, as for `extract`. The same call
     resumes an unfinished study.
     """
@@ -91,6 +94,9 @@ def run_study(
     check_count("limit", 1 if limit is None else limit)
     if system is not None and not isinstance(system, str):
         raise HookscopeError(f"system is the text of a system message, not {system!r:.60}.")
+    if grader is not None and not max_new_tokens:
+        raise HookscopeError("A grader needs replies. Leave it out, or raise --max-new-tokens (max_new_tokens=).")
+    own_grader = None if grader is None else find_grader(grader)
 
     pool = read_tasks(tasks, format, Columns(prompt_column, context_column, answer_column), chosen.encoding)
     if tasks is not None:
@@ -106,7 +112,7 @@ def run_study(
     models = list(model) if isinstance(model, list | tuple) else [model]
 
     def run(processes: Processes) -> Any:
-        settings = Settings(chosen, max_new_tokens, causal, observer.command, processes)
+        settings = Settings(chosen, max_new_tokens, causal, observer.command, processes, own_grader)
         with ModelFolders(out, overwrite=chosen.overwrite, resume=True) as folders:
             if isinstance(model, list | tuple) or processes.led(lambda: folders.exist):
                 return _compare(models, tokenizer, design, settings, folders, report, observer)
@@ -175,14 +181,33 @@ def _compare(
     if not models or len(tokenizers) != len(models):
         raise HookscopeError("Give at least one model, and one tokenizer for all or one for each.")
     planned = processes.led(lambda: folders.plan(models, design, settings))
+    studies = {}
     for model, own_tokenizer, (name, folder) in zip(models, tokenizers, planned.items()):
         observer.model_begun(name)
-        _study(model, own_tokenizer, design, settings, folder, report, lambda _findings: None)
-        if processes.leads:
+        if study := _study(model, own_tokenizer, design, settings, folder, report, lambda _findings: None):
+            studies[name] = study
             folders.add(name, folder)
     if not processes.leads:
         return None
-    comparison = Comparison(folders.folder, probed=report)
+    for name, folder in model_folders(folders.folder).items():
+        if name not in studies and settings.grader:  # so that all models have the same
+            studies[name] = report_study(folder, settings.grader, page=report)
+    comparison = Comparison(folders.folder, studies, report)
     observer.found(comparison.summary())
     write_comparison(comparison, page=report)
     return comparison
+
+
+def report_study(folder: Path, grader: Grader | None = None, color: str | None = None, page: bool = True) -> Study:
+    """Write a stored study's tables and page again; with a `grader`, after it has marked the replies anew."""
+    from hookscope.report.build import write_study_report, write_tables
+
+    with RunWriter(folder) as run:
+        if grader:
+            run.lock()
+            grade_replies(folder, grader, progress=True)
+        study = Study(folder, page)
+        write_tables(study)
+        if page:
+            write_study_report(study, color)
+    return study

@@ -1,5 +1,6 @@
 """Write the tables and the page of a study, of several models' studies, or of a plain capture."""
 
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from hookscope.analysis.projections import MIN_UMAP_ROWS, Projector
 from hookscope.core.progress import bar
 from hookscope.core.records import PREFIX, Record
+from hookscope.explain.views import one_line
 from hookscope.report.pages import write_page
 from hookscope.report.sheets import write_table
 from hookscope.report.study_plots import comparison_plots, point_names, study_plots
@@ -19,14 +21,17 @@ from hookscope.study.curves import Point
 from hookscope.study.findings import all_findings
 from hookscope.study.result import main_points, with_answers
 from hookscope.study.studies import MODELS, Comparison, Study
+from hookscope.text.conversations import COLUMNS
 
 _MAX_POINTS = 2000
 _LEAST_TASKS = 500  # that a study's projections show, however many conditions it has
 _OF_A_STUDY = ("task", "condition", "prompt", "answer", "expected", "outcome")  # what a tooltip shows
+_PROMPTS = ("prompt", "text", *COLUMNS)
+_LINE = 44  # characters of a tooltip
 
 
 def write_tables(study: Study) -> None:
-    for name in ("drift", "answers", "conditions", "causal"):
+    for name in ("drift", "answers", "conditions", "causal", *["probes"] * study.probed):
         if (table := getattr(study, name)) is not None:
             write_table(study.folder / f"{name}.csv", table)
 
@@ -115,8 +120,19 @@ def _scatter(
 
 
 def _hover(record: Record, columns: Sequence[str] | None) -> list[str]:
-    """Lines that fit a phone's screen."""
+    """Lines that fit a phone's screen. The row's text comes first, with its start and its end."""
     names = [name for name in columns or record if record.get(name) is not None and not name.startswith(PREFIX)]
-    values = {name: f"{record[name]:.4g}" if isinstance(record[name], float) else record[name] for name in names[:8]}
-    lines = [" ".join(f"{name}: {value}".split()) for name, value in values.items()]
-    return [line if len(line) <= 44 else f"{line[:43]}…" for line in lines] or [f"row {record.get(f'{PREFIX}row')}"]
+    texts = {name: " ".join(_text_of(record[name]).split()) for name in names}
+    main = next((name for name in _PROMPTS if name in texts), max(texts, key=lambda name: len(texts[name]), default=""))
+    if not main:
+        return [f"row {record.get(f'{PREFIX}row')}"]
+    text = texts.pop(main)
+    text = text if len(text) <= 4 * _LINE else f"{text[: 2 * _LINE]} … {text[-2 * _LINE :]}"
+    return [*textwrap.wrap(f"{main}: {text}", _LINE), *(one_line(f"{n}: {t}", _LINE) for n, t in [*texts.items()][:6])]
+
+
+def _text_of(value: Any) -> str:
+    """Of a chat, that is its last message."""
+    if isinstance(value, list) and value and isinstance(value[-1], dict):
+        return _text_of(next((value[-1][key] for key in ("content", "text", "value") if value[-1].get(key)), value[-1]))
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

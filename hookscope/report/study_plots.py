@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from hookscope.analysis.auroc import GUESSING
 from hookscope.study.curves import DISTANCES, NATS, SHARE, Curve, Point
 from hookscope.study.result import Result
 
@@ -13,6 +14,7 @@ Plot = dict[str, Any]
 
 _ODDNESS = "Does the context stand out?", "Extra {}"
 _DIRECTION = "Do the shifts share a direction?", "Mean cosine of two shifts"
+_PROBE = "Telling right from wrong by the state"
 _OUTCOMES = {"right": "right reply", "margin": "margin", "gain": "gain"}
 _MEASURES = {"kl": "Effect on the next token", "logprob": "Effect on the expected answer"}
 
@@ -37,16 +39,14 @@ def study_plots(result: Result) -> dict[str, Any]:
         _plot("controls", _ODDNESS[0], _ODDNESS[1].format("cosine distance"), {"context": result.oddness()}),
         _plot("controls", *_DIRECTION, directions),
     ]
-    if by_outcome := result.drift_by_outcome():
-        plots.append(_plot("correctness", "Drift of right and wrong replies", "Cosine distance", by_outcome))
     relations = {name: found.correlation for name in _OUTCOMES if (found := result.relation(name))}
     if relations:
         named = {_OUTCOMES[name]: curve for name, curve in relations.items()}
         plots.append(_plot("correctness", "What drift goes with", "Rank correlation with drift", named))
-    if probe := result.probe:
-        plot = _plot("correctness", "Predicting a right reply", "Balanced accuracy", {"probe": probe.scores})
-        threshold = {"name": f"luck reaches {probe.threshold}", "value": probe.threshold.value}
-        plots.append(plot | {"range": [0, 1.02], "threshold": threshold})
+    if probes := result.probes:
+        curves = {"context": probes.context, "bare": probes.bare}
+        levels = {f"lengths alone: {probes.lengths}": probes.lengths.value, "guessing": GUESSING}
+        plots.append(_plot("probes", _PROBE, "AUROC", curves) | {"levels": list(levels.items())})
     for measure, curves in result.causal.restored.items() if result.causal else ():
         plots.append(_plot("causal", _MEASURES[measure], "Share restored", curves))
     drift = result.drift["context", "cosine"][:, result.main]
@@ -81,6 +81,10 @@ def comparison_plots(results: Mapping[str, Result]) -> list[Plot]:
         relations = {name: result.relation(outcome, "standardised") for name, result in models.items()}
         curves = {name: found.correlation for name, found in relations.items() if found}
         plots += plot("correctness", f"Drift against {meaning}", "Rank correlation", curves, "correlation")
+    for state in ("context", "bare"):
+        curves = {name: getattr(result.probes, state) for name, result in models.items() if result.probes}
+        found = plot("probes", f"A probe on the state: {state}", "AUROC", curves, "auroc")
+        plots += [one | {"levels": [("guessing", GUESSING)]} for one in found]
     for edit in ("context mean", "control mean", "own"):
         curves = {name: result.causal.restored["kl"][edit] for name, result in models.items() if result.causal}
         plots += plot("causal", f"Edit: {edit}", "Share restored", curves, "restored")
@@ -98,16 +102,17 @@ def _plot(
         texts = [f"{readings[n]} ({readings[n].interval})".removesuffix(" ()") for n in kept]
         line = {"name": name, "text": texts} | {part: values[kept] for part, values in vars(curve.estimate).items()}
         lines.append(line | {"points": point_names(points), "depth": [point.depth for point in points]})
-    percent = next(iter(curves.values())).scale == SHARE
-    about = {"section": section, "title": title, "label": label, "axis": axis, "percent": percent, "byDepth": by_depth}
-    return about | {"curves": lines}
+    scale = next(iter(curves.values())).scale
+    about = {"section": section, "title": title, "label": label, "axis": axis, "byDepth": by_depth}
+    return about | {"percent": scale == SHARE, "neutral": scale.neutral, "curves": lines}
 
 
 def _on_equal_axes(plots: list[Plot]) -> list[Plot]:
     for axis in {plot["axis"] for plot in plots} - {None}:
         alike = [plot for plot in plots if plot["axis"] == axis]
         values = np.concatenate([line[n] for plot in alike for line in plot["curves"] for n in ("mean", "low", "high")])
-        low, high = (end(values[np.isfinite(values)], initial=0) for end in (np.min, np.max))
+        neutral = alike[0]["neutral"]
+        low, high = (end(values[np.isfinite(values)], initial=neutral) for end in (np.min, np.max))
         for plot in alike:
             plot["range"] = [low - 0.04 * (high - low), high + 0.04 * (high - low or 1)]
     return plots
@@ -122,6 +127,7 @@ def _dots(result: Result, outcome: str, correlation: Curve, drift: np.ndarray) -
         "title": f"Each task's {outcome}",
         "label": {"margin": "Margin with the context", "gain": "Gain in log-probability"}[outcome],
         "xlabel": f"Drift at {point} (cosine distance)",
+        "point": result.points.index(point),
         "x": x,
         "y": values,
         "text": [f"drift {DISTANCES['cosine'].write(a)}, {outcome} {NATS.write(b)}" for a, b in zip(x, values)],

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from hookscope.core.records import Record
+from hookscope.study.design import context_in
 from hookscope.study.result import Result
 
 
@@ -25,14 +25,9 @@ def marked_prompt(result: Result, condition: str, n: int) -> tuple[str, str, str
     """Task n's prompt as the model saw it, in three parts. The middle one is the context, or the control's text."""
     row = result.rows[condition][n]
     seen = row.get("seen") or row["text"]
-    given = _given(result, result.rows["control" if condition == "control" else "context"][n])
+    given = context_in(result.rows["control" if condition == "control" else "context"][n], result.setup.system).strip()
     if condition == "bare" or not given:
         return seen, "", ""
     # A short context may also occur in the template or in the question, so its place before a blank line comes first.
     start = seen.find(f"{given}\n\n") if f"{given}\n\n" in seen else seen.find(given)
     return (seen, "", "") if start < 0 else (seen[:start], given, seen[start + len(given) :])
-
-
-def _given(result: Result, row: Record) -> str:
-    text = row["text"].removesuffix(row["prompt"])
-    return (text if result.setup.system is None else text.removeprefix(result.setup.system)).strip()

@@ -18,7 +18,7 @@ from hookscope.store.shards import Shard, TensorFile, encode_rows, shards_in
 
 _MANIFEST_START = b'{\n "format_version": '
 _OF_PROBES = re.compile(r"probe(-test)?\.csv|probe\.png")
-_OF_STUDY = re.compile(r"(study|answers|causal)\.json|(drift|answers|causal|conditions)\.csv")
+_OF_STUDY = re.compile(r"(study|answers|causal)\.json|(drift|answers|causal|conditions|probes)\.csv")
 _STUDY_PIECE = re.compile(r"(scores|answers|causal)-\d{6,}\.json")
 
 

@@ -6,6 +6,9 @@ from typing import Self
 import numpy as np
 
 from hookscope.analysis import stats
+from hookscope.analysis.auroc import GUESSING
+from hookscope.analysis.power import Power
+from hookscope.analysis.significance import ALPHA, Evidence
 from hookscope.core.layers import format_layers
 
 
@@ -18,6 +21,8 @@ class Scale:
     signed: bool = False
     factor: float = 1
     unit: str = ""
+    neutral: float = 0  # the value without any effect
+    most: float = np.inf  # and the least lies as far below `neutral`
 
     def write(self, value: float) -> str:
         if not np.isfinite(value := value * self.factor):
@@ -37,9 +42,10 @@ DISTANCES = {
 }
 DEGREES = Scale("angle", unit="°")
 SHARE = Scale("share", 0, factor=100, unit="%")
-POINTS = Scale("change in percentage points", 0, signed=True, factor=100)
+POINTS = Scale("change in percentage points", 0, signed=True, factor=100, most=1)
 NATS = Scale("change in log-probability", 2, signed=True)
-CORRELATION = Scale("rank correlation", 2, signed=True)
+CORRELATION = Scale("rank correlation", 2, signed=True, most=1)
+AUROC = Scale("AUROC", 2, neutral=GUESSING, most=1)
 MEAN_COSINE = Scale("mean cosine", 2)
 
 
@@ -70,10 +76,11 @@ class Reading:
     high: float = np.nan
     point: Point | None = None
     p: float | None = None  # corrected for the number of layers
+    power: Power | None = None
 
     @classmethod
-    def of(cls, scale: Scale, estimate: stats.Estimate, n: int = 0) -> Self:
-        return cls(scale, float(estimate.mean[n]), float(estimate.low[n]), float(estimate.high[n]))
+    def of(cls, scale: Scale, estimate: stats.Estimate, n: int = 0, power: Power | None = None) -> Self:
+        return cls(scale, float(estimate.mean[n]), float(estimate.low[n]), float(estimate.high[n]), power=power)
 
     def __str__(self) -> str:
         return self.scale.write(self.value)
@@ -88,8 +95,8 @@ class Reading:
 
     @property
     def side(self) -> int | None:
-        """1 where the interval lies above 0, -1 below, 0 where it holds 0, and None without one."""
-        return int(self.low > 0) - int(self.high < 0) if self.interval else None
+        """1 where the interval lies above no effect, -1 below, 0 where it holds that, and None without one."""
+        return int(self.low > self.scale.neutral) - int(self.high < self.scale.neutral) if self.interval else None
 
     @property
     def p_value(self) -> str:
@@ -110,28 +117,46 @@ class Curve:
     points: list[Point]
     estimate: stats.Estimate
     p: np.ndarray | None = None
+    power: list[Power] | None = None
+
+    @classmethod
+    def tested(cls, scale: Scale, points: list[Point], evidence: Evidence) -> Self:
+        """Its band is that of the test, so a plot shows an effect just where a sentence names one."""
+        reach = scale.most - scale.neutral
+        parts = (scale.neutral + part.clip(-reach, reach) for part in vars(evidence.estimate).values())
+        return cls(scale, points, stats.Estimate(*parts), evidence.p, evidence.power)
 
     @property
     def readings(self) -> list[Reading]:
         ps = [None] * len(self.points) if self.p is None else self.p.tolist()
         return [
-            replace(Reading.of(self.scale, self.estimate, n), point=point, p=p)
+            replace(Reading.of(self.scale, self.estimate, n, self.power[n] if self.power else None), point=point, p=p)
             for n, (point, p) in enumerate(zip(self.points, ps))
         ]
 
     @property
-    def after_blocks(self) -> list[Reading]:
-        """Without layer 0, which has read no context yet, and the final norm, which rescales; unless that is all."""
-        inner = [one for one, point in zip(self.readings, self.points) if point.layer and point.site != "final"]
-        return inner or self.readings
+    def on_axis(self) -> list[Reading]:
+        """Without the final norm, which has no depth of its own and only rescales; unless that is all."""
+        return [one for one in self.readings if point_of(one).site != "final"] or self.readings
 
     @property
     def peak(self) -> Reading:
-        return max(self.after_blocks, key=lambda one: one.value)
+        """The highest point of its plot, and the first of equal ones."""
+        return max(self.readings, key=lambda one: one.value)
 
     @property
     def significant(self) -> list[Reading]:
-        return [one for one in self.readings if one.p is not None and one.p <= stats.ALPHA]
+        return [one for one in self.readings if one.p is not None and one.p <= ALPHA]
+
+    @property
+    def above(self) -> list[Reading]:
+        """The significant readings that lie above no effect."""
+        return [one for one in self.significant if one.value > self.scale.neutral]
+
+    @property
+    def best(self) -> Reading:
+        """The highest: of those in `above`, if there are any."""
+        return max(self.above or self.readings, key=lambda one: one.value)
 
     @property
     def strongest(self) -> Reading:
@@ -143,7 +168,7 @@ class Curve:
 
     def at_depth(self, depth: float) -> Reading:
         """At the layer nearest to this share of the model's blocks."""
-        return min(self.after_blocks, key=lambda one: abs(point_of(one).depth - depth))
+        return min(self.on_axis, key=lambda one: abs(point_of(one).depth - depth))
 
 
 def point_of(reading: Reading) -> Point:

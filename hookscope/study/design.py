@@ -10,6 +10,7 @@ from typing import Any
 from hookscope.core.errors import HookscopeError
 from hookscope.core.records import Record
 from hookscope.study.controls import Controls, choose_controls, choose_distractors
+from hookscope.study.stored import Expected
 from hookscope.study.templates import check_templates, messages_for
 from hookscope.tasks.tasks import DEFAULT_CONTEXT, Task
 from hookscope.text.message_formats import Messages
@@ -42,6 +43,12 @@ class Trial:
         ours: Record = {"task": task.name, "condition": self.condition, "prompt": task.prompt, "text": self.text}
         ours |= {"expected": task.answer, "grader": task.grader, "topic": task.topic, "cluster": task.cluster}
         return ours | {own_column(column): value for column, value in task.columns.items()}
+
+
+def context_in(record: Record, system: str | None) -> str:
+    """The text before the question, in the record of a context or a control."""
+    text = record["text"].removesuffix(f"\n\n{record['prompt']}")
+    return text if system is None else text.removeprefix(f"{system}\n\n")
 
 
 def own_column(column: str) -> str:
@@ -104,6 +111,8 @@ class Design:
             "origin": self.origin,
             "distractors": self.distractors,
             "columns": list(dict.fromkeys(own_column(column) for task in self.tasks for column in task.columns)),
+            "expected": {task.name: Expected(task.answers, task.rivals) for task in self.tasks},
+            "found_in": vars(self.tasks[0].found_in),
         }
 
     def digest(self) -> str:

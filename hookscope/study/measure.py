@@ -28,6 +28,7 @@ from hookscope.store.writer import RunWriter
 from hookscope.study import stored
 from hookscope.study.causal import EDITS, CausalTest
 from hookscope.study.design import Design, Trial
+from hookscope.study.marks import Grader, grade_replies, refuse_other_marks
 from hookscope.tasks.tasks import refuse_images
 from hookscope.text.asking import ask
 from hookscope.text.chats import has_template
@@ -45,6 +46,7 @@ class Settings:
     causal: bool
     command: str | None
     processes: Processes
+    grader: Grader | None = None  # None where the call names none
 
 
 def changed_replies(folder: Path, design: Design, settings: Settings, runs_again: bool, **more: Any) -> Changes:
@@ -78,6 +80,8 @@ class Measurement:
         self._ends = end_tokens(source.outline.model, source.tokenizer)
         if earlier is not None:
             writer.refuse(changed_replies(self._folder, design, settings, True, end_tokens=self._ends))
+            if settings.grader is None:
+                refuse_other_marks(self._folder)
         date = writer.date({})
         options = replace(settings.options, tokens="last", sites="resid")
         self._encoder = Encoder(source, options, date=date, remedy_for_length="Shorten the task.")
@@ -90,7 +94,12 @@ class Measurement:
         self._rivals = {trial.key: self._encode_rivals(trial) for trial in self._asked if trial.task.gold}
 
     def run(self) -> None:
+        """The replies are graded once more at the end, so that all marks of a resumed study come from one grader."""
         redone_if_disproved(self._run)
+        settings = self._settings
+        if settings.max_new_tokens:
+            grader = settings.grader or Grader()
+            self._processes.led(partial(grade_replies, self._folder, grader, settings.options.progress))
 
     def _run(self) -> None:
         settings, options = self._settings, self._settings.options

@@ -18,6 +18,7 @@ from hookscope.store.folder import START_ANEW, Changes, RunFolder, Setup, change
 from hookscope.store.manifest import NAME, read_manifest
 from hookscope.store.writer import RunWriter
 from hookscope.study.design import Design
+from hookscope.study.marks import refuse_other_marks
 from hookscope.study.measure import Settings, changed_replies
 from hookscope.study.studies import MODELS, ModelList
 
@@ -68,6 +69,8 @@ class ModelFolders(RunFolder):
         for name, folder in folders.items():
             with suppress(DamagedFile):  # it cannot be compared until its own command has mended it
                 self.refuse(_unlike(self.folder / folder, design, settings, name in names, dtype))
+                if settings.grader is None:
+                    refuse_other_marks(self.folder / folder)
         for name in names:
             if name not in folders:
                 folders[name] = _unused(
@@ -92,6 +95,8 @@ class ModelFolders(RunFolder):
             if not own or manifest.get("options", {}).get("design_sha256") != design.digest():
                 raise HookscopeError(f"{self.folder} holds a run of another model or of other tasks. {START_ANEW}")
             self.refuse(_unlike(self.folder, design, settings, runs_again=True))
+            if settings.grader is None:
+                refuse_other_marks(self.folder)
         if not self.exist:  # so that the folder stays one of ours, wherever the moving stops
             write_json(self.folder / MODELS, msgspec.to_builtins(ModelList(design.digest(), {})))
         probes = [] if self._overwrite else sorted(self.folder.glob("probe-*.safetensors"))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hookscope.analysis import stats
+from hookscope.analysis import power, stats
 from hookscope.store.shards import Record
 from hookscope.study.curves import NATS, POINTS, SHARE, Reading
 
@@ -70,8 +70,13 @@ class Replies:
             return (values[chosen], self._clusters[chosen]) if chosen.any() else None
 
         def nats(scores: dict[str, np.ndarray]) -> Reading | None:
-            found = known(scores[condition] - scores[against])
-            return Reading.of(NATS, stats.estimate(found[0][:, None], found[1], self._seed)) if found else None
+            if (found := known(scores[condition] - scores[against])) is None:
+                return None
+            estimate = stats.estimate(found[0][:, None], found[1], self._seed)
+            return Reading.of(NATS, estimate, power=power.of_mean(*found))
+
+        def points(*found: np.ndarray) -> Reading:
+            return Reading.of(POINTS, stats.proportion_change(*found), power=power.of_proportion_change(*found))
 
         hits, changes = known(self.correct[condition]), known(self.correct[condition] - self.correct[against])
         return Change(
@@ -79,7 +84,7 @@ class Replies:
             before=tally(against),
             after=tally(condition),
             accuracy=Reading.of(SHARE, stats.proportion(*hits)) if hits else None,
-            accuracy_change=Reading.of(POINTS, stats.proportion_change(*changes)) if changes else None,
+            accuracy_change=points(*changes) if changes else None,
             logprob_change=nats(self.logprob),
             margin_change=nats(self.margin),
         )

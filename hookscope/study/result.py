@@ -1,25 +1,26 @@
 """A study's numbers, computed from its run. The report and the tables only show them."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from hookscope.analysis import distances, stats
-from hookscope.analysis.validation import CannotProbe, CrossValidation
+from hookscope.analysis import distances, significance, stats
+from hookscope.analysis.auroc import probe_evidence
 from hookscope.core.layers import Key
 from hookscope.core.records import Record
 from hookscope.store.activations import Activations, check_whole, read_vectors
 from hookscope.store.files import read_json, reading
 from hookscope.store.shards import widths
 from hookscope.study import stored
-from hookscope.study.curves import CORRELATION, DISTANCES, MEAN_COSINE, NATS, SHARE, Curve, Point, Reading
+from hookscope.study.curves import AUROC, CORRELATION, DISTANCES, MEAN_COSINE, NATS, SHARE, Curve, Point, Reading
+from hookscope.study.design import context_in
 from hookscope.study.replies import Change, Replies
 
-_SHUFFLES = 19  # beating all of them, each at its best layer, is p = 0.05
+LEAST_OF_EACH = 5  # groups with a right reply, and with a wrong one, for a figure on being right
 
 
 def main_points(acts: Activations) -> list[Key]:
@@ -55,9 +56,12 @@ class CausalResult:
 
 
 @dataclass
-class ProbeResult:
-    scores: Curve  # balanced accuracy
-    threshold: Reading  # the best score of any shuffle of the labels, at any layer
+class Probes:
+    """How well right replies are told from wrong ones."""
+
+    context: Curve  # by the state with the context
+    bare: Curve  # by the state of the question alone, which knows how hard that is
+    lengths: Reading  # by those of question, context and expected answer
     replies: int
 
 
@@ -84,6 +88,7 @@ class Result:
         answers = stored.read_answers(run)
         self.max_new_tokens = answers.max_new_tokens
         self.earlier_marks = sum(row.correct is not None and row.outcome is None for row in answers.rows)
+        self.graders = sorted({row.graded_by or "rule" for row in answers.rows if row.correct is not None})
         records = with_answers(acts, run)
         with reading(run / "study.json"):
             numbers = {(row["task"], row["condition"]): n for n, row in enumerate(records)}
@@ -109,10 +114,8 @@ class Result:
 
     def oddness(self, metric: str = "cosine") -> Curve:
         """How much further the context's state lies from the two controls' than those lie from each other."""
-        to_first, to_second, between = self._sides[metric]
-        estimate = stats.estimate((to_first + to_second) / 2 - between, self.draws, self.seed)
-        evidence = stats.odd_one_out(to_first, to_second, between, self.draws, self.seed)
-        return Curve(DISTANCES[metric], self.points, estimate, evidence.p)
+        evidence = significance.odd_one_out(*self._sides[metric], self.draws, self.seed)  # type: ignore[call-arg]
+        return Curve.tested(DISTANCES[metric], self.points, evidence)
 
     def direction(self, condition: str, metric: str = "cosine") -> Curve:
         """The mean cosine between two tasks' shifts from their bare states."""
@@ -131,42 +134,43 @@ class Result:
         return {"right": replies.right_or_wrong["context"], "margin": replies.margin["context"], "gain": replies.gain}
 
     def relation(self, outcome: str, metric: str = "cosine") -> Relation | None:
-        """With one of `outcomes`, within kinds of task. None unless the outcome varies within some kind."""
-        known = np.isfinite(values := self.outcomes[outcome])
-        values, kinds, clusters = values[known], self.kinds[known], self.clusters[known]
-        if len(set(zip(kinds, values))) == len(set(kinds)):
+        """With one of `outcomes`, within kinds of task. None where the tasks are too few for a test."""
+        if not self.testable(outcome):
             return None
-        drift = self.drift["context", metric][known][:, self.main]
-        found = stats.estimate(stats.rank_products(drift, values, kinds), clusters, self.seed)
-        estimate = stats.Estimate(found.mean, found.low.clip(-1, 1), found.high.clip(-1, 1))
-        evidence = stats.association(drift, values, clusters, self.seed, kinds)
-        return Relation(Curve(CORRELATION, self.points, estimate, evidence.p), len(values))
+        known = self.comparable(outcome)
+        drift, values = self.drift["context", metric][known][:, self.main], self.outcomes[outcome][known]
+        evidence = significance.association(drift, values, self.clusters[known], self.seed, self.kinds[known])
+        return Relation(Curve.tested(CORRELATION, self.points, evidence), len(values))
 
-    def drift_by_outcome(self) -> dict[str, Curve]:
-        drift, curves = self.drift["context", "cosine"][:, self.main], {}
-        for name in ("right", "wrong"):
-            if (chosen := self.replies.outcome["context"] == name).any():
-                estimate = stats.estimate(drift[chosen], self.clusters[chosen], self.seed)
-                curves[name] = Curve(DISTANCES["cosine"], self.points, estimate)
-        return curves
+    def comparable(self, outcome: str) -> np.ndarray:
+        """A mask of the tasks that have this outcome, in the kinds within which it varies."""
+        known = np.isfinite(values := self.outcomes[outcome])
+        varying = [kind for kind in set(self.kinds[known]) if np.ptp(values[known & (self.kinds == kind)])]
+        return known & np.isin(self.kinds, varying)
+
+    def testable(self, outcome: str) -> bool:
+        known = self.comparable(outcome)
+        clusters, values = self.clusters[known], self.outcomes[outcome][known]
+        if outcome == "right" and min(len(set(clusters[values == value])) for value in (0, 1)) < LEAST_OF_EACH:
+            return False
+        return len(set(clusters)) >= stats.MIN_CLUSTERS
 
     @cached_property
-    def probe(self) -> ProbeResult | None:
-        """How well the with-context state tells right replies from wrong ones, within kinds of task."""
-        known = np.isfinite(self.outcomes["right"])
-        labels, clusters = self.outcomes["right"][known], self.clusters[known]
-        if min(len(set(clusters[labels == value])) for value in (0, 1)) < stats.MIN_CLUSTERS / 2:
+    def probes(self) -> Probes | None:
+        """For the replies with the context, within kinds of task. All three meet the same folds."""
+        if not self.testable("right"):
             return None
-        try:
-            validation = CrossValidation(labels, clusters, _SHUFFLES, self.seed, self.kinds[known])
-        except CannotProbe:
-            return None
-        rows = self.numbers["context"][known]
-        predicted = [validation.predictions(read_vectors(self.acts, self.keys[n], rows)) for n in self.main]
-        scores = np.stack([validation.scores_of(one) for one in predicted])
-        low, high = np.array([validation.interval(one[:, 0], self.seed) for one in predicted]).T
-        curve = Curve(SHARE, self.points, stats.Estimate(scores[:, 0], low, high))
-        return ProbeResult(curve, Reading(SHARE, float(scores[:, 1:].max())), len(labels))
+        known = self.comparable("right")
+        design = self.outcomes["right"][known], self.clusters[known], self.kinds[known], self.seed
+
+        def on_states(condition: str) -> Curve:
+            layers = (read_vectors(self.acts, self.keys[n], self.numbers[condition][known]) for n in self.main)
+            return Curve.tested(AUROC, self.points, probe_evidence(layers, *design))
+
+        texts = [(row["prompt"], context_in(row, self.setup.system), row["expected"]) for row in self.rows["context"]]
+        lengths = np.log1p([[len(text or "") for text in own] for own in texts])[known]
+        (by_lengths,) = Curve.tested(AUROC, self.points[:1], probe_evidence([lengths], *design)).readings
+        return Probes(on_states("context"), on_states("bare"), replace(by_lengths, point=None), len(lengths))
 
     def _measure(self) -> None:
         """One layer at a time."""
@@ -217,5 +221,5 @@ class Result:
             for name, (values, over, groups) in measures.items()
         }
         lead, draws = kl[..., 1] - kl[..., 2], self.draws[done]
-        advantage = Curve(NATS, points, stats.estimate(lead, draws, self.seed), stats.paired(lead, draws, self.seed).p)
+        advantage = Curve.tested(NATS, points, significance.paired(lead, draws, self.seed))
         return CausalResult(restored, advantage, {name: len(over) for name, (_, over, _) in measures.items()})

@@ -18,6 +18,11 @@ from hookscope.store.files import DamagedFile, names_in, read_json, write_json
 T = TypeVar("T")
 
 
+class Expected(Struct):
+    answers: list[str]
+    rivals: list[str]
+
+
 class Setup(Struct, kw_only=True):
     """study.json. What has a default was not in the first release."""
 
@@ -36,6 +41,8 @@ class Setup(Struct, kw_only=True):
     command: str | None = None
     origin: str | None = None  # where the tasks are from
     end_tokens: list[int] | None = None
+    expected: dict[str, Expected] | None = None  # for each task
+    found_in: dict[str, str | None] = {}  # the file's names for prompt, context and answer
 
 
 class Answer(Struct, kw_only=True):
@@ -52,6 +59,7 @@ class Answer(Struct, kw_only=True):
     thought: str = ""
     still_thinking: bool = False
     seen: str | None = None  # the prompt as the model got it
+    graded_by: str | None = None  # the user's function, in place of the rules
 
 
 class Answers(Struct):

@@ -1,5 +1,6 @@
 """A finished study, or the same study of several models, as Python sees it."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -25,12 +26,12 @@ class Study:
 
     study = hookscope.load_study("runs/study")
     study.findings    # each question with its answer
-    study.answers, study.drift, study.conditions, study.kinds, study.causal    # DataFrames
+    study.answers, study.drift, study.conditions, study.kinds, study.probes, study.causal    # DataFrames
     study.compare(against="control")
     """
 
     def __init__(self, folder: Path, probed: bool = True) -> None:
-        self.folder, self.report, self._probed = folder, folder / "report.html", probed
+        self.folder, self.report, self.probed = folder, folder / "report.html", probed
         self.activations = load(folder)
         self.result = Result(self.activations, folder)
 
@@ -41,7 +42,7 @@ class Study:
     @cached_property
     def findings(self) -> dict[str, str]:
         """Each question with its answer."""
-        found = all_findings(self.result) if self._probed else quick_findings(self.result)
+        found = all_findings(self.result) if self.probed else quick_findings(self.result)
         return {finding.question: finding.text for finding in found.values()}
 
     @cached_property
@@ -63,6 +64,11 @@ class Study:
     def kinds(self) -> pd.DataFrame | None:
         """The context against the bare prompt for each kind of task, if there are several."""
         return tables.kinds_table(self.result)
+
+    @cached_property
+    def probes(self) -> pd.DataFrame | None:
+        """The AUROC for a right reply by layer, beside its two baselines, if there are enough right and wrong ones."""
+        return tables.probes_table(self.result)
 
     @cached_property
     def causal(self) -> pd.DataFrame | None:
@@ -90,13 +96,18 @@ class ModelList(Struct):
             raise ValueError("a model's folder is not inside the run")
 
 
+def model_folders(folder: Path) -> dict[str, Path]:
+    return {name: folder / inner for name, inner in read_json(folder / MODELS, ModelList).models.items()}
+
+
 class Comparison:
     """The same study of several models. Its tables are a `Study`'s with the column `model`; `studies` has each."""
 
-    def __init__(self, folder: Path, probed: bool = True) -> None:
-        self.folder, self.report = folder, folder / "report.html"
-        listed = read_json(folder / MODELS, ModelList).models
-        self.studies = {name: Study(folder / inner, probed) for name, inner in listed.items()}
+    def __init__(self, folder: Path, studies: Mapping[str, Study] | None = None, probed: bool = True) -> None:
+        """`studies` are those that are open already."""
+        self.folder, self.report, self.probed = folder, folder / "report.html", probed
+        known = studies or {}
+        self.studies = {name: known.get(name) or Study(own, probed) for name, own in model_folders(folder).items()}
 
     def __repr__(self) -> str:
         return f"<Comparison: {', '.join(self.studies)}>"
@@ -142,7 +153,7 @@ class Comparison:
 
     @cached_property
     def compared(self) -> dict[str, Compared]:
-        return compared_findings({name: study.result for name, study in self.studies.items()})
+        return compared_findings({name: study.result for name, study in self.studies.items()}, self.probed)
 
     @staticmethod
     def _joined(by_model: dict[str, pd.DataFrame]) -> pd.DataFrame:

@@ -52,6 +52,19 @@ def kinds_table(result: Result) -> pd.DataFrame | None:
     return pd.DataFrame(rows) if rows else None
 
 
+def probes_table(result: Result) -> pd.DataFrame | None:
+    if (probes := result.probes) is None:
+        return None
+    readings = {"context": probes.context.readings, "bare": probes.bare.readings, "lengths": [probes.lengths]}
+    rows = [
+        (name, one.point and one.point.site, one.point and one.point.layer, *_parts(one), one.p, probes.replies)
+        for name, own in readings.items()
+        for one in own
+    ]
+    table = pd.DataFrame(rows, columns=["reads", "site", "layer", "auroc", "low", "high", "p", "n"])
+    return table.astype({"layer": "Int64"})
+
+
 def causal_table(result: Result) -> pd.DataFrame | None:
     if (causal := result.causal) is None:
         return None

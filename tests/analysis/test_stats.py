@@ -1,9 +1,14 @@
 """Seeded simulations: 30 passages of 4 questions, which share most of their noise, over 8 layers."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
+from sklearn.metrics import roc_auc_score
 
-from hookscope.analysis import stats
+from hookscope.analysis import significance, stats
+from hookscope.analysis.auroc import auroc, probe_evidence
 
 CLUSTERS, LAYERS, TRIALS = np.repeat(np.arange(30), 4), 8, 400
 
@@ -16,17 +21,17 @@ def odd_one_out(rng, planted, clusters=CLUSTERS):
     context, first, second = (noise(rng, LAYERS, 6) for _ in range(3))
     context[:, 5] += planted
     sides = ((context, first), (context, second), (first, second))
-    return stats.odd_one_out(*(np.linalg.norm(a - b, axis=-1) for a, b in sides), clusters)
+    return significance.odd_one_out(*(np.linalg.norm(a - b, axis=-1) for a, b in sides), clusters)
 
 
 def paired(rng, planted, clusters=CLUSTERS):
-    return stats.paired(noise(rng, LAYERS) + planted * (np.arange(LAYERS) == 5), clusters)
+    return significance.paired(noise(rng, LAYERS) + planted * (np.arange(LAYERS) == 5), clusters)
 
 
 def association(rng, planted, clusters=CLUSTERS):
     values, right = noise(rng, LAYERS), noise(rng) > 0.5
     values[:, 5] += 2 * planted * right
-    return stats.association(values, right, clusters)
+    return significance.association(values, right, clusters)
 
 
 @pytest.mark.parametrize("test", [odd_one_out, paired, association])
@@ -42,7 +47,14 @@ class TestEachTest:
     def test_finds_a_planted_effect_at_its_layer(self, test):
         rng = np.random.default_rng(0)
         found = [test(rng, 1.5) for _ in range(20)]
-        assert all(evidence.best == 5 and 5 in evidence.significant for evidence in found)
+        assert all(evidence.p[5] == evidence.p.min() and 5 in evidence.significant for evidence in found)
+
+    def test_a_band_leaves_zero_just_where_the_test_finds_an_effect(self, test):
+        rng = np.random.default_rng(0)
+        found = [test(rng, 0.6) for _ in range(60)]
+        assert 0 < sum(len(one.significant) > 0 for one in found) < 60
+        for one in found:
+            assert np.flatnonzero(one.estimate.low * one.estimate.high > 0).tolist() == one.significant.tolist()
 
     def test_gives_no_p_value_for_few_clusters(self, test):
         assert test(np.random.default_rng(0), 2, CLUSTERS // 4).p is None
@@ -59,7 +71,9 @@ def test_association_is_spearmans():
 
     rng = np.random.default_rng(0)
     values, right = noise(rng, 1), noise(rng) > 0
-    assert stats.association(values, right, CLUSTERS).effect[0] == pytest.approx(spearmanr(values[:, 0], right)[0])
+    assert significance.association(values, right, CLUSTERS).estimate.mean[0] == pytest.approx(
+        spearmanr(values[:, 0], right)[0]
+    )
 
 
 @pytest.mark.parametrize("hits", [0, 1, 7, 12])
@@ -80,3 +94,36 @@ def test_proportions_and_their_changes_cover_the_truth_near_the_edges_too(chance
         found = stats.proportion(after, CLUSTERS), stats.proportion_change(after - before, CLUSTERS)
         covered.append([one.low[0] <= truth <= one.high[0] for one, truth in zip(found, (chance, chance - 0.01))])
     assert (np.mean(covered, 0) > 0.91).all()
+
+
+def test_the_auroc_is_that_of_the_pairs_within_each_stratum():
+    rng = np.random.default_rng(0)
+    labels = rng.random((120, 2)) < 0.4
+    scores, strata = (labels + rng.normal(size=(120, 2))).round(1), [np.arange(50), np.arange(50, 120)]
+    for column, found in enumerate(auroc(scores, labels, strata, CLUSTERS)[0]):
+        own = [(labels[rows, column], scores[rows, column]) for rows in strata]
+        pairs = [truth.sum() * (~truth).sum() for truth, _ in own]
+        assert found == pytest.approx(np.average([roc_auc_score(*one) for one in own], weights=pairs))
+
+
+def test_the_aurocs_error_is_its_spread_over_data_sets():
+    rng = np.random.default_rng(0)
+    labels = noise(rng, TRIALS) > 0
+    values, errors = auroc(labels + noise(rng, TRIALS), labels, [np.arange(120)], CLUSTERS)
+    assert np.sqrt(np.mean(errors**2)) == pytest.approx(values.std(), rel=0.12)
+
+
+def test_a_probe_learns_nothing_from_knowing_a_group_again():
+    """Each group has one label and almost one state."""
+    rng = np.random.default_rng(0)
+    states, labels = noise(rng, 40), (rng.random(30) < 0.5)[CLUSTERS].astype(float)
+    held_out, mixed = (probe_evidence([states], labels, groups, 0 * CLUSTERS) for groups in (CLUSTERS, np.arange(120)))
+    assert not len(held_out.significant) and mixed.estimate.mean[0] > 0.45
+
+
+@pytest.mark.parametrize("test", ["log_probability", "accuracy", pytest.param("correlation", marks=pytest.mark.slow)])
+def test_an_effect_of_the_size_that_could_be_missed_is_found_four_times_in_five(test):
+    """benchmarks/power.py has the other tests, and more trials."""
+    simulation = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "power.py"))
+    found = simulation["simulate"](simulation[test], 160, 60)
+    assert 0.65 < found["found at that size"] < 0.95 and 0.65 < found["found with those"] < 0.95

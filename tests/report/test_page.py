@@ -13,7 +13,7 @@ MAP = "document.getElementById('scatter').data"
 
 def test_a_study(visit, study):
     page = visit(study.report)
-    cards = [" ".join(text.split()) for text in page.locator(".card p").all_inner_texts()]
+    cards = [" ".join(text.split()) for text in page.locator(".card p:not(.probe)").all_inner_texts()]
     cards[0] = " ".join([cards[0], *page.locator(".cautions li").all_inner_texts()])
     assert cards == list(study.findings.values())[:3]
     for section, plots in {"drift": 3, "controls": 2, "multiples": 3, "causal": 2}.items():
@@ -31,10 +31,10 @@ def test_a_study(visit, study):
     assert page.evaluate("document.getElementById('scatter').data[1].type") == "scatter3d"
 
 
-def tap(page, element):
+def tap(page, element, across=0.5, down=0.5):
     element.scroll_into_view_if_needed()
     box = element.bounding_box()
-    page.touchscreen.tap(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    page.touchscreen.tap(box["x"] + box["width"] * across, box["y"] + box["height"] * down)
 
 
 def swipe_scrolls(page, plot):
@@ -47,8 +47,18 @@ def swipe_scrolls(page, plot):
 
 
 def test_a_readers_jobs_on_a_phone(visit, study):
-    visit(study.report).set_viewport_size(PHONE)
-    page = visit(study.report)
+    page = visit(study.report, size=PHONE)
+    first = page.locator(".card b").first.bounding_box()
+    assert first["y"] + first["height"] < 600
+    for point, title in (4, "final"), (1, "Layer 1"):
+        tap(page, page.locator("#drift .js-plotly-plot").first.locator(".point").nth(point))
+        page.locator("#drift .hoverlayer .legendtitletext").get_by_text(title, exact=True).wait_for()
+    assert page.locator("#drift .js-plotly-plot").first.locator(".xtick").all_text_contents() == [*"0123", "final"]
+    tap(page, page.locator("#heat .hm image"), 0.3, 2.5 / len(TASKS))
+    page.wait_for_function("document.getElementById('task').value === '2'")
+    assert page.inner_text("#layer-name") == "1" and "drift at layer 1" in page.locator(".chosen").first.inner_text()
+    page.select_option("#task", "")
+
     row = study.drift.query("condition == 'context' and site == 'resid' and metric == 'cosine' and layer == 2").iloc[0]
     tap(page, page.locator("#drift .js-plotly-plot").first.locator(".point").nth(2))
     tip = page.locator("#drift .hoverlayer .legendtext").first.text_content()
@@ -94,11 +104,32 @@ def test_tasks_are_filtered_by_their_outcomes(visit, cli, study, tmp_path):
     page.locator("select.outcome").first.select_option("not right")
     assert page.inner_text("#count") == f"Showing 2 of {len(TASKS)} tasks."
 
+    def agree():
+        """With the controls as they stand, the view is what a fresh choice of them gives."""
+        view = f"[{MAP}.map((one) => one.x), ...['count', 'layer-name'].map((id) => byId(id).textContent)]"
+        before = page.evaluate(view)
+        page.evaluate(
+            "async () => { filterTasks(); byId('task').dispatchEvent(new Event('change')); await showView(); }"
+        )
+        return page.evaluate(view) == before
+
+    page.locator("#layer").fill("1")
+    page.locator("nav").get_by_text("Map").click()
+    page.locator("#layer").fill("2")
+    page.select_option("#task", "0")
+    page.fill("#search", "eel")
+    page.go_back()
+    assert agree()
+    page.goto("about:blank")
+    page.go_back()
+    page.wait_for_selector("#scatter .point")
+    assert agree()
+
 
 @pytest.mark.parametrize("width", [400, 1200])
 def test_an_axis_title_lies_between_its_ticks_and_the_legend(visit, study, width):
-    visit(study.report).set_viewport_size({"width": width, "height": 800})
-    plots = visit(study.report).locator("#drift .js-plotly-plot, #controls .js-plotly-plot").all()
+    page = visit(study.report, size={"width": width, "height": 800})
+    plots = page.locator("#drift .js-plotly-plot, #controls .js-plotly-plot").all()
     assert plots
     for plot in plots:
         boxes = [plot.locator(part).first.bounding_box() for part in (".xtick", ".xtitle", ".legend")]
@@ -107,11 +138,19 @@ def test_an_axis_title_lies_between_its_ticks_and_the_legend(visit, study, width
 
 def test_a_plain_capture_coloured_by_a_column(visit, cli, model, tmp_path):
     kinds = ["<b>x</b>", "constructor"]
-    records = [{"kind": kinds[n % 2]} for n in range(6)]
+    text = {"text": f"It begins here {'and goes on ' * 50}until its end."}
+    records = [{"kind": kinds[n % 2], **{f"column {k}": k for k in range(9)}, **text} for n in range(6)]
     hookscope.extract(model, [random_ids(4, n) for n in range(6)], records=records, out=tmp_path)
     assert "Choose from 'kind'" in cli("report", tmp_path, "--color", "sort", fails=True)
     cli("report", tmp_path, "--color", "kind")
-    assert visit(tmp_path / "report.html").locator("#scatter .legendtext").all_text_contents() == kinds
+    page = visit(tmp_path / "report.html")
+    assert page.locator("#scatter .legendtext").all_text_contents() == kinds
+    tap(page, page.locator("#scatter .point").first)
+    tip = " ".join(
+        page.locator("#scatter .hovertext").first.locator(".line").all_text_contents()
+        or [page.text_content("#scatter .hovertext")]
+    )
+    assert tip.startswith("text: It begins here") and "until its end." in tip
 
 
 def test_several_models(visit, tokenizer, tmp_path):
@@ -122,6 +161,7 @@ def test_several_models(visit, tokenizer, tmp_path):
     ranges = page.locator("#standardised > div").evaluate_all("(all) => all.map((plot) => plot.layout.yaxis.range)")
     assert len(ranges) == 2 and ranges[0] == ranges[1]
     page.set_viewport_size(PHONE)
+    assert page.locator(".card b").first.bounding_box()["y"] < 600
     assert all(box["x"] + box["width"] <= 390 for cell in page.locator("td").all() if (box := cell.bounding_box()))
     page.locator("header a.model").last.click()
     assert "2 blocks" in page.inner_text("header")

@@ -11,8 +11,8 @@ from support import TASKS, byte_tokenizer, chat_ids, logprobs_of, read_csv, tiny
 
 import hookscope
 from hookscope import HookscopeError
-from hookscope.analysis import stats
-from hookscope.analysis.validation import CrossValidation
+from hookscope.analysis import significance
+from hookscope.analysis.auroc import probe_evidence
 from hookscope.study import measure, stored
 
 
@@ -133,10 +133,12 @@ def test_kinds_of_task_do_not_pass_for_being_right():
 
     def alarms(given):
         right, states = rng.random(60) < 0.1 + 0.8 * kinds, rng.normal(size=(60, 4)) + 3 * kinds[:, None]
-        scores = CrossValidation(right, tasks, 19, kinds=given).scores(states)
-        return len(stats.association(states, right, tasks, kinds=given).significant) > 0, scores[0] > scores[1:].max()
+        probe = probe_evidence([states], right.astype(float), tasks, given)
+        return [
+            len(one.significant) > 0 for one in (significance.association(states, right, tasks, kinds=given), probe)
+        ]
 
-    assert (np.mean([alarms(None) for _ in range(5)], 0) == 1).all()
+    assert (np.mean([alarms(0 * kinds) for _ in range(5)], 0) == 1).all()
     assert (np.mean([alarms(kinds) for _ in range(80)], 0) <= 0.1).all()
 
 

@@ -1,6 +1,7 @@
 """Each sentence against planted states and replies, whose true figures are known."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -9,9 +10,11 @@ from scipy.stats import spearmanr, zscore
 from support import byte_tokenizer, tiny
 
 import hookscope
+from hookscope.report.study_plots import study_plots
 from hookscope.study import result
 from hookscope.study.findings import all_findings
 from hookscope.study.findings.compared import compared_findings
+from hookscope.study.tables import probes_table
 
 COUNT, WIDTH = 40, 12
 TASKS = [
@@ -77,18 +80,20 @@ def marks(right, unclear=()):
 
 
 def test_angles_are_compared_as_angles(plant):
-    found = all_findings(plant(lambda layer: turned([80, 5, 40, 20, 30][layer], [80, 70, 50, 1, 1][layer])))["how_much"]
+    found = all_findings(plant(lambda layer: turned([0, 5, 40, 20, 30][layer], [80, 70, 50, 1, 1][layer])))["how_much"]
     assert "about 40° at layer 2, and unrelated text by about 50°, which is 125% as far" in found.plain
     assert "0.234 (95% interval 0.234 to 0.234) with the context, and 0.357 " in found.detail
 
 
 def test_a_falling_curve_is_said_to_fall(plant):
-    distances = [0.5, 0.39, 0.1, 0.104, 0.03]
-    found = all_findings(plant(lambda layer: turned(np.degrees(np.arccos(1 - distances[layer])))))["where"]
-    assert found.plain == "The cosine distance is largest at layer 1, where it is 0.39."
-    assert "it falls from 0.39 at layer 1 to 0.03 at layer 4" in found.detail
-    assert "fastest where it falls from 0.39 at layer 1 to 0.1 at layer 2" in found.detail
-    assert "Before the first block the cosine distance is 0.5" in found.detail and "rises" not in found.text
+    distances = [0.5, 0.49, 0.1, 0.104, 0.03]
+    study = plant(lambda layer: turned(np.degrees(np.arccos(1 - distances[layer]))))
+    found, drawn = all_findings(study), study_plots(study)["plots"][0]["curves"][0]
+    assert found["where"].plain == "The cosine distance is largest at layer 0, where it is 0.5."
+    assert drawn["points"][drawn["mean"].argmax()] == "0" and "60° at layer 0" in found["how_much"].plain
+    assert "it falls from 0.5 at layer 0 to 0.03 at layer 4" in found["where"].detail
+    assert "fastest where it falls from 0.49 at layer 1 to 0.1 at layer 2" in found["where"].detail
+    assert "from tokens and positions alone" in found["where"].detail and "rises" not in found["where"].text
 
 
 def test_the_size_of_an_effect_is_that_of_the_layers_where_it_is_clear(plant):
@@ -131,7 +136,7 @@ def test_unclear_replies_are_counted_and_left_out_of_the_tests(plant):
     assert "at layer 3 (p < 0.001, 30 tasks)" in found["being_right"].plain
     assert "14 right replies against 16 wrong ones, and leaves out 10 unclear" in found["being_right"].detail
     assert "10 of 120 replies are unclear" in found["helps"].text and "14 of 40 right" in found["helps"].plain
-    assert study.probe.replies == 30
+    assert study.probes.replies == 30
 
 
 def test_drift_is_related_to_the_margin_where_no_reply_was_made(plant):
@@ -146,21 +151,80 @@ def test_drift_is_related_to_the_margin_where_no_reply_was_made(plant):
     )
 
 
-@pytest.mark.parametrize("signal", [0, 30])
-def test_the_probes_sentence_and_its_plot_have_one_threshold(plant, signal):
-    from hookscope.report.study_plots import study_plots
-
+def with_signal(size, conditions):
     def states(layer):
-        found = noise(layer)
-        found["context"][::2, :6] += signal * (layer == 3)
+        found = noise(layer) | ({} if "bare" in conditions else {"bare": np.ones((COUNT, WIDTH))})
+        for name in conditions:
+            found[name][::2, :6] += size * (layer == 3)
         return found
 
-    study = plant(states, outcome={"context": marks(range(0, COUNT, 2))})
-    found = all_findings(study)["probe"]
-    (plot,) = (plot for plot in study_plots(study)["plots"] if "threshold" in plot)
-    assert f"it must pass {plot['threshold']['value']:.0%}" in found.detail
-    assert (plot["curves"][0]["mean"] > plot["threshold"]["value"]).tolist() == [0, 0, 0, signal > 0, 0]
-    assert found.plain.startswith("A probe first beats luck at layer 3, and scores up to 100%" if signal else "No evid")
+    return states
+
+
+@pytest.mark.parametrize(
+    ("conditions", "start", "adds"),
+    [
+        ((), "No evidence", None),
+        (["context"], "A probe on the state tells right replies from wrong ones at layer 3:", True),
+        (["context", "bare"], "A probe on the state tells right replies from wrong ones at layer 3:", False),
+    ],
+)
+def test_the_probes_sentence_table_and_plot_have_the_same_numbers(plant, conditions, start, adds):
+    study = plant(with_signal(30, conditions), outcome={"context": marks(range(0, COUNT, 2))})
+    found, table = all_findings(study)["probe"], probes_table(study)
+    (plot,) = (plot for plot in study_plots(study)["plots"] if plot["section"] == "probes")
+    assert found.plain.startswith(start) and ("the context adds to them" in found.detail) == bool(adds)
+    for curve, said in zip(plot["curves"], (found.plain, found.detail)):
+        own = table[table.reads == curve["name"]]
+        best = own.loc[own.auroc.idxmax()]
+        assert own.auroc.tolist() == curve["mean"].tolist() and (best.auroc == 1) == (curve["name"] in conditions)
+        assert f"{best.auroc:.2f} (95% interval {best.low:.2f} to {best.high:.2f}), at layer {best.layer}" in said
+        assert (curve["low"] > 0.5).tolist() == [0, 0, 0, curve["name"] in conditions, 0]
+    assert f"lengths alone {table.auroc.iloc[-1]:.2f}" in found.detail and plot["levels"][0][1] == table.auroc.iloc[-1]
+
+
+def test_lengths_alone_are_a_baseline(plant):
+    """From task 10 on, question and context are a character longer."""
+    study = plant(outcome={"context": marks(range(10))})
+    study.kinds[:] = 0
+    assert study.probes.lengths.value == 1 and not study.probes.context.above
+
+
+def test_two_replies_give_no_figure_and_no_plot(plant):
+    study = plant(outcome={"context": marks([0], unclear=range(2, COUNT))})
+    found = all_findings(study)
+    assert found["being_right"].plain.startswith("The replies are too few to tell: 1 right and 1 wrong")
+    assert found["probe"].plain.startswith("There is no probe") and probes_table(study) is None
+    plots = study_plots(study)["plots"]
+    assert "right reply" not in [curve["name"] for plot in plots for curve in plot["curves"]]
+
+
+def test_kinds_that_differ_in_drift_and_in_being_right_show_no_link(plant):
+    """Among all tasks, right replies have far more drift than wrong ones."""
+    angles = np.where(np.arange(COUNT) < 14, 70, 10) + np.random.default_rng(0).normal(size=COUNT)
+    study = plant(lambda _: turned(angles), outcome={"context": marks([*range(12), 20, 30, 35])})
+    assert all_findings(study)["being_right"].plain.startswith("No evidence that drift goes with a right answer")
+    curves = [one for plot in study_plots(study)["plots"] if plot["section"] == "correctness" for one in plot["curves"]]
+    assert curves and all(((one["low"] <= 0) & (one["high"] >= 0)).all() for one in curves)
+
+
+def test_every_no_evidence_says_what_could_have_been_missed(plant):
+    rng = np.random.default_rng(2)
+    numbers = {name: {one: rng.normal(size=COUNT).tolist() for one in CONDITIONS} for name in ("logprob", "margin")}
+    kl = {task["task"]: {"bare_kl": 9, "kl": rng.uniform(size=(2, 4)).tolist(), "logprob": None} for task in TASKS}
+    causal = {"layers": [2, 4], "edits": ["own", "context mean", "control mean", "random"], "tasks": kl}
+    outcome = {"bare": marks(range(20)), "context": marks(range(0, COUNT, 2))}
+    study = plant(causal=causal, outcome=outcome, **numbers)
+    counts = {"helps": 2, "being_right": 3, "odd_one_out": 1, "steering": 1, "probe": 1}
+    said = {name: found.text for name, found in all_findings(study).items()}
+    compared = compared_findings({"a": study, "b": study})
+    for name, text in said.items():
+        claims = re.findall(r"These 40 tasks could have missed [^.]+\.?\d*, and about [\d,]+ would show a small", text)
+        assert len(claims) == counts.get(name, 0) >= text.count("No evidence"), text
+        assert compared[name].lines["a"].count("could have missed") == len(claims)
+    # By the textbook, 40 tasks see a correlation of 0.43 in one test, and it takes 780 to see 0.1. This looks at five.
+    missed, needed = re.search(r"correlation of up to ([\d.]+), and about ([\d,]+)", said["being_right"]).groups()
+    assert 0.43 < float(missed) < 0.65 and 780 < int(needed.replace(",", "")) < 1600
 
 
 def test_steering_takes_all_its_shares_from_the_best_layer(plant):

@@ -75,7 +75,7 @@ function showLayer() {
 function showView() {
   const flat = views[byId("view").selectedIndex & ~1]; // each method's 2D view comes first
   byId("turning").hidden = flat === currentView();
-  for (const [layer, target] of multiples) drawMap(target, flat, layer, { height: 260, title: title(`${flat.name}, layer ${data.points[layer]}`) }, true);
+  for (const [layer, target] of multiples) drawMap(target, flat, layer, { height: 260, title: title(`${flat.name}, ${placeName(data.points[layer])}`) }, true);
   return showLayer();
 }
 

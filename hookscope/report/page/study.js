@@ -3,18 +3,20 @@ const promptOf = (n) => taskList[n].querySelector(".prompt").textContent;
 const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
 
 // One task is chosen on the whole page: in the list over the map, by a click in any plot of tasks, or from its replies.
-function chooseTask(n) {
+function chooseTask(n, point) {
   map.chosen = n;
+  byId("layer").value = point ?? byId("layer").value;
   byId("task").value = n ?? "";
-  for (const line of document.querySelectorAll(".chosen")) line.replaceChildren(...(n === null ? [] : describe(n)));
+  for (const line of document.querySelectorAll(".chosen")) line.replaceChildren(...(n === null ? [] : describe(n, point)));
   showView();
 }
-function describe(n) {
+function describe(n, point) {
+  const drift = point === undefined ? "" : ` Its drift at ${placeName(data.points[point])} is ${Number(study.drift[n][point].toPrecision(3))}.`;
   const note = mapped.includes(n) ? "" : " This task is not in the sample that the map shows.";
   const link = (textContent, href, onclick) => make("a", { textContent, href, onclick });
   return [
-    make("b", { textContent: study.tasks[n] }), `: ${promptOf(n).slice(0, 300)}${note} `, taskList[n].querySelector(".verdicts").cloneNode(true),
-    link("Read its replies", `#task-${n}`, () => { Object.assign(taskList[n], { open: true, hidden: false }); }), link("See it on the map", "#map", null),
+    make("b", { textContent: study.tasks[n] }), `: ${promptOf(n).slice(0, 300)}${drift}${note} `, taskList[n].querySelector(".verdicts").cloneNode(true),
+    link("Read its replies", `#task-${n}`, () => { taskList[n].open = true; if (taskList[n].hidden) preset([]); }), link("See it on the map", "#map", null),
   ];
 }
 map.onChoice = chooseTask;
@@ -29,7 +31,7 @@ function drawHeat() {
   return draw(byId("heat"), [{
     type: "heatmap", z: study.drift, x: data.points, y: rows, colorscale: "Viridis",
     colorbar: { thickness: 10, orientation: "h", y: 1, yanchor: "bottom", title: { text: "Drift (cosine distance)", side: "top" }, exponentformat: "none" },
-    text: study.tasks.map((name) => data.points.map(() => short(name))), hovertemplate: "%{text}<br>layer %{x}: %{z:.3~r}<extra></extra>",
+    text: study.tasks.map((name) => data.points.map((point) => `${short(name)}<br>${placeName(point)}`)), hovertemplate: "%{text}: %{z:.3~r}<extra></extra>",
   }], {
     height: 170 + Math.min(rows.length * 14, named ? 1200 : 600), margin: { t: 10, b: 45, r: 10, l: 10 },
     xaxis: { ...labelled("Layer"), type: "category", tickangle: 0, nticks: narrow ? 6 : 12 },
@@ -50,8 +52,8 @@ function drawDots(dots) {
 }
 
 study.plots.forEach(drawCurves);
-drawHeat().then((plot) => plot.on("plotly_click", ({ points }) => chooseTask(points[0].y)));
-for (const dots of study.dots) drawDots(dots).then((plot) => plot.on("plotly_click", ({ points }) => chooseTask(points[0].customdata)));
+drawHeat().then((plot) => plot.on("plotly_click", ({ points }) => chooseTask(...points[0].pointNumber)));
+for (const dots of study.dots) drawDots(dots).then((plot) => plot.on("plotly_click", ({ points }) => chooseTask(points[0].customdata, dots.point)));
 
 // The filters. There is a list for each condition, in the order bare, context, control and the rest.
 const outcomeLists = [...document.querySelectorAll("#tasks select.outcome")];
@@ -71,13 +73,14 @@ const PRESETS = {
   "Right bare, wrong with context": ["right", "wrong"], "Right both ways": ["right", "right"], "Wrong both ways": ["wrong", "wrong"],
   "Unclear with context": ["", "unclear"],
 };
+function preset(wanted) {
+  outcomeLists.forEach((list, n) => { list.value = wanted[n] ?? ""; });
+  byId("kind").value = byId("search").value = "";
+  filterTasks();
+}
 for (const [name, wanted] of outcomeLists.length ? Object.entries(PRESETS) : []) {
-  const onclick = () => {
-    outcomeLists.forEach((list, n) => { list.value = wanted[n] ?? ""; });
-    byId("kind").value = byId("search").value = "";
-    filterTasks();
-  };
-  byId("presets").append(make("button", { textContent: `${name} (${taskList.filter((task) => fits(task, wanted)).length})`, wanted, onclick }));
+  const textContent = `${name} (${taskList.filter((task) => fits(task, wanted)).length})`;
+  byId("presets").append(make("button", { textContent, wanted, onclick: () => preset(wanted) }));
 }
 byId("tasks").addEventListener("input", filterTasks);
 filterTasks();

@@ -22,5 +22,5 @@ def quick_findings(result: Result, view: Viewpoint = ALONE) -> dict[str, Finding
     return found
 
 
-def all_findings(result: Result) -> dict[str, Finding]:
-    return quick_findings(result) | {"probe": being_right.predictable(result)}
+def all_findings(result: Result, view: Viewpoint = ALONE) -> dict[str, Finding]:
+    return quick_findings(result, view) | {"probe": being_right.predictable(result)}

@@ -1,8 +1,18 @@
 """Findings on whether the states tell right replies from wrong ones."""
 
-from hookscope.study.curves import Curve
-from hookscope.study.findings.finding import NO_EVIDENCE, TOO_FEW, KeyDetail, Sentences, Verdict, Viewpoint, answering
-from hookscope.study.result import Result
+from hookscope.analysis import stats
+from hookscope.study.curves import Curve, layers_of
+from hookscope.study.findings.finding import (
+    NO_EVIDENCE,
+    TOO_FEW,
+    KeyDetail,
+    Sentences,
+    Verdict,
+    Viewpoint,
+    answering,
+    could_miss,
+)
+from hookscope.study.result import LEAST_OF_EACH, Result
 
 # For each of `Result.outcomes`, what more of it means.
 OUTCOMES = {
@@ -26,39 +36,31 @@ def link(correlation: Curve, meaning: str) -> str:
 @answering("Does the change relate to being right?")
 def relates(result: Result, view: Viewpoint) -> Sentences:
     sentences: Sentences = []
-    tally = result.replies.change("context").after
     for outcome, meaning in OUTCOMES.items():
-        if (relation := result.relation(outcome, view.metric)) is None:
-            continue
-        curve, best = relation.correlation, relation.correlation.strongest
-        if curve.p is None:
-            sentences.append(KeyDetail(f"On drift and {meaning} there are {TOO_FEW}."))
-        else:
+        if relation := result.relation(outcome, view.metric):
+            curve, best = relation.correlation, relation.correlation.strongest
             strongest = (
                 f"{link(curve, meaning).capitalize()}: the strongest {'clear ' * bool(curve.significant)}"
                 f"{best.scale.name} is {best}, at {best.point} ({best.p_value}, {relation.tasks} tasks)."
             )
             sentences += [
                 KeyDetail(strongest),
+                *(() if curve.significant else could_miss(best, "a correlation of {}")),
                 *view.at_equal_depth(curve, f"the {best.scale.name}"),
                 Verdict(link(curve, "it"), _TOPICS[outcome]),
             ]
-    tested = bool(sentences)
-    if not tally.graded:
-        sentences.append(KeyDetail("No answers were graded."))
-    elif not tally.right + tally.wrong:
-        sentences.append(KeyDetail("The replies cannot tell: with the context, all are unclear."))
-    elif not (tally.right and tally.wrong):
-        every = "right" if tally.right else "wrong"
-        sentences.append(KeyDetail(f"The replies cannot tell: with the context, every clear one is {every}."))
-    elif result.relation("right") is None:
+        elif outcome != "right" and result.comparable(outcome).any():
+            sentences.append(KeyDetail(f"On drift and {meaning} there are {TOO_FEW}."))
+    tested = any(isinstance(one, Verdict) for one in sentences)
+    tally, replies = result.replies.change("context").after, result.outcomes["right"][result.comparable("right")]
+    if not result.testable("right"):
+        sentences.insert(len(sentences) * (not tally.graded), KeyDetail(_why_not(result)))
+    elif len(replies) < tally.graded:
+        right, alike = int(replies.sum()), tally.right + tally.wrong - len(replies)
+        left_out = {"unclear": tally.unclear, "from kinds in which all clear replies are alike": alike}
         sentences.append(
-            KeyDetail("The replies cannot tell: with the context, no kind of task has both right and wrong ones.")
-        )
-    elif tally.unclear:
-        sentences.append(
-            f"The first test sets {tally.right} right replies against {tally.wrong} wrong ones, and leaves out "
-            f"{tally.unclear} unclear."
+            f"The first test sets {right} right replies against {len(replies) - right} wrong ones, and leaves out "
+            f"{' and '.join(f'{count} {why}' for why, count in left_out.items() if count)}."
         )
     if tested:
         sentences.append("Drift is the cosine distance of a task's state with the context from its bare state.")
@@ -67,18 +69,57 @@ def relates(result: Result, view: Viewpoint) -> Sentences:
     return sentences
 
 
+def _why_not(result: Result) -> str:
+    """Why right replies cannot be set against wrong ones."""
+    tally, replies = result.replies.change("context").after, result.outcomes["right"][result.comparable("right")]
+    if not tally.graded:
+        return "No answers were graded."
+    if not tally.right + tally.wrong:
+        return "The replies cannot tell: with the context, all are unclear."
+    if not (tally.right and tally.wrong):
+        return f"The replies cannot tell: with the context, every clear one is {'right' if tally.right else 'wrong'}."
+    if not len(replies):
+        return "The replies cannot tell: with the context, no kind of task has both right and wrong ones."
+    within = " within kinds of task that have both" * bool(result.by_kind)
+    return (
+        f"The replies are too few to tell: {replies.sum():.0f} right and {(1 - replies).sum():.0f} wrong{within}. It "
+        f"takes {LEAST_OF_EACH} of each, with {stats.MIN_CLUSTERS} different contexts in all."
+    )
+
+
 @answering("At which layer does being right become predictable?")
 def predictable(result: Result) -> Sentences:
-    if (probe := result.probe) is None:
-        return ["There are too few clear replies for a probe: it takes 5 right and 5 wrong, with different contexts."]
-    best = max(probe.scores.readings, key=lambda one: one.value)
-    above = [one for one in probe.scores.readings if one.value > probe.threshold.value]
+    if (probes := result.probes) is None:
+        return [f"There is no probe. {_why_not(result)}"]
+    curve, best, bare, lengths = probes.context, probes.context.best, probes.bare.best, probes.lengths
+    tells = "a probe on the state tells right replies from wrong ones"
+    if curve.above:
+        sentences: Sentences = [
+            f"{tells.capitalize()} at {layers_of(curve.above)}: its best "
+            f"{'clear ' * (best.point != curve.peak.point)}AUROC is {best.in_full}, at {best.point}."
+        ]
+    else:
+        sentences = [
+            f"No evidence that {tells}: its best AUROC is {best.in_full}, at {best.point}.",
+            *could_miss(best, "an AUROC of {}"),
+        ]
+    baselines = (
+        f"The bare question's state reaches {bare.in_full}, at {bare.point}, and lengths alone {lengths.in_full}."
+    )
+    if curve.above:
+        baselines += (
+            " The probe's interval lies above both, so the context adds to them."
+            if best.low > max(bare.high, lengths.high)
+            else " The probe's interval does not lie above both, so it may read no more than how hard a task is."
+        )
     return [
-        f"A probe first beats luck at {above[0].point}, and scores up to {best}, at {best.point}."
-        if above
-        else f"No evidence that it does at any: a probe scores at best {best}, at {best.point}, which luck can match.",
-        f"The probe is a linear classifier that tells right replies from wrong ones ({probe.replies} in all) by the "
-        "state with the context. Its score is balanced accuracy on tasks that it has not seen, where guessing gets "
-        f"50%. To beat luck it must pass {probe.threshold}, the best that shuffled labels reach at any layer.",
-        *["Labels are shuffled within kinds of task, so telling the kinds apart earns nothing."] * bool(result.by_kind),
+        *sentences,
+        KeyDetail(baselines),
+        f"The AUROC is the chance that a right reply with the context is ranked above a wrong one ({probes.replies} "
+        "replies in all), where guessing gets 0.5. Each probe is linear, and is tested on contexts that it has not "
+        "seen. The lengths are those of question, context and expected answer.",
+        *["Replies are ranked within kinds of task, so telling the kinds apart earns nothing."] * bool(result.by_kind),
+        Verdict(
+            "a probe tells right from wrong" if curve.above else f"{NO_EVIDENCE} that a probe tells right from wrong"
+        ),
     ]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hookscope.study.curves import SHARE, Curve, Reading, point_of
-from hookscope.study.findings import quick_findings
+from hookscope.study.findings import all_findings, quick_findings
 from hookscope.study.findings.finding import NO_EVIDENCE, Claim, Finding, Peak, Verdict, Viewpoint, in_words
 from hookscope.study.result import Result
 
@@ -23,12 +23,15 @@ class Compared(Finding):
     agreement: str = ""
 
 
-def compared_findings(results: Mapping[str, Result]) -> dict[str, Compared]:
+def compared_findings(results: Mapping[str, Result], probed: bool = True) -> dict[str, Compared]:
     edited = [result.causal.restored["kl"]["context mean"] for result in results.values() if result.causal]
     view = Viewpoint(
         METRIC, _common_depth(result.curve("context") for result in results.values()), _common_depth(edited)
     )
-    own, found = {name: quick_findings(result, view) for name, result in results.items()}, {}
+    own, found = (
+        {name: (all_findings if probed else quick_findings)(result, view) for name, result in results.items()},
+        {},
+    )
     for key, first in next(iter(own.values())).items():
         if any(key not in findings for findings in own.values()):
             continue

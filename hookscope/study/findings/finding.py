@@ -1,7 +1,7 @@
 """One question with its answer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import wraps
 from typing import ParamSpec, Self
 
@@ -23,6 +23,10 @@ class Viewpoint:
 
     def read(self, curve: Curve, alone: Reading) -> Reading:
         return alone if self.depth is None else curve.at_depth(self.depth)
+
+    def peak(self, curve: Curve) -> Reading:
+        """The highest point of the plot that goes with this view. One over depth has no place for the final norm."""
+        return curve.peak if self.depth is None else max(curve.on_axis, key=lambda one: one.value)
 
     def place(self, reading: Reading) -> str:
         point = point_of(reading)
@@ -102,3 +106,21 @@ def answering(question: str) -> Callable[[Callable[P, Sentences]], Callable[P, F
 def in_words(items: Sequence[str]) -> str:
     """Such as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+
+
+def could_miss(reading: Reading, effect: str) -> list[str]:
+    """What goes with every "no evidence". `effect` names it, with {} for its size."""
+    if not (power := reading.power) or not reading.interval:
+        return []
+    if not power.small:
+        return [KeyDetail(f"All {power.tasks:,} tasks give the same figure, so there is no spread to hide an effect.")]
+    scale = replace(reading.scale, signed=False)
+    missed, small = (scale.neutral + size for size in (power.missed, power.small))
+    size = f"up to {scale.write(missed)}" if missed < scale.most else "any size"
+    needed = f"{float(f'{max(power.needed, stats.MIN_CLUSTERS):.2g}'):,.0f}"
+    return [
+        KeyDetail(
+            f"These {power.tasks:,} tasks could have missed {effect.format(size)}, and about {needed} would show a "
+            f"small one, of {scale.write(small)}."
+        )
+    ]

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from hookscope.study.curves import SHARE, Reading, layers_of, point_of
+from hookscope.study.curves import SHARE, Point, Reading, layers_of, point_of
 from hookscope.study.findings.finding import (
     NO_EVIDENCE,
     TOO_FEW,
@@ -14,10 +14,12 @@ from hookscope.study.findings.finding import (
     Verdict,
     Viewpoint,
     answering,
+    could_miss,
 )
 from hookscope.study.result import Result
 
-_UNMOVED = "The states are the same with and without context after every block held."
+_UNMOVED = "The states are the same with and without context, at every layer held."
+_BEFORE_BLOCKS = "Layer 0 lies before the first block, so its change comes from tokens and positions alone."
 
 
 @answering("How much does context change the states?")
@@ -37,6 +39,8 @@ def how_much(result: Result, view: Viewpoint) -> Sentences:
         ),
         context,
     ]
+    if context.point == Point("resid", 0, result.blocks):
+        sentences.append(_BEFORE_BLOCKS)
     if control.value > context.value:
         sentences.append("Unrelated text can move it further, since distance measures change and not usefulness.")
     if not context.interval:
@@ -47,26 +51,24 @@ def how_much(result: Result, view: Viewpoint) -> Sentences:
 @answering("Where does it change them most?")
 def where(result: Result, view: Viewpoint) -> Sentences:
     curve = result.curve("context", view.metric)
-    inner, peak = curve.after_blocks, curve.peak
+    layers, peak = curve.on_axis, view.peak(curve)
     if not peak.value:
         return ["Nowhere.", _UNMOVED]
-    if len(inner) < 2:
-        return [f"This run cannot say: it can compare only {peak.point}.", "Capture more layers with --layers."]
-    among = "" if len(inner) == result.blocks else f" of the {len(inner)} layers compared,"
-    standardised = result.curve("context", "standardised").peak
-    step = max(itertools.pairwise(inner), key=_slope)
+    if len(layers) < 2:
+        return [f"This run cannot say: it can compare only {layers[0].point}.", "Capture more layers with --layers."]
+    among = "" if len(layers) > result.blocks else f", of the {len(layers)} layers compared,"
+    standardised = view.peak(result.curve("context", "standardised"))
+    step = max(itertools.pairwise(layers), key=_slope)
     sentences: Sentences = [
-        f"The {peak.scale.name} is largest{among and ',' + among} at {view.place(peak)}, where it is {peak}.",
+        f"The {peak.scale.name} is largest{among} at {view.place(peak)}, where it is {peak}.",
         Peak(peak, result.blocks),
-        f"Over the model's {result.blocks} blocks it {_course(inner[0], inner[-1])}.",
-        *[f"It changes fastest where it {_course(*step)}."] * (len(inner) > 2),
+        *[KeyDetail(_BEFORE_BLOCKS)] * (peak.point == Point("resid", 0, result.blocks)),
+        f"Over the model's {result.blocks} blocks it {_course(layers[0], layers[-1])}.",
+        *[f"It changes fastest where it {_course(*step)}."] * (len(layers) > 2),
         f"The {standardised.scale.name} is largest at {standardised.point}, where it is {standardised}.",
     ]
-    for one in curve.readings:
-        if point_of(one).site == "final":
-            sentences.append(f"After the final norm the {one.scale.name} is {one}.")
-        elif point_of(one).layer == 0 and one.value > peak.value:
-            sentences.append(f"Before the first block the {one.scale.name} is {one}, from tokens and positions alone.")
+    if (last := curve.readings[-1]).point not in (layers[-1].point, peak.point):
+        sentences.append(f"After the final norm the {last.scale.name} is {last}.")
     return sentences
 
 
@@ -86,27 +88,28 @@ def odd_one_out(result: Result, view: Viewpoint) -> Sentences:
     if curve.p is None:
         one_draw = "Tasks with one context share its two controls, so they count as one draw of texts."
         return [f"There are {TOO_FEW}.", *[one_draw] * bool(result.draws.max() + 1 < tasks)]
-    if curve.significant:
-        most = curve.strongest
+    if curve.above:
+        most = curve.best
         sentences: Sentences = [
-            f"It is the context: it stands out from unrelated text at {layers_of(curve.significant)}.",
+            f"It is the context: it stands out from unrelated text at {layers_of(curve.above)}.",
             KeyDetail(
                 f"There it lies further from two unrelated texts than they do from each other: by up to {most} in "
                 f"{most.scale.name}, at {most.point} ({most.p_value})."
             ),
         ]
     else:
-        nearest = curve.readings[int(curve.p.argmin())]
+        at = curve.at(view.peak(result.curve("context", view.metric)).point)
         sentences = [
             "No evidence that the context stands out from unrelated text.",
             KeyDetail(
-                "At no layer does it lie clearly further from two unrelated texts than they do from each other (at "
-                f"best {nearest.p_value})."
+                "At no layer does it lie clearly further from two unrelated texts than they do from each other. At "
+                f"{at.point}, where drift is largest, the difference is {at.in_full}."
             ),
+            *could_miss(at, "a difference there of {}"),
         ]
     verdict = "the context stands out from unrelated text"
     sentences += view.at_equal_depth(curve, "its distance from two unrelated texts less theirs from each other")
-    sentences.append(Verdict(verdict if curve.significant else f"{NO_EVIDENCE} that {verdict}"))
+    sentences.append(Verdict(verdict if curve.above else f"{NO_EVIDENCE} that {verdict}"))
     if setup.shipped_controls:
         sentences.append(
             f"For {setup.shipped_controls} of {tasks} tasks the file had no fitting control, and neutral text stood "

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hookscope.study.curves import layers_of
-from hookscope.study.findings.finding import TOO_FEW, Sentences, Viewpoint, answering
+from hookscope.study.findings.finding import TOO_FEW, Sentences, Viewpoint, answering, could_miss
 from hookscope.study.result import CausalResult, Result
 
 
@@ -14,7 +14,7 @@ def steers(result: Result, causal: CausalResult, view: Viewpoint) -> Sentences:
     curves = causal.restored["kl"]
     if not np.isfinite(curves["context mean"].estimate.mean).all():
         return ["The context does not change the next token, so there is nothing to restore."]
-    best = max(curves["context mean"].readings, key=lambda one: one.value)
+    best = curves["context mean"].peak
     view = replace(view, depth=view.depth_of_edits)
     compared: Sentences = [
         *view.at_equal_depth(curves["context mean"], "the share that it restores"),
@@ -30,15 +30,16 @@ def steers(result: Result, causal: CausalResult, view: Viewpoint) -> Sentences:
         f"a random direction {noise}.",
         *compared,
     ]
-    better = [
-        one for one in causal.advantage.significant if one.value > 0 and curves["context mean"].at(one.point).value > 0
-    ]
+    better = [one for one in causal.advantage.above if curves["context mean"].at(one.point).value > 0]
     if causal.advantage.p is None:
         sentences.append(f"To tell the two mean shifts apart there are {TOO_FEW}.")
     elif better:
         sentences.append(f"The context's shift beats the unrelated one at {layers_of(better)}.")
     else:
         sentences.append("No evidence that the context's shift does better than the unrelated one.")
+        sentences += could_miss(
+            causal.advantage.at(best.point), f"a lead at {best.point}, in nats of KL divergence, of {{}}"
+        )
     if "logprob" in causal.restored and (gain := result.replies.change("context").logprob_change):
         own, mean = (causal.restored["logprob"][edit].at(best.point) for edit in ("own", "context mean"))
         sentences.append(
