@@ -1,47 +1,63 @@
 """What keeps a sentence that names the answer from being right beyond doubt."""
 
 import re
+from functools import lru_cache
 
-from hookscope.grading.mentions import mentions
+from hookscope.grading.mentions import mentions, names
 from hookscope.grading.statements import Statement, Words, content
 from hookscope.grading.wording import in_digits
 
 _HEDGES = re.compile(
-    r"(?<!no )(?<!without )(?<!without a )\bdoubt|\b(?:unlikely|unsure|maybe|perhaps|possibly|whether)\b"
-    r"|\b(?:may|might|could) (?:be|have)\b|(?:\bnot|n't) (?:sure|certain|think|believe)\b"
+    r"(?<!no )(?<!without )(?<!without a )(?<!beyond )\bdoubt|\b(?:unlikely|unsure|not sure|maybe|perhaps|possibly)\b"
+    r"|\b(?:may|might|could) be\b"
 )
-_NAME = r"(?:the )?(?:[A-Z][\w'-]*|\d(?:[\d.,]*\d)?)(?: [A-Z][\w'-]*)*"  # or a number
+_NEGATION = re.compile(r"(?:\b(?:not|cannot|never|neither|wrong)|n't)\b")
+_NAME = r"(?:the )?(?:[A-Z][\w'-]*|\d(?:[\d.,]*\d)?)(?: [A-Z][\w'-]*){0,5}"  # or a number
 _LIST = re.compile(
-    rf"\b(?:{_NAME}(?:(?:, {_NAME})+,?)?(?: and|[,.]? [Oo]r) {_NAME}|\d+ to \d+|\w+ or (?:an? |the )?\w+)"
+    rf"\b(?:{_NAME}(?:(?:, {_NAME}){{1,9}},?)?(?: and|[,.]? [Oo]r) {_NAME}|^{_NAME}(?:, {_NAME}){{2}}"
+    r"|\d+ to \d+|\w+ or (?:an? |the )?\w+)"
 )
-_FEW = 2  # other words, which may always stand between those of question and answer
 
 
 def hedges(sentence: Statement, answer: str) -> bool:
-    """Whether it doubts, or offers the answer as one of several."""
-    ours, lists = set(content(answer)), _LIST.findall(in_digits(sentence.text))
-    if any(ours.intersection(listed) and not ours.issuperset(listed) for listed in map(content, lists)):
-        return True
-    return any(hedge not in f"{sentence.question.ask} {answer.lower()}" for hedge in _HEDGES.findall(sentence.plain))
+    """Whether it doubts the answer, negates its clause, or offers it as one of several."""
+    ours, given = set(content(answer)), f"{sentence.question.ask} {answer.lower()}"
+    for text in _LIST.findall(in_digits(sentence.text)):
+        is_quoted = sentence.question.has(listed := content(text)) and " or " not in text
+        if ours.intersection(listed) and not ours.issuperset(listed) and not is_quoted:
+            return True
+    naming = [one for one in sentence.clauses if names(one, answer)][:1]
+    negates = any(_NEGATION.search(one.plain) for one in naming) and not _NEGATION.search(given)
+    if len(answer) == 1 and answer.isalpha():  # an option's own text may be negative
+        negates = bool(
+            re.search(rf"\bnot \(?{answer.upper()}\b|\b{answer.upper()}\)? is(?: not|n't| wrong)", sentence.text)
+        )
+    return negates or any(hedge not in given for hedge in _HEDGES.findall(sentence.plain))
 
 
 def answers_with(sentence: Statement, answer: str) -> bool:
-    """Whether it opens with the answer alone, says that something is it, or sets it among half of the question."""
-    if sentence.clauses[0].words == content(answer):
+    """Whether it gives the answer with at most one other word, or sets it among half of the question's words."""
+    if content(answer) in (sentence.clauses[0].words, content(re.sub(r"\(.*\)", "", sentence.clauses[-1].text))):
         return True
     asked = sentence.question.asked.difference(content(answer))
-    needed = len(asked) / 2 + 0.1 * sentence.question.has(content(answer))  # over half, where it may cite a premise
-    between = max(_FEW, len(asked) - 1)
-    for before, after in mentions(sentence, answer):
+    may_be_premise = sentence.question.has(content(answer))  # which has some of the question's words anyway
+    needed, between = len(asked) // 2 + 1 if may_be_premise else len(asked) / 2, max(2, len(asked) - 1)
+    for before, after in mentions(sentence, answer)[:3]:
         left, right = _reached(content(before)[::-1], asked), _reached(content(after), asked)
-        equates = re.search(r" (?:is|was|are|were|s|be|but)(?: an?| the)? $", before) or re.match(
-            " (?:is|was) the ", after
-        )
-        if len(left) + len(right) - 2 <= _FEW * bool(equates):
+        if len(left[1:] + right[1:]) <= (not may_be_premise):
             return True
-        if any(len(one | right[: between + 1 - n][-1]) >= needed for n, one in enumerate(left[: between + 1])):
+        is_among = any(len(one | right[: between + 1 - n][-1]) >= needed for n, one in enumerate(left[: between + 1]))
+        if is_among and not _follows_another(sentence, answer, before):
             return True
     return False
+
+
+def _follows_another(sentence: Statement, answer: str, before: str) -> bool:
+    """Whether a number comes after another new one, or a person after a subject. The last two words may be its own."""
+    kind = r"\b\d+" if answer[0].isdigit() else r"^[A-Z]\w+" if re.search(r"\bwho\b", sentence.question.ask) else ""
+    known = content(f"{sentence.question.text} {answer}")
+    others = set(content(" ".join(re.findall(kind, sentence.text)))).difference(known)
+    return bool(others.intersection(content(" ".join(before.split()[:-2]))))
 
 
 def _reached(words: Words, asked: frozenset[str]) -> list[set[str]]:
@@ -55,11 +71,11 @@ def _reached(words: Words, asked: frozenset[str]) -> list[set[str]]:
     return reached
 
 
-def _alike(*words: str) -> bool:
-    """Forms of a word mostly start with the same consonants: "wrote" and "written", "won" and "winner"."""
-    short, long = sorted((re.sub(r"(?<=[a-z])[aeiou]|([a-z])(?=\1)", "", one) for one in words), key=len)
-    return (
-        short == long
-        or words[1] == f"{words[0]}d"
-        or (short.isalpha() and len(short) > max(1, len(long) - 3) and long.startswith(short))
+@lru_cache(4096)
+def _alike(asked: str, said: str) -> bool:
+    """Stems of one word mostly differ in their vowels or by an ending: "wrote" and "written", "won" and "winner"."""
+    ours, theirs = (re.sub(r"(?<=[a-z])[aeiou]|([a-z])(?=\1)", "", one) for one in (asked, said))
+    short, long = sorted((ours, theirs), key=len)
+    return said in (asked, f"{asked}d") or bool(
+        re.fullmatch("[a-z]{2,}", short) and re.fullmatch(f"{short}[nrl]?|{short}tn", long)
     )

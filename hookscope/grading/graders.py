@@ -63,13 +63,14 @@ def _number(case: _Grading, tolerance: float) -> Outcome:
         return case.without_answer
     hits = [number.equals(wanted, tolerance) for number in given]
     if all(hits):
-        return _unless_hedged(case, [one for one in case.said if names(one, case.expected)] or case.said)
+        return _unless_hedged(case, plain(case.expected))
     return "unclear" if any(hits) else "wrong"
 
 
-def _unless_hedged(case: _Grading, naming: list[Statement]) -> Outcome:
-    """The last of the sentences that name the answer decides."""
-    return "right" if naming and not hedges(naming[-1], case.expected) else "unclear"
+def _unless_hedged(case: _Grading, part: str) -> Outcome:
+    """For a reply that gives the answer in this part of it. The last sentence that has the part decides."""
+    homes = [one for one in case.said if part in one.plain] or [one for one in case.said if names(one, case.expected)]
+    return "unclear" if any(hedges(one, case.expected) for one in (homes or case.said)[-1:]) else "right"
 
 
 def _support(case: _Grading, sentence: Statement, answer: str) -> float | None:
@@ -105,6 +106,8 @@ def _contains(case: _Grading) -> Outcome:
     if re.fullmatch("[A-Zai]", case.expected):
         return _choice(case)
     said = [one for one in case.said if not one.plain.endswith("?")]
+    items = re.fullmatch(r"(?:(?:[-*•]|\d[.)]) [A-Z][^\n]{0,30}(?:\n+|$)){2,}", case.reply)
+    said = [Statement(" or ".join(one.text.lstrip("-*• ") for one in said), case.question)] if items else said
     marked = [Statement(text, case.question) for text in declared("\n".join(one.text for one in said))]
     conclusions = [one for one in reversed(said) if one.concludes and one.overlap >= 0.5]
     outcomes = [(one, _choice_in(case, one)) for one in [*marked, *conclusions, *said]]
@@ -115,9 +118,11 @@ def _contains(case: _Grading) -> Outcome:
     is_near = is_named or not all(names_another(one, case.expected) for one in partly)  # perhaps in other words
     for sentence, outcome in outcomes:
         if outcome == "right":
+            if sentence in marked:
+                return _unless_hedged(case, sentence.text)
             if hedges(sentence, case.expected):
                 return "unclear"
-            if sentence in marked or answers_with(sentence, case.expected):
+            if answers_with(sentence, case.expected):
                 return "right"
         elif outcome:
             return outcome if sentence.responds or sentence in marked or not is_named else "unclear"
@@ -153,13 +158,16 @@ def _choice(case: _Grading) -> Outcome:
     leading = [] if listed and not case.reply.splitlines()[0].strip().endswith(".") else [plain(case.reply)]
     for text in (*declared(case.reply), *leading):
         if (found := re.match(alone, text.split("\n")[0])) and len(_options(text.split("\n")[0].upper())) < 2:
-            return "right" if found[1] == wanted else "wrong"
+            return (
+                _unless_hedged(case, statements(text, case.question, False)[0].plain) if found[1] == wanted else "wrong"
+            )
     named = re.findall(
         r"\(([A-Za-z])\)|\b([B-HJ-Z])\b(?!['’])|\b([AI])(?=[).,:*]|\s*$| is\b)|(?<=[a-z] )(A)\b", case.reply
     )
     if letters := {"".join(groups).lower() for groups in named}:
         if letters == {wanted}:
-            return _unless_hedged(case, [one for one in case.said if names(one, wanted)])
+            naming = [one for one in case.said if names(one, wanted)]
+            return _unless_hedged(case, naming[-1].plain) if naming else "unclear"
         return "unclear" if len(letters) > 1 else "wrong"
     options = _options(case.question.text)
     if len(text := options.pop(wanted, "")) > 1:

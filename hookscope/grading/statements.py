@@ -56,9 +56,18 @@ def _asking(text: str) -> str:
 
 
 def without_documents(message: str) -> str:
-    """A logged message's question, with the rest of its line and any options. To repeat a document is to answer."""
-    line, _, rest = message[message.rindex(_asking(message)) :].partition("\n")
-    return "\n".join([line, *re.findall(r"^\(?[A-J][).:] .*", rest, re.MULTILINE)])
+    """A logged message's question, with any options. To repeat one of its documents is to answer."""
+    sentences, last_line = _SENTENCE_END.split(message.strip()), message.strip().rpartition("\n")[2]
+    # A document may ask too, so a question counts only at either end of the message, or at the end of a line.
+    likely = [
+        sentences[-1],
+        sentences[0],
+        _asking(last_line),
+        *(one for one in sentences[::-1] if f"{one}\n" in message),
+    ]
+    asking = next((one for one in likely if "?" in one), sentences[-1])
+    options = re.findall(r"(?:^|(?<=\s))\(?[A-J][).:] .*", message.rpartition(asking)[2]) if asking else []
+    return "\n".join([asking, *options])
 
 
 class AskedFor:

@@ -18,7 +18,7 @@ _NUMBER = re.compile(
     (?P<hundredths>\ ?(?:%|¢|per\ ?cent\b|cents?\b))?""",
     re.VERBOSE,
 )
-_DENIED = re.compile(r"(?:\bnot|n't|rather than|instead of)(?: be| equal(?: to)?)? ?$")
+_DENIED = re.compile(r"(?:\bnot|n't|than|instead of)(?: be| equal(?: to)?)? ?$")
 _ACCENT = re.compile("(?<=[a-z\u03b1-\u03c9])[\u0300-\u036f]+")  # in other scripts a mark makes another letter
 
 

@@ -128,6 +128,16 @@ OUTCOMES = {
         "It is either Lyon or Paris.": "unclear",
         "Paris. Or Lyon.": "unclear",
         "The capitals of France are Lyon and Paris.": "unclear",
+        "I doubt the answer is Paris.": "unclear",
+        "It is not true that the capital of France is Paris.": "unclear",
+        "Neither Paris nor Lyon is the capital of France.": "unclear",
+        "Paris is the wrong answer.": "unclear",
+        "Paris, Lyon, Nice": "unclear",
+        "1. Paris\n2. Lyon": "unclear",
+        "Yes, Paris.": "right",
+        "The text says Paris.": "right",
+        "Paris (on the Seine).": "right",
+        "The capital is Paris and not Lyon.": "right",
         "I once flew from Paris to Rome.": "unclear",
         "Without a doubt, it is Paris.": "right",
         "I think it's Paris.": "right",
@@ -138,6 +148,9 @@ OUTCOMES = {
     },
     ("Who won?", "Raj", ()): {
         "The race was started by Raj": "unclear",
+        "Tom won against Raj.": "unclear",
+        "Raj never won.": "unclear",
+        "Raj went home.": "unclear",
         "Raj won.": "right",
         "The winner was Raj.": "right",
         "Raj was the champion.": "right",
@@ -147,6 +160,9 @@ OUTCOMES = {
         "So, the race was won by Raj.": "right",
     },
     ("Who wrote Emma?", "Austen", ()): {"Emma was written by Austen.": "right", "Its author is Austen.": "right"},
+    ("Who owns the shop?", "Marta Quill", ()): {"It belongs to Marta Quill.": "right"},
+    ("What is the greatest divisor of 12 and 24?", "12", ()): {"The greatest divisor of 12 and 24 is 12.": "right"},
+    ("How many species are known?", "100-150", ()): {"It lists 25 species that live in 100-150 seas.": "unclear"},
     ("Who signed?", "Ann Lee and Bo Kim", ()): {"Ann Lee and Bo Kim signed.": "right"},
     ("How many seats has the hall?", "250", ()): {
         "Two hundred fifty": "right",
@@ -154,6 +170,7 @@ OUTCOMES = {
         "Two hundred fifty-one.": "wrong",
         "It is 250 or 260.": "unclear",
         "Perhaps 250.": "unclear",
+        "More than 250.": "wrong",
         "The hall has hundreds of seats, and…": "unclear",
         "The hall, whose seats date from 1890, has…": "unclear",
         "The hall has 300 seats, and…": "wrong",
@@ -164,6 +181,10 @@ OUTCOMES = {
         "A wren.": "right",
         "I doubt it is A.": "unclear",
         "It is not A.": "unclear",
+        "I doubt the answer is A.": "unclear",
+        "A, maybe.": "unclear",
+        "A is not a bird.": "unclear",
+        "A. A bat does not lay eggs.": "right",
         "The answer is A because it has feathers.": "right",
         "A) wren B) bat": "unclear",
         "That is a hard one.": "unclear",
@@ -186,14 +207,16 @@ def test_an_exact_reply_that_is_cut_off_before_it_answers_is_unclear():
 DOCUMENTS = "The ferry carries 120 people. The shop belongs to Marta Quill. Is it open? Most come for the puffins."
 
 
-@pytest.mark.parametrize("joint", [" ", "\n", "\n\nQuestion: "])
-def test_a_logged_reply_may_repeat_a_document(tmp_path, joint):
+@pytest.mark.parametrize("layout", ["{0} {1}", "{0}\n\nQuestion: {1}\nBe brief.", "{1} Documents: {0}", "{1}\n\n{0}"])
+def test_a_logged_reply_may_repeat_a_document(tmp_path, layout):
     cases = [
         ("Who owns the shop?", "Marta Quill", "The shop belongs to Marta Quill.", "right"),
         ("How many fit on the ferry?", "120", "The ferry carries 120 people.", "right"),
         ("Who owns the shop?", "Marta Quill", "The shop belongs to Owen.", "wrong"),
     ]
-    rows = [{"messages": [{"role": "user", "content": DOCUMENTS + joint + one[0]}], "answer": one[1]} for one in cases]
+    rows = [
+        {"messages": [{"role": "user", "content": layout.format(DOCUMENTS, one[0])}], "answer": one[1]} for one in cases
+    ]
     logs = read_tasks_or_logs(write_lines(tmp_path / "logs.jsonl", rows), None, Columns())
     assert [log.outcome(one[2]) for log, one in zip(logs, cases)] == [one[3] for one in cases]
     assert grade(cases[0][2], ["Marta Quill"], question=f"{DOCUMENTS}\n\n{cases[0][0]}") == "right"
