@@ -1,6 +1,6 @@
 """Check by simulation what a study says that it could have missed, and how many tasks it says that it needs.
 
-python benchmarks/power.py --trials 200
+python benchmarks/power.py
 
 Each test first meets data without an effect, and the medians of what it says there are its claims. Then an effect of
 the size that it could have missed is planted at one layer, and a small one into as many tasks as it asked for. Each
@@ -33,14 +33,20 @@ def varying(rng: Generator, groups: np.ndarray, planted: float) -> np.ndarray:
 
 
 def at_first_layer(found: significance.Evidence) -> Trial:
+    """With the claims of the median layer, as the findings give them."""
     assert found.power
-    return bool(found.estimate.low[0] > 0), found.estimate.mean[0], found.power[0]
+    claims = sorted(found.power, key=lambda one: one.missed)[len(found.power) // 2]
+    return bool(found.estimate.low[0] > 0), found.estimate.mean[0], claims
 
 
-def correlation(rng: Generator, groups: np.ndarray, planted: float) -> Trial:
-    drift, right = noise(rng, groups, LAYERS), noise(rng, groups) > 0
+def correlation(rng: Generator, groups: np.ndarray, planted: float, wrong: float = 0.5) -> Trial:
+    drift, right = noise(rng, groups, LAYERS), noise(rng, groups) > norm.ppf(wrong)
     drift[:, 0] += planted * right
     return at_first_layer(significance.association(drift, right, groups))
+
+
+def correlation_with_few_wrong(rng: Generator, groups: np.ndarray, planted: float) -> Trial:
+    return correlation(rng, groups, planted, wrong=0.2)
 
 
 def odd_one_out(rng: Generator, groups: np.ndarray, planted: float) -> Trial:
@@ -78,7 +84,7 @@ def probe(rng: Generator, groups: np.ndarray, planted: float) -> Trial:
     return at_first_layer(probe_evidence(states.swapaxes(0, 1), right, groups, np.zeros_like(groups)))
 
 
-TESTS: list[Test] = [correlation, odd_one_out, steering, log_probability, accuracy, probe]
+TESTS: list[Test] = [correlation, correlation_with_few_wrong, odd_one_out, steering, log_probability, accuracy, probe]
 
 
 def simulate(test: Test, tasks: int, trials: int) -> dict[str, float]:
@@ -105,7 +111,7 @@ def simulate(test: Test, tasks: int, trials: int) -> dict[str, float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", type=int, nargs="+", default=[60, 240])
+    parser.add_argument("--tasks", type=int, nargs="+", default=[160])
     parser.add_argument("--trials", type=int, default=200)
     args = parser.parse_args()
     for one in TESTS:

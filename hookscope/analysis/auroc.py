@@ -27,7 +27,7 @@ def probe_evidence(
     found = [auroc(validation.predictions(one), validation.targets > 0, strata, groups) for one in layers]
     values, errors = np.stack(found, -1)  # each [1 + shuffles, layers]
     effects, small = values - GUESSING, np.full(len(found), power.SMALL_AUROC)
-    return Evidence.against_chance(effects[0], errors[0], in_errors(effects[1:], errors[1:]), groups, small)
+    return Evidence.against_chance(effects[0], errors[0], in_errors(effects[1:], errors[1:]), groups, small, 0)
 
 
 def auroc(scores: np.ndarray, labels: np.ndarray, strata: list[np.ndarray], groups: np.ndarray) -> np.ndarray:
@@ -45,4 +45,6 @@ def auroc(scores: np.ndarray, labels: np.ndarray, strata: list[np.ndarray], grou
     count = pairs.sum(0) / 2
     value = np.where(count, in_order.sum(0) / 2 / count.clip(1), GUESSING)
     variance = (by_cluster(in_order - value * pairs, groups) ** 2).sum(0) / count.clip(1) ** 2
+    all_tied = (in_order == pairs / 2).all(0)  # as where no state varies; that is as certain as a guess
+    variance = np.where(all_tied, len(scores) / (12 * (labels.sum(0) * (~labels).sum(0)).clip(1)), variance)
     return np.stack([value, np.sqrt(variance + 1 / len(scores) ** 2)])

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from scipy.stats import rankdata
 
-from hookscope.analysis.power import SMALL_CORRELATION, SMALL_SHARE_OF_SPREAD, Power, of_test
+from hookscope.analysis.power import SMALL_CORRELATION, SMALL_SHARE_OF_SPREAD, VARIATION, Power, of_test
 from hookscope.analysis.stats import DRAWS, MIN_CLUSTERS, Estimate, by_cluster
 
 ALPHA = 0.05
@@ -29,7 +29,7 @@ class Evidence:
         by_chance: np.ndarray,
         clusters: np.ndarray,
         small: np.ndarray,
-        varying: bool = False,
+        variation: float,
     ) -> Self:
         """`by_chance` has each permutation's effects in their own standard errors, [draws, layers]."""
         if (count := len(np.unique(clusters))) < MIN_CLUSTERS:
@@ -37,7 +37,7 @@ class Evidence:
         maxima = np.sort(np.abs(by_chance).max(1)) + _TIE
         p = (1 + (maxima[:, None] >= np.abs(in_errors(effect, error))).sum(0)) / (1 + len(maxima))
         critical = maxima[-int(ALPHA * (1 + len(maxima)))]
-        powers = [of_test(own, critical, len(clusters), count, least, varying) for own, least in zip(error, small)]
+        powers = [of_test(own, critical, len(clusters), count, least, variation) for own, least in zip(error, small)]
         return cls(Estimate(effect, effect - critical * error, effect + critical * error), p, powers)
 
     @property
@@ -74,7 +74,12 @@ def association(
     """
     kinds = np.zeros(len(outcome), int) if kinds is None else kinds
     products = _rank_scores(values, kinds) * _rank_scores(outcome[:, None], kinds)
-    return _permuted([products, -products], clusters, seed, SMALL_CORRELATION)
+    # A correlation shows in the tasks whose outcome stands out. Where those are few, as a few wrong replies are, it
+    # varies between clusters by more than it takes off their noise.
+    shares = by_cluster(_rank_scores(outcome[:, None], kinds) ** 2, clusters)[:, 0] / by_cluster(
+        np.ones(len(outcome)), clusters
+    )
+    return _permuted([products, -products], clusters, seed, SMALL_CORRELATION, max(shares.var() - 1, 0) ** 0.5)
 
 
 def _rank_scores(values: np.ndarray, kinds: np.ndarray) -> np.ndarray:
@@ -86,7 +91,13 @@ def _rank_scores(values: np.ndarray, kinds: np.ndarray) -> np.ndarray:
     return scores / np.where(spread > 0, spread, 1)
 
 
-def _permuted(alternatives: list[np.ndarray], clusters: np.ndarray, seed: int, small: float | None = None) -> Evidence:
+def _permuted(
+    alternatives: list[np.ndarray],
+    clusters: np.ndarray,
+    seed: int,
+    small: float | None = None,
+    variation: float = VARIATION,
+) -> Evidence:
     """Of the first alternative's mean. By chance, a cluster could have shown any. Each is [tasks, layers]."""
     sums, sizes = [by_cluster(one, clusters) for one in alternatives], by_cluster(np.ones(len(clusters)), clusters)
     drawn = np.random.default_rng(seed).integers(len(sums), size=(1 + DRAWS, len(sizes)), dtype=np.int8)
@@ -98,4 +109,4 @@ def _permuted(alternatives: list[np.ndarray], clusters: np.ndarray, seed: int, s
     residuals = np.maximum(squares - 2 * means * weighted + means**2 * (sizes**2).sum(), 1e-12 * squares)
     errors = np.sqrt(residuals) / len(clusters)
     least = np.full(means.shape[1], small) if small else SMALL_SHARE_OF_SPREAD * alternatives[0].std(0)
-    return Evidence.against_chance(means[0], errors[0], in_errors(means[1:], errors[1:]), clusters, least, not small)
+    return Evidence.against_chance(means[0], errors[0], in_errors(means[1:], errors[1:]), clusters, least, variation)

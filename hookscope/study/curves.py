@@ -159,6 +159,11 @@ class Curve:
         return max(self.above or self.readings, key=lambda one: one.value)
 
     @property
+    def typical(self) -> Reading:
+        """The reading of a tested curve whose power is the median. One layer's own error is noisy, or 0 at layer 0."""
+        return sorted(self.readings, key=lambda one: one.power.missed if one.power else 0)[len(self.points) // 2]
+
+    @property
     def strongest(self) -> Reading:
         """The furthest from 0: of the significant readings, if there are any."""
         return max(self.significant or self.readings, key=lambda one: abs(one.value))

@@ -9,6 +9,7 @@ from typing import Any
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.records import Record
+from hookscope.store.shards import encode_rows
 from hookscope.study.controls import Controls, choose_controls, choose_distractors
 from hookscope.study.stored import Expected
 from hookscope.study.templates import check_templates, messages_for
@@ -111,7 +112,7 @@ class Design:
             "origin": self.origin,
             "distractors": self.distractors,
             "columns": list(dict.fromkeys(own_column(column) for task in self.tasks for column in task.columns)),
-            "expected": {task.name: Expected(task.answers, task.rivals) for task in self.tasks},
+            "expected": {task.name: Expected(task.answers, task.rivals, _as_given(task)) for task in self.tasks},
             "found_in": vars(self.tasks[0].found_in),
         }
 
@@ -139,6 +140,11 @@ class Design:
         if self.system is None or chat[0]["role"] == "system":
             return chat
         return [{"role": "system", "content": self.system}, *chat]
+
+
+def _as_given(task: Task) -> Record:
+    plain = {task.found_in.prompt: task.prompt, task.found_in.context: task.context, task.found_in.answer: task.answer}
+    return json.loads(encode_rows([{name: value for name, value in task.as_given.items() if value != plain[name]}]))
 
 
 def _prose_length(value: Any) -> int:

@@ -57,11 +57,16 @@ def _imported(name: str) -> Any:
         sys.path.remove(folder)
 
 
+def own_grader_of(folder: Path) -> str | None:
+    """The name of the user's function that marked the stored replies, if one did."""
+    return next((row.graded_by for row in stored.read_answers(folder, mend=True).rows if row.graded_by), None)
+
+
 def refuse_other_marks(folder: Path) -> None:
-    """For a call without a grader. A user's marks may have been costly, so the rules replace them only on request."""
-    if names := {row.graded_by for row in stored.read_answers(folder, mend=True).rows} - {None}:
+    """For a call that adds replies and names no grader. A user's marks may have been costly, so they stay."""
+    if name := own_grader_of(folder):
         raise HookscopeError(
-            f"The replies in {folder} were graded by {names.pop()}. Give that grader again, or --grader {RULES} "
+            f"The replies in {folder} were graded by {name}. Give that grader again, or --grader {RULES} "
             f"(grader={RULES!r}) to replace its marks."
         )
 
@@ -109,24 +114,24 @@ def _outcome(
 
 
 def _as_given(row: Record, expected: stored.Expected, setup: stored.Setup) -> dict[str, Any]:
-    """The task for the user's function. Question, context and answer are there under the file's names too."""
+    """The task for the user's function. Under the file's own names, it has the file's own values."""
     context = context_in(row, setup.system)
     roles = {
         "prompt": row["prompt"],
         "context": None if context == DEFAULT_CONTEXT else context,
-        "answer": expected.answers if expected.answers[1:] else row["expected"],
+        "answer": row["expected"],
     }
     own = {name: row.get(name) for name in setup.columns}
     own |= {short: own.pop(name) for name in list(own) if own_column(short := name.removeprefix("task_")) == name}
     own |= {column: roles[role] for role, column in setup.found_in.items() if column}
     more = {"rivals": expected.rivals} if setup.expected else {}
-    return copy.deepcopy(own | {name: row[name] for name in ("task", "topic")} | roles | more)
+    return copy.deepcopy(own | {name: row[name] for name in ("task", "topic")} | roles | more | expected.as_given)
 
 
 def _failed(grader: Grader, reply: stored.Answer, how: str) -> HookscopeError:
     return HookscopeError(
-        f"On the task {reply.task!r:.60}, the grader {grader.name} {how}. No mark has changed, and the replies are "
-        "stored. Mend it, and repeat the command."
+        f"On the task {reply.task!r:.60}, the grader {grader.name} {how}. This model's marks are as they were, and "
+        "its replies are stored. Mend it, and repeat the command."
     )
 
 

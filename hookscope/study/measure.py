@@ -28,7 +28,7 @@ from hookscope.store.writer import RunWriter
 from hookscope.study import stored
 from hookscope.study.causal import EDITS, CausalTest
 from hookscope.study.design import Design, Trial
-from hookscope.study.marks import Grader, grade_replies, refuse_other_marks
+from hookscope.study.marks import Grader, grade_replies, own_grader_of, refuse_other_marks
 from hookscope.tasks.tasks import refuse_images
 from hookscope.text.asking import ask
 from hookscope.text.chats import has_template
@@ -80,8 +80,6 @@ class Measurement:
         self._ends = end_tokens(source.outline.model, source.tokenizer)
         if earlier is not None:
             writer.refuse(changed_replies(self._folder, design, settings, True, end_tokens=self._ends))
-            if settings.grader is None:
-                refuse_other_marks(self._folder)
         date = writer.date({})
         options = replace(settings.options, tokens="last", sites="resid")
         self._encoder = Encoder(source, options, date=date, remedy_for_length="Shorten the task.")
@@ -92,14 +90,19 @@ class Measurement:
         answered = [trial for trial in self._asked if trial.task.gold or settings.causal]
         self._answered = dict(zip((trial.key for trial in answered), self._encode(answered, with_answer=True)))
         self._rivals = {trial.key: self._encode_rivals(trial) for trial in self._asked if trial.task.gold}
+        keeps_marks = earlier is not None and settings.grader is None
+        if keeps_marks and len(stored.read_answers(self._folder, mend=True).rows) < len(self._asked):
+            refuse_other_marks(self._folder)
 
     def run(self) -> None:
         """The replies are graded once more at the end, so that all marks of a resumed study come from one grader."""
         redone_if_disproved(self._run)
+        self._processes.led(self._grade)
+
+    def _grade(self) -> None:
         settings = self._settings
-        if settings.max_new_tokens:
-            grader = settings.grader or Grader()
-            self._processes.led(partial(grade_replies, self._folder, grader, settings.options.progress))
+        if settings.max_new_tokens and (settings.grader or not own_grader_of(self._folder)):
+            grade_replies(self._folder, settings.grader or Grader(), settings.options.progress)
 
     def _run(self) -> None:
         settings, options = self._settings, self._settings.options

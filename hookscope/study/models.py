@@ -69,7 +69,7 @@ class ModelFolders(RunFolder):
         for name, folder in folders.items():
             with suppress(DamagedFile):  # it cannot be compared until its own command has mended it
                 self.refuse(_unlike(self.folder / folder, design, settings, name in names, dtype))
-                if settings.grader is None:
+                if settings.grader is None and set(names) - set(folders):
                     refuse_other_marks(self.folder / folder)
         for name in names:
             if name not in folders:

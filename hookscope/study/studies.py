@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from msgspec import Struct
 
 from hookscope.analysis.plots import plot_curves
-from hookscope.core.errors import HookscopeError
+from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.keywords import public
 from hookscope.store.activations import load
 from hookscope.store.files import names_in, read_json
@@ -108,6 +108,11 @@ class Comparison:
         self.folder, self.report, self.probed = folder, folder / "report.html", probed
         known = studies or {}
         self.studies = {name: known.get(name) or Study(own, probed) for name, own in model_folders(folder).items()}
+        if len(graders := {name for study in self.studies.values() for name in study.result.graders}) > 1:
+            raise HookscopeError(
+                f"The models in {folder} were graded differently, by {listing(sorted(graders))}, so they cannot be "
+                f"compared. Give all the same: hookscope report {folder} --grader ..."
+            )
 
     def __repr__(self) -> str:
         return f"<Comparison: {', '.join(self.studies)}>"

@@ -40,6 +40,7 @@ class Task:
     place: str
     columns: Record  # the file's others
     found_in: Columns
+    as_given: Record  # the file's own values in the columns that were found
     cluster: int = 0  # tasks that are not independent of each other have the same number
 
     @property
@@ -167,4 +168,5 @@ def _task(record: Record, columns: Columns, place: str, number: int) -> Task:
         place=place,
         columns={column: value for column, value in record.items() if column not in used},
         found_in=columns,
+        as_given={column: record.get(column) for column in vars(columns).values() if column in record},
     )

@@ -127,3 +127,14 @@ def test_an_effect_of_the_size_that_could_be_missed_is_found_four_times_in_five(
     simulation = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "power.py"))
     found = simulation["simulate"](simulation[test], 160, 60)
     assert 0.65 < found["found at that size"] < 0.95 and 0.65 < found["found with those"] < 0.95
+
+
+def test_a_layer_that_does_not_vary_is_no_surer_than_a_guess():
+    rng = np.random.default_rng(0)
+    found = probe_evidence([np.ones((120, 4)), noise(rng, 4)], 1.0 * (noise(rng) > 0), CLUSTERS, 0 * CLUSTERS)
+    assert found.estimate.mean[0] == 0 and found.power[0].missed > 0.15
+
+
+def test_with_five_wrong_replies_any_correlation_could_be_missed():
+    values, right = np.random.default_rng(0).normal(size=(60, 12)), np.arange(60) >= 5
+    assert significance.association(values, right, np.arange(60)).power[0].missed > 1

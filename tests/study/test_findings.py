@@ -219,7 +219,7 @@ def test_every_no_evidence_says_what_could_have_been_missed(plant):
     said = {name: found.text for name, found in all_findings(study).items()}
     compared = compared_findings({"a": study, "b": study})
     for name, text in said.items():
-        claims = re.findall(r"These 40 tasks could have missed [^.]+\.?\d*, and about [\d,]+ would show a small", text)
+        claims = re.findall(r"These 40 tasks could have missed .+?, and about [\d,]+ would show a small", text)
         assert len(claims) == counts.get(name, 0) >= text.count("No evidence"), text
         assert compared[name].lines["a"].count("could have missed") == len(claims)
     # By the textbook, 40 tasks see a correlation of 0.43 in one test, and it takes 780 to see 0.1. This looks at five.

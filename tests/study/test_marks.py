@@ -13,7 +13,7 @@ from hookscope import HookscopeError
 ROWS = [
     {"question": "How old?", "passage": "The owl is 7.", "answers": ["7", "seven"], "level": 0, "text": "mine"},
     {"question": "Where?", "passage": " In York. ", "answers": ["York"], "level": 1, "text": "yours"},
-    {"question": "Why?", "passage": "Who knows.", "level": 2, "text": "theirs"},
+    {"question": "Why?", "passage": ["Who knows."], "level": 2, "text": "theirs"},
 ]
 BY_LEVEL = "def by_level(task, reply):\n    return [True, False, None][task['level']]\n"
 MARKS = ["right"] * 3 + ["wrong"] * 3 + ["unclear"] * 3
@@ -36,8 +36,9 @@ def test_a_grader_gets_each_task_and_reply_and_its_marks_are_stored(run):
     calls = []
     study = run(grader=lambda task, reply: calls.append((task, reply)) or by_level(task, reply))
     assert [reply for _, reply in calls] == study.answers.answer.tolist()
-    own = {"prompt": "How old?", "context": "The owl is 7.", "answer": ["7", "seven"], "task": "task-1"}
+    own = {"prompt": "How old?", "context": "The owl is 7.", "answer": "7", "task": "task-1"}
     assert calls[0][0] == ROWS[0] | own | {"topic": None, "rivals": []}
+    assert calls[3][0]["answers"] == ["York"] and calls[6][0]["passage"] == ["Who knows."]
     assert (calls[3][0]["answer"], calls[6][0]["answer"]) == ("York", None)
     assert [row["outcome"] for row in read_csv(study.folder / "answers.csv")] == MARKS
     assert "gets 1 of 3 right" in hookscope.load_study(study.folder).findings["Does the context help?"]
@@ -61,8 +62,7 @@ def test_a_grader_that_fails_loses_nothing(run, grader, cause):
 def test_the_rules_replace_a_users_marks_only_on_request(run):
     by_rules = run().answers.outcome.tolist()
     assert run(grader=by_level).answers.outcome.tolist() == MARKS != by_rules
-    with pytest.raises(HookscopeError, match="were graded by by_level"):
-        run()
+    assert run().answers.outcome.tolist() == MARKS
     assert run(grader="rules").answers.outcome.tolist() == by_rules
 
 
@@ -71,6 +71,13 @@ def test_all_models_get_the_same_grader(run, tmp_path):
         tiny(num_hidden_layers=depth).save_pretrained(tmp_path / name)
     run([str(tmp_path / "a")])
     assert run([str(tmp_path / "b")], grader=by_level).answers.outcome.tolist() == MARKS * 2
+    with pytest.raises(HookscopeError, match="were graded by by_level"):
+        run([str(tmp_path / "c")])
+    calls = iter(range(10))  # enough for the first model
+    with pytest.raises(HookscopeError, match="failed"):
+        run([str(tmp_path / name) for name in "ab"], grader=lambda task, reply: next(calls) > 0)
+    with pytest.raises(HookscopeError, match="graded differently"):
+        hookscope.load_study(tmp_path / "run")
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def cautions(result: Result) -> list[str]:
         f"{unclear} of {len(replies)} replies are unclear: the grader could not say whether they are right. They do "
         "not count as right, and are left out of the tests of right against wrong.": unclear,
         f"{result.earlier_marks} replies keep the marks of an earlier release, which could mark a reply right that "
-        "only mentions the answer, and marked none unclear. --overwrite runs and grades anew.": result.earlier_marks,
+        "only mentions the answer, and marked none unclear. Your own --grader grades them anew.": result.earlier_marks,
     }
     return [note for note, count in notes.items() if count]
 
@@ -52,7 +52,7 @@ def _helps(result: Result) -> Sentences:
         interval = f" (95% interval {points.interval})" if points.interval else ""
         details.append(f"Accuracy changes by {points} points{interval}. Other conditions: {others}.")
         if points.side == 0:
-            details += could_miss(points, "a change in accuracy, in points, of {}")
+            details += could_miss(points, "a change in accuracy", " points")
         if context.before.unclear or context.after.unclear:
             details.append(_among_clear(result))
     elif gain:
@@ -73,7 +73,7 @@ def _helps(result: Result) -> Sentences:
             both = f"{ours.in_full} with the context, and by {theirs.in_full} with unrelated text"
             details.append((str if over else KeyDetail)(f"{name}{over} changes by {both}."))
     if gain and gain.side == 0:
-        details += could_miss(gain, "a change in log-probability of {}")
+        details += could_miss(gain, "a change in log-probability")
     if default := result.setup.default_context:
         lacking = sum(default in row["text"] for row in result.rows["context"])
         details.append(f"{lacking} of {len(result.tasks)} tasks have no context, and got a general instruction as one.")
@@ -146,7 +146,7 @@ def place(result: Result) -> Sentences:
                 f"Against first place, the expected answer's log-probability changes by "
                 f"{middle.logprob_change.in_full} in the middle and by {gain.in_full} last."
             ),
-            *(could_miss(gain, "a difference between first and last place of {}") if gain.side == 0 else ()),
+            *(could_miss(gain, "a difference between first and last place") if gain.side == 0 else ()),
         ]
     clauses = "last place is better than first", "first place is better than last", "that first and last place differ"
     return [*(sentences or [_NO_ANSWERS]), Verdict.on_change(last.logprob_change, *clauses)]

@@ -45,7 +45,7 @@ def relates(result: Result, view: Viewpoint) -> Sentences:
             )
             sentences += [
                 KeyDetail(strongest),
-                *(() if curve.significant else could_miss(best, "a correlation of {}")),
+                *(() if curve.significant else could_miss(curve.typical, "a correlation")),
                 *view.at_equal_depth(curve, f"the {best.scale.name}"),
                 Verdict(link(curve, "it"), _TOPICS[outcome]),
             ]
@@ -53,8 +53,10 @@ def relates(result: Result, view: Viewpoint) -> Sentences:
             sentences.append(KeyDetail(f"On drift and {meaning} there are {TOO_FEW}."))
     tested = any(isinstance(one, Verdict) for one in sentences)
     tally, replies = result.replies.change("context").after, result.outcomes["right"][result.comparable("right")]
-    if not result.testable("right"):
-        sentences.insert(len(sentences) * (not tally.graded), KeyDetail(_why_not(result)))
+    if not tally.graded:
+        sentences.append(KeyDetail(_why_not(result)))
+    elif not result.testable("right"):
+        sentences.insert(0, KeyDetail(_why_not(result)))
     elif len(replies) < tally.graded:
         right, alike = int(replies.sum()), tally.right + tally.wrong - len(replies)
         left_out = {"unclear": tally.unclear, "from kinds in which all clear replies are alike": alike}
@@ -83,7 +85,7 @@ def _why_not(result: Result) -> str:
     within = " within kinds of task that have both" * bool(result.by_kind)
     return (
         f"The replies are too few to tell: {replies.sum():.0f} right and {(1 - replies).sum():.0f} wrong{within}. It "
-        f"takes {LEAST_OF_EACH} of each, with {stats.MIN_CLUSTERS} different contexts in all."
+        f"takes {LEAST_OF_EACH} different contexts with each, and {stats.MIN_CLUSTERS} in all."
     )
 
 
@@ -91,7 +93,7 @@ def _why_not(result: Result) -> str:
 def predictable(result: Result) -> Sentences:
     if (probes := result.probes) is None:
         return [f"There is no probe. {_why_not(result)}"]
-    curve, best, bare, lengths = probes.context, probes.context.best, probes.bare.best, probes.lengths
+    curve, best, bare, lengths = probes.context, probes.context.best, probes.bare.peak, probes.lengths
     tells = "a probe on the state tells right replies from wrong ones"
     if curve.above:
         sentences: Sentences = [
@@ -101,7 +103,7 @@ def predictable(result: Result) -> Sentences:
     else:
         sentences = [
             f"No evidence that {tells}: its best AUROC is {best.in_full}, at {best.point}.",
-            *could_miss(best, "an AUROC of {}"),
+            *could_miss(curve.typical, "an AUROC"),
         ]
     baselines = (
         f"The bare question's state reaches {bare.in_full}, at {bare.point}, and lengths alone {lengths.in_full}."
@@ -109,7 +111,7 @@ def predictable(result: Result) -> Sentences:
     if curve.above:
         baselines += (
             " The probe's interval lies above both, so the context adds to them."
-            if best.low > max(bare.high, lengths.high)
+            if best.low > max(probes.bare.estimate.high.max(), lengths.high)
             else " The probe's interval does not lie above both, so it may read no more than how hard a task is."
         )
     return [

@@ -28,10 +28,9 @@ def compared_findings(results: Mapping[str, Result], probed: bool = True) -> dic
     view = Viewpoint(
         METRIC, _common_depth(result.curve("context") for result in results.values()), _common_depth(edited)
     )
-    own, found = (
-        {name: (all_findings if probed else quick_findings)(result, view) for name, result in results.items()},
-        {},
-    )
+    findings_of = all_findings if probed else quick_findings
+    own = {name: findings_of(result, view) for name, result in results.items()}
+    found = {}
     for key, first in next(iter(own.values())).items():
         if any(key not in findings for findings in own.values()):
             continue

@@ -108,19 +108,19 @@ def in_words(items: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
 
-def could_miss(reading: Reading, effect: str) -> list[str]:
-    """What goes with every "no evidence". `effect` names it, with {} for its size."""
+def could_miss(reading: Reading, effect: str, unit: str = "") -> list[str]:
+    """What goes with every "no evidence"."""
     if not (power := reading.power) or not reading.interval:
         return []
-    if not power.small:
+    if not (power.small and reading.high > reading.low):
         return [KeyDetail(f"All {power.tasks:,} tasks give the same figure, so there is no spread to hide an effect.")]
     scale = replace(reading.scale, signed=False)
     missed, small = (scale.neutral + size for size in (power.missed, power.small))
-    size = f"up to {scale.write(missed)}" if missed < scale.most else "any size"
+    size = f"up to {scale.write(missed)}{unit}" if missed < scale.most else "any size"
     needed = f"{float(f'{max(power.needed, stats.MIN_CLUSTERS):.2g}'):,.0f}"
     return [
         KeyDetail(
-            f"These {power.tasks:,} tasks could have missed {effect.format(size)}, and about {needed} would show a "
-            f"small one, of {scale.write(small)}."
+            f"These {power.tasks:,} tasks could have missed {effect} of {size}, and about {needed} would show a small "
+            f"one, of {scale.write(small)}{unit}."
         )
     ]

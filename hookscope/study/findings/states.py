@@ -105,7 +105,7 @@ def odd_one_out(result: Result, view: Viewpoint) -> Sentences:
                 "At no layer does it lie clearly further from two unrelated texts than they do from each other. At "
                 f"{at.point}, where drift is largest, the difference is {at.in_full}."
             ),
-            *could_miss(at, "a difference there of {}"),
+            *could_miss(at, "a difference there"),
         ]
     verdict = "the context stands out from unrelated text"
     sentences += view.at_equal_depth(curve, "its distance from two unrelated texts less theirs from each other")

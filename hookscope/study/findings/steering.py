@@ -37,9 +37,7 @@ def steers(result: Result, causal: CausalResult, view: Viewpoint) -> Sentences:
         sentences.append(f"The context's shift beats the unrelated one at {layers_of(better)}.")
     else:
         sentences.append("No evidence that the context's shift does better than the unrelated one.")
-        sentences += could_miss(
-            causal.advantage.at(best.point), f"a lead at {best.point}, in nats of KL divergence, of {{}}"
-        )
+        sentences += could_miss(causal.advantage.at(best.point), f"a lead at {best.point}", " nats of KL divergence")
     if "logprob" in causal.restored and (gain := result.replies.change("context").logprob_change):
         own, mean = (causal.restored["logprob"][edit].at(best.point) for edit in ("own", "context mean"))
         sentences.append(
