@@ -23,8 +23,7 @@ MEASUREMENTS = ("benchmarks.md", "findings.md")
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if page.name not in (*MEASUREMENTS, "images.md")
-    and re.search("^(```python|hookscope )", page.read_text("utf-8"), re.MULTILINE)
+    if page.name not in MEASUREMENTS and re.search("^(```python|hookscope )", page.read_text("utf-8"), re.MULTILINE)
 ]
 SHORTER = {"study": ["--limit", "3", "--max-new-tokens", "2"], "attribute": ["--max-new-tokens", "4"]}
 
@@ -87,7 +86,7 @@ def test_outputs_that_differ_are_told():
     )
 
 
-SLOW = ("own-code", "images", "analysis", "monitors", "watching", "training", "heads", "attention", "models")
+SLOW = ("own-code", "analysis", "monitors", "attribution", "heads")
 
 
 @pytest.mark.parametrize(
@@ -111,6 +110,15 @@ def test_a_pages_examples_print_what_it_shows(name, cli, capsys, tmp_path, monke
             compared += 1
     plt.close("all")
     assert compared
+
+
+def test_the_readmes_heads_are_name_movers(capsys):
+    real_tokenizer("openai-community/gpt2")
+    text = (ROOT / "README.md").read_text("utf-8")
+    (block,) = (block[2] for block in BLOCK.finditer(text) if "hookscope.trace" in block[2])
+    exec(block, {"hookscope": hookscope})
+    printed = capsys.readouterr().out
+    assert printed in text and set(re.findall(r"[\d.]+", printed)) == {"9.6", "9.9", "10.0"}  # as in Wang et al.
 
 
 def test_links_lead_somewhere():
