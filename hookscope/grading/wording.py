@@ -87,6 +87,7 @@ def spaced_words(text: str) -> str:
 
 
 def contains(text: str, expected: str) -> bool:
-    """Whether the text has the expected words, whole and in a row."""
-    wanted = re.sub(r"^ (?:the|an?)(?= \S)", "", spaced_words(expected))
-    return wanted in spaced_words(text) if wanted.strip() else expected.strip() in text
+    """Whether the text has the expected words, whole and in a row. Each word of a spelled number counts by itself."""
+    words, wanted = (spaced_words(re.sub(r"(?<=[a-z])[ -]", "; ", one)) for one in (text, expected))
+    wanted = re.sub(r"^ (?:the|an?)(?= \S)", "", wanted)
+    return wanted in words if wanted.strip() else expected.strip() in text
