@@ -130,8 +130,8 @@ def _as_given(row: Record, expected: stored.Expected, setup: stored.Setup) -> di
 
 def _failed(grader: Grader, reply: stored.Answer, how: str) -> HookscopeError:
     return HookscopeError(
-        f"On the task {reply.task!r:.60}, the grader {grader.name} {how}. This model's marks are as they were, and "
-        "its replies are stored. Mend it, and repeat the command."
+        f"On the task {reply.task!r:.60}, the grader {grader.name} {how}. The replies are stored, with the marks "
+        "that they had. Mend it, and repeat the command."
     )
 
 

@@ -9,7 +9,7 @@ const PALETTE = ["#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7b4fb5", "#8c6d31
 const colors = new Map(Object.entries({
   bare: "#7a8594", context: "#0072b2", control: "#e69f00", right: "#009e73", wrong: "#d55e00", unclear: "#7a8594", "not graded": "#7a8594",
   own: "#333333", "context mean": "#0072b2", "control mean": "#e69f00", random: "#9aa4b1",
-  "right reply": "#009e73", margin: "#7b4fb5", gain: "#56b4e9",
+  "right reply": "#009e73", margin: "#7b4fb5", gain: "#cc79a7",
 }));
 let dealt = 0;
 function colorOf(name) {

@@ -11,7 +11,12 @@ from hookscope.study.result import Result
 
 _MOST_KINDS = 8  # in a sentence; the table has all
 _NO_ANSWERS = "No task has an answer to compare with."
-_VERDICTS = {1: "Yes", -1: "No, it hurts", 0: "These tasks do not settle it", None: "These tasks are too few to tell"}
+_VERDICTS = {
+    1: "Yes",
+    -1: "No, it hurts",
+    0: "These tasks do not settle it",
+    None: "With fewer than ten different contexts there is no test",
+}
 
 
 def helps(result: Result) -> Finding:
@@ -74,6 +79,8 @@ def _helps(result: Result) -> Sentences:
             details.append((str if over else KeyDetail)(f"{name}{over} changes by {both}."))
     if gain and gain.side == 0:
         details += could_miss(gain, "a change in log-probability")
+    if own := [name for name in result.graders if name != "rule"]:
+        details.append(f"The replies were graded by {in_words(own)}.")
     if default := result.setup.default_context:
         lacking = sum(default in row["text"] for row in result.rows["context"])
         details.append(f"{lacking} of {len(result.tasks)} tasks have no context, and got a general instruction as one.")

@@ -50,7 +50,7 @@ def relates(result: Result, view: Viewpoint) -> Sentences:
                 Verdict(link(curve, "it"), _TOPICS[outcome]),
             ]
         elif outcome != "right" and result.comparable(outcome).any():
-            sentences.append(KeyDetail(f"On drift and {meaning} there are {TOO_FEW}."))
+            sentences.append(KeyDetail(f"To relate drift to {_TOPICS[outcome]}, there are {TOO_FEW}."))
     tested = any(isinstance(one, Verdict) for one in sentences)
     tally, replies = result.replies.change("context").after, result.outcomes["right"][result.comparable("right")]
     if not tally.graded:
