@@ -134,7 +134,7 @@ def test_citations_and_their_views(planted):
     assert planted.citations == [[3, 5], []]
     frame = planted.sentence_frame()
     assert list(frame)[:6] == ["sentence", "source", "role", "text", "score", "measured"]
-    assert frame.iloc[0].tolist() == [0, 3, "tool", '{"owl": 20,', 8.0, True] and frame.iloc[2, 1:].isna().all()
+    assert frame.iloc[0, :6].tolist() == [0, 3, "tool", '{"owl": 20,', 8.0, True] and frame.iloc[2, 1:].isna().all()
     assert repr(planted).splitlines()[:8] == [
         "It is 20.",
         "      ███",

@@ -99,22 +99,11 @@ def test_the_commands_grade_again_without_the_model(cli, saved, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     Path("my_marks.py").write_text(BY_LEVEL + "def never(task, reply):\n    return False\n")
     model, tasks = shutil.copytree(saved, tmp_path / "model"), write_lines(tmp_path / "tasks.jsonl", ROWS)
-    cli(
-        "study",
-        tasks,
-        "--model",
-        model,
-        "--out",
-        "run",
-        "--max-new-tokens",
-        "2",
-        "--no-report",
-        "--grader",
-        "my_marks:never",
-    )
+    short = ["--max-new-tokens", "2", "--no-report"]
+    cli("study", tasks, "--model", model, "--out", "run", *short, "--grader", "my_marks:never")
     assert {row["outcome"] for row in read_csv(Path("run/answers.csv"))} == {"wrong"}
     shutil.rmtree(model)
-    assert "1 of 3 right" in cli("report", "run", "--grader", "my_marks.py:by_level")
+    assert "1 of 3 right" in " ".join(cli("report", "run", "--grader", "my_marks.py:by_level").split())
     assert [row["outcome"] for row in read_csv(Path("run/answers.csv"))] == MARKS
     assert "graded by my_marks.py:by_level" in Path("run/report.html").read_text("utf-8")
     assert "is for a study" in cli("report", tmp_path, "--grader", "rules", fails=True)
