@@ -72,7 +72,7 @@ def mixed(model: Any, _tokenizer: Any, args: Namespace) -> Any:
     ways.extract(model, [[1, 2, 3]])
     prompts = mixed_lengths(model.config.vocab_size)
     rivals = at_best_size("sorted batches", partial(baselines.states_in_batches, model, prompts), (4, 8))
-    return race_for_states(model, "mixed lengths", prompts, rivals, args.repeats)
+    return race_for_states(model, "mixed lengths", prompts, on_our_kernel(rivals), args.repeats)
 
 
 def shared(model: Any, _tokenizer: Any, args: Namespace) -> Any:
@@ -95,7 +95,8 @@ def peers(model: Any, _tokenizer: Any, args: Namespace) -> Any:
 
     ways.extract(model, [[1, 2, 3]])
     prompts = mixed_lengths(model.config.vocab_size)
-    rivals = at_best_size("plain hooks, batches", partial(baselines.states_in_batches, model, prompts), (4, 8))
+    hooks = partial(baselines.states_in_batches, model, prompts)
+    rivals = on_our_kernel(at_best_size("plain hooks, batches", hooks, (4, 8)))
     for peer in (peer_ways.nnsight, peer_ways.transformer_lens, peer_ways.openvino):
         rivals |= at_best_size(f"{peer.__name__}, batches", partial(in_batches, peer(copy.deepcopy(model))), (4, 8))
     return race_for_states(model, "mixed lengths", prompts, rivals, args.repeats)
@@ -159,7 +160,7 @@ def generate(model: Any, tokenizer: Any, args: Namespace) -> Any:
     hookscope.generate(model, [[1]], 2, tokenizer=tokenizer)
     runs = {"generate": lambda: [reply.ids for reply in hookscope.generate(model, prompts, 32, tokenizer=tokenizer)]}
     runs |= on_our_kernel({"reused cache": partial(baselines.replies_with_reused_cache, model, prompts, passages, 32)})
-    runs["sorted batches of 16"] = partial(baselines.replies_in_batches, model, prompts, 32, 16)
+    runs |= on_our_kernel({"sorted batches of 16": partial(baselines.replies_in_batches, model, prompts, 32, 16)})
     times, results = timing.race(runs, args.repeats)
     same = sum(all(reply == replies[0] for reply in replies) for replies in zip(*results.values()))
     timing.show(f"{len(prompts)} replies, {same} of them the same in every way", times, "generate")
