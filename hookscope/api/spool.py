@@ -10,9 +10,8 @@ import numpy as np
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.progress import bar
-from hookscope.core.records import Record
 from hookscope.core.rows import Row
-from hookscope.store.shards import encode_rows
+from hookscope.store.shards import as_stored, encode_rows
 from hookscope.text.encoding import Encoder
 from hookscope.text.prompts import Prompt
 
@@ -31,7 +30,7 @@ class Spool:
         digest = hashlib.sha256()
         with bar(progress, "Checking", None, "rows") as advance:
             for rows in encoder.batches(prompts):
-                for row, record in zip(rows, _as_stored([row.record for row in rows])):
+                for row, record in zip(rows, as_stored([row.record for row in rows])):
                     row.record, row.added_columns = record | row.added_columns, {}
                 lengths = [len(row.ids) for row in rows]
                 self.as_text |= dict.fromkeys(what for row in rows for what in row.as_text)
@@ -78,10 +77,6 @@ class Spool:
             raise HookscopeError(f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR.") from error
         self.count += len(rows)
         self._batches += 1
-
-
-def _as_stored(records: list[Record]) -> list[Record]:
-    return json.loads(encode_rows([records]))  # type: ignore[list-item]
 
 
 def ids_digest(rows: list[Row]) -> str:

@@ -49,6 +49,11 @@ def encode_rows(rows: Iterable[Record]) -> bytes:
     return "".join(_ENCODER.encode(row) + "\n" for row in rows).encode()
 
 
+def as_stored(value: Any) -> Any:
+    """What a row, or a list of rows, is once it has been stored and read again."""
+    return json.loads(_ENCODER.encode(value))
+
+
 def _for_json(value: Any) -> Any:
     """Arrays become lists; images and bytes a note with their hash; dates and other values that JSON lacks, text."""
     if isinstance(value, bytes) and len(value) > 256:

@@ -9,7 +9,7 @@ from typing import Any
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.records import Record
-from hookscope.store.shards import encode_rows
+from hookscope.store.shards import as_stored
 from hookscope.study.controls import Controls, choose_controls, choose_distractors
 from hookscope.study.stored import Expected
 from hookscope.study.templates import check_templates, messages_for
@@ -144,7 +144,7 @@ class Design:
 
 def _as_given(task: Task) -> Record:
     plain = {task.found_in.prompt: task.prompt, task.found_in.context: task.context, task.found_in.answer: task.answer}
-    return json.loads(encode_rows([{name: value for name, value in task.as_given.items() if value != plain[name]}]))
+    return as_stored({name: value for name, value in task.as_given.items() if value != plain[name]})
 
 
 def _prose_length(value: Any) -> int:
