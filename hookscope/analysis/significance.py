@@ -73,12 +73,11 @@ def association(
     With `kinds`, tasks are ranked within their kind, so that a difference between kinds counts for nothing.
     """
     kinds = np.zeros(len(outcome), int) if kinds is None else kinds
-    products = _rank_scores(values, kinds) * _rank_scores(outcome[:, None], kinds)
+    outcome_scores = _rank_scores(outcome[:, None], kinds)
+    products = _rank_scores(values, kinds) * outcome_scores
     # A correlation shows in the tasks whose outcome stands out. Where those are few, as a few wrong replies are, it
     # varies between clusters by more than it takes off their noise.
-    shares = by_cluster(_rank_scores(outcome[:, None], kinds) ** 2, clusters)[:, 0] / by_cluster(
-        np.ones(len(outcome)), clusters
-    )
+    shares = by_cluster(outcome_scores**2, clusters)[:, 0] / by_cluster(np.ones(len(outcome)), clusters)
     return _permuted([products, -products], clusters, seed, SMALL_CORRELATION, max(shares.var() - 1, 0) ** 0.5)
 
 

@@ -26,13 +26,16 @@ def hedges(sentence: Statement, answer: str) -> bool:
         is_quoted = sentence.question.has(listed := content(text)) and " or " not in text
         if ours.intersection(listed) and not ours.issuperset(listed) and not is_quoted:
             return True
-    naming = [one for one in sentence.clauses if names(one, answer)][:1]
-    negates = any(_NEGATION.search(one.plain) for one in naming) and not _NEGATION.search(given)
-    if len(answer) == 1 and answer.isalpha():  # an option's own text may be negative
-        negates = bool(
-            re.search(rf"\bnot \(?{answer.upper()}\b|\b{answer.upper()}\)? is(?: not|n't| wrong)", sentence.text)
-        )
-    return negates or any(hedge not in given for hedge in _HEDGES.findall(sentence.plain))
+    return _negates(sentence, answer, given) or any(hedge not in given for hedge in _HEDGES.findall(sentence.plain))
+
+
+def _negates(sentence: Statement, answer: str, given: str) -> bool:
+    """Whether the first clause that names the answer is negative, where question and answer, `given`, are not."""
+    if len(answer) == 1 and answer.isalpha():  # an option's own text may be negative, so only its letter counts
+        letter = answer.upper()
+        return bool(re.search(rf"\bnot \(?{letter}\b|\b{letter}\)? is(?: not|n't| wrong)", sentence.text))
+    clause = next((one for one in sentence.clauses if names(one, answer)), None)
+    return bool(clause and _NEGATION.search(clause.plain)) and not _NEGATION.search(given)
 
 
 def answers_with(sentence: Statement, answer: str) -> bool:

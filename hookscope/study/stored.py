@@ -21,9 +21,8 @@ T = TypeVar("T")
 class Expected(Struct):
     answers: list[str]
     rivals: list[str]
-    as_given: dict[
-        str, Any
-    ] = {}  # the file's own values for question, context and answer, where they are no plain text
+    # The file's own values for question, context and answer, where they are no plain text.
+    as_given: dict[str, Any] = {}
 
 
 class Setup(Struct, kw_only=True):
