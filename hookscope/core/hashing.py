@@ -5,13 +5,14 @@ value that the code can reach.
 """
 
 import copyreg
+import dis
 import logging
 import secrets
 import site
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ _LIBRARIES = (
     str(Path(__file__).parents[1]),
 )
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
+# The instructions that name a global, a module to import, and an attribute.
+_NAMED_BY = ("LOAD_GLOBAL", "LOAD_NAME"), ("IMPORT_NAME",), ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
 
@@ -93,14 +96,14 @@ def _function_parts(function: types.FunctionType) -> Sequence[Any]:
     held = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
     if _is_library(function.__globals__):
         return function.__module__, function.__qualname__, held
-    names = sorted(set(_names_in(function.__code__)))
-    reached = [*held, *(function.__globals__[name] for name in names if name in function.__globals__)]
-    reached += [sys.modules[name] for name in names if name in sys.modules]  # which it may import itself
+    global_names, imported, attributes = (_names_in(function.__code__, kind) for kind in _NAMED_BY)
+    reached = [*held, *(function.__globals__[name] for name in global_names if name in function.__globals__)]
+    reached += [sys.modules[name] for name in imported if name in sys.modules]
     modules: list[types.ModuleType] = []
     for value in reached:  # which grows, by what the code may read from the user's own modules
         if isinstance(value, types.ModuleType) and value not in modules and not _is_library(vars(value)):
             modules.append(value)
-            reached += [vars(value)[name] for name in names if name in vars(value)]
+            reached += [vars(value)[name] for name in attributes if name in vars(value)]
     reached = [
         value for value in reached if not isinstance(value, types.ModuleType) or any(value is one for one in held)
     ]
@@ -132,11 +135,11 @@ def _pickled_parts(value: Any) -> Sequence[Any]:
     return [list(part) if isinstance(part, Iterator) else part for part in reduced]
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names_in(inner)
+def _names_in(code: types.CodeType, instructions: Collection[str]) -> list[str]:
+    """The names that these instructions use, in the code and in the functions within it."""
+    names = {step.argval for step in dis.get_instructions(code) if step.opname in instructions}
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return sorted(names.union(*(_names_in(one, instructions) for one in inner)))
 
 
 def _is_library(namespace: dict[str, Any]) -> bool:
