@@ -149,10 +149,12 @@ class Taps:
         search, self._search = self._search, None
         if search is not None:
             sample = [int(token) for read in step.reads for token in read.pick.index[-8:]] or [0]
-            for site, child in zip(BRANCHES, search.finish(layer, stream_out(output).detach().flatten(0, 1), sample)):
-                if not self.knows((site, layer)):
-                    self.tap((site, layer), child, "output")
-                    step.record((site, layer), search.outputs[child])
+            branches = zip(BRANCHES, search.finish(layer, stream_out(output).detach().flatten(0, 1), sample))
+            new = {(site, layer): child for site, child in branches if not self.knows((site, layer))}
+            for key, child in new.items():
+                self.tap(key, child, "output")
+            for key, child in new.items():  # only now, since a read may end the pass
+                step.record(key, search.outputs[child])
         output = self._on_output(block, args, output)
         state = stream_out(output)
         edited = step.visit([(RESID, layer)], state)
