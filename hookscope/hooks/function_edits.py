@@ -51,7 +51,7 @@ class CheckedFunctionEdit(FunctionEdit):
     """
 
     _unchecked: FunctionEdit
-    _tried_tokens_apart: bool = False
+    _tried_tokens: int = 1  # the most on which it was seen to treat each token by itself
     _reuses_tokens: bool = False  # in the work that was placed last
     _recomputed: bool = False  # every token runs twice, as in the backward pass
     _differentiated: bool = False  # a gradient has to pass through
@@ -101,18 +101,19 @@ class CheckedFunctionEdit(FunctionEdit):
         return result
 
     def _draws_at_random(self, states: Tensor, rows: Tensor) -> bool:
-        """Tried wherever a result serves twice. On its first tokens it is also refused if it mixes them."""
-        is_first = not self._tried_tokens_apart and not _same(states[0], states[-1])
+        """Tried wherever a result serves twice. On more tokens than before, it is also refused if it mixes them."""
+        is_trial = len(states) > self._tried_tokens
         chosen = (
-            states if is_first or self._recomputed else states[rows == _SHARED] if self._reuses_tokens else states[:0]
+            states if is_trial or self._recomputed else states[rows == _SHARED] if self._reuses_tokens else states[:0]
         )
         if not len(chosen):
             return False
-        self._tried_tokens_apart |= is_first
+        if is_trial and not _same(states[1:], states[:-1]):  # equal states would hide a mean
+            self._tried_tokens = len(states)
         result = self._tried(chosen)
         if not _same(result, self._tried(chosen)):
             return True
-        if not is_first or self._treats_tokens_apart(states, result):
+        if not is_trial or self._treats_tokens_apart(states, result):
             return False
         if not all(_same(result, self._tried(states)) for _ in range(8)):  # a coin may have fallen alike twice
             return True
@@ -123,15 +124,16 @@ class CheckedFunctionEdit(FunctionEdit):
         )
 
     def _treats_tokens_apart(self, states: Tensor, result: Tensor) -> bool:
-        """The last and the second token must come out the same without the others. Rounding depends on a call's size
-        and may tip a threshold, so they get a second try in a call that copies of the second fill up.
+        """Every token must come out the same one place further on, and the last and the second without the others.
+
+        Rounding depends on a call's size and may tip a threshold, so those two get a second try in a call that copies
+        of the second fill up.
         """
-        last, rounding = len(states) - 1, max(1e-4, 2 * torch.finfo(states.dtype).eps)
-        for chosen in ([last, 1], [last, *[1] * last]) if last > 1 else ([last],):
-            found, expected = (one[:2].float().nan_to_num() for one in (self._tried(states[chosen]), result[chosen]))
-            if (found - expected).norm() <= rounding * expected.norm():
-                return True
-        return False
+        last = len(states) - 1
+        subsets = ([last, 1], [last, *[1] * last]) if last > 1 else ([last],)
+        return _is_near(self._tried(states.roll(1, 0)), result.roll(1, 0)) and any(
+            _is_near(self._tried(states[chosen])[:2], result[chosen[:2]]) for chosen in subsets
+        )
 
     def _tried(self, states: Tensor) -> Tensor:
         with torch.no_grad():
@@ -163,3 +165,11 @@ class _RefuseNumPy(TorchFunctionMode):
 
 def _same(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first.nan_to_num(), second.nan_to_num())
+
+
+def _is_near(found: Tensor, expected: Tensor) -> bool:
+    """Whether each token's two results differ by rounding alone, against the size of an average one."""
+    rounding = max(1e-4, 2 * torch.finfo(found.dtype).eps)
+    found, expected = found.float().nan_to_num(), expected.float().nan_to_num()
+    sizes = expected.norm(dim=1)
+    return bool(((found - expected).norm(dim=1) <= rounding * sizes.clamp(min=sizes.mean())).all())
