@@ -25,8 +25,9 @@ class ModelChanges(Ledger):
         self._hooked(module, module.register_forward_pre_hook(wrapped, with_kwargs=True, prepend=prepend))
 
     def after(self, module: nn.Module, hook: Callable[..., Any]) -> None:
-        """`hook` gets the module, its arguments and its output."""
+        """`hook` gets the module, its arguments and its output. transformers records the output that it returns."""
         self._hooked(module, module.register_forward_hook(partial(_uncompiled, hook)))
+        self.add(compat.run_recorders_last(module))
 
     def wrap(self, module: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
         self._originals_of(module)[name] = vars(module).get(name)

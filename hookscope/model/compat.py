@@ -154,8 +154,24 @@ def name_or_path(config: Any) -> str:
 
 
 def commit_hash(config: Any) -> str | None:
-    """Only older versions of transformers keep it."""
+    """Version 4 of transformers keeps it, and the latest of version 5 do not."""
     return getattr(config, "_commit_hash", None)
+
+
+def run_recorders_last(module: nn.Module) -> Callable[[], None]:
+    """Move the hooks behind `output_hidden_states` after all others. The function that it returns moves them back."""
+    hooks: Any = module._forward_hooks
+    before = list(hooks)
+    for key in before:
+        if getattr(hooks[key], "__name__", None) == "output_capturing_hook":
+            hooks.move_to_end(key)
+
+    def undo() -> None:
+        for key in reversed(before):
+            if key in hooks:
+                hooks.move_to_end(key, last=False)
+
+    return undo if list(hooks) != before else lambda: None
 
 
 def attention_implementation(config: Any) -> str | None:
@@ -196,6 +212,10 @@ def template_clock(now: Callable[[], Any]) -> Iterator[None]:
 
     with _CLOCK_LOCK, replaced(chat_template_utils, "datetime", SimpleNamespace(now=now)):
         yield
+
+
+def has_loaded_adapter(model: nn.Module) -> bool:
+    return getattr(model, "_hf_peft_config_loaded", False)
 
 
 def is_stateful(module: nn.Module) -> bool:
@@ -342,6 +362,24 @@ def weights_held(
                 wrapper.pre_forward(inner)
             held.enter_context(replaced(wrapper, "offload", False))
         yield
+
+
+# PEFT
+
+
+@contextmanager
+def adapter_reports() -> Iterator[list[Any]]:
+    """Collect the `missing_keys` and `unexpected_keys` of adapters that are loaded within, of which PEFT only warns."""
+    from peft import peft_model
+
+    load, reports = peft_model.set_peft_model_state_dict, []
+
+    def recorded(*args: Any, **kwargs: Any) -> Any:
+        reports.append(load(*args, **kwargs))
+        return reports[-1]
+
+    with replaced(peft_model, "set_peft_model_state_dict", recorded):
+        yield reports
 
 
 # compressed-tensors
