@@ -1,14 +1,14 @@
 """`steer`, `patch`, `edit`, `ablate` and `knock_out`: context managers that change what a model computes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hookscope.core import edit_scope
+from hookscope.core.edit_scope import ModelEdit
 from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, format_layers, resolve_layer, resolve_layers
@@ -23,6 +23,7 @@ from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.prepare import prepare
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.units import head_size, named_heads
+from hookscope.model import compat
 from hookscope.model.blocks import Blocks, Stack, find_stack
 from hookscope.model.calls import input_device
 from hookscope.model.loading import ModelSource
@@ -44,7 +45,7 @@ def steer(
     spans: Spans = None,
     site: str = "resid",
     blocks: Blocks = None,
-) -> AbstractContextManager[None]:
+) -> ModelEdit:
     """Add `scale * vector` to a site at `layer`, or at each of several.
 
         with hookscope.steer(model, layer=12, vector=direction, scale=2):
@@ -56,11 +57,7 @@ def steer(
     `site` is any that `extract` reads but "attention", and `vector` has its width.
     """
     stack = find_stack(model, blocks)
-    layer = layer.tolist() if isinstance(layer, Tensor | np.ndarray) else layer
-    if isinstance(layer, Sized) and not len(layer):
-        raise HookscopeError("The list of layers is empty. Name at least one.")
-    layers: Sequence[Any] = resolve_layers(layer, stack.depth) if isinstance(layer, Iterable) else [layer]
-    edits = []
+    layers, spans, edits = _each_layer(layer, stack.depth), _spans(spans), []
     for number in layers:
         targets = edit_targets(stack, number, tokens, spans, site)
         own = _vector_at(targets[0]["layer"], vector, stack.depth) if isinstance(vector, Mapping) else vector
@@ -87,7 +84,7 @@ def patch(
     spans: Spans = None,
     site: str = "resid",
     blocks: Blocks = None,
-) -> AbstractContextManager[None]:
+) -> ModelEdit:
     """Replace a site's value at `layer`.
 
         with hookscope.patch(model, layer=12, state=donor.layer(12)):
@@ -104,14 +101,14 @@ def patch(
 def edit(
     model: nn.Module,
     function: Callable[[Tensor], Tensor],
-    layer: int | None = None,
+    layer: Layers = None,
     site: str = "resid",
     tokens: str = "all",
     *,
     spans: Spans = None,
     blocks: Blocks = None,
-) -> AbstractContextManager[None]:
-    """Replace a site's value at `layer` by what your own function makes of it.
+) -> ModelEdit:
+    """Replace a site's value at `layer`, or at each of several, by what your own function makes of it.
 
         with hookscope.edit(model, lambda states: states.clamp(-5, 5), layer=12):
             scores = hookscope.score(model, prompts, answers)
@@ -123,7 +120,8 @@ def edit(
     stack = find_stack(model, blocks)
     if not callable(function):
         raise HookscopeError(f"edit takes a function from states to states, not {function!r:.60}. For a vector: patch.")
-    targets = edit_targets(stack, layer, tokens, spans, site)
+    spans = _spans(spans)
+    targets = [at for one in _each_layer(layer, stack.depth) for at in edit_targets(stack, one, tokens, spans, site)]
     how: dict[str, Any] = {"function": function, "_team": team_of(stack).tensor_parallel}
     return intervening(stack, [FunctionEdit(head_size=_head_size(stack, at), **how, **at) for at in targets])
 
@@ -138,7 +136,7 @@ def ablate(
     *,
     spans: Spans = None,
     blocks: Blocks = None,
-) -> AbstractContextManager[None]:
+) -> ModelEdit:
     """Take heads or neurons out, by setting them to zero or to their mean.
 
         with hookscope.ablate(model, ["9.9", "10.0"]):
@@ -157,7 +155,7 @@ def ablate(
     for unit in units if isinstance(units, Iterable) and not isinstance(units, str) else [units]:
         layer, index = find_unit(unit, stack.depth)
         by_layer.setdefault(layer, []).append(index)
-    edits = []
+    spans, edits = _spans(spans), []
     for layer, given in sorted(by_layer.items()):
         (target,), indices = edit_targets(stack, layer, tokens, spans, site), sorted(set(given))
         values = torch.zeros(len(indices), _head_size(stack, target) or 1, device="cpu")
@@ -179,7 +177,7 @@ def knock_out(
     heads: str | Iterable[str] | None = None,
     since: int | Iterable[int] | None = None,
     blocks: Blocks = None,
-) -> AbstractContextManager[None]:
+) -> ModelEdit:
     """Keep later tokens from attending to a span.
 
         with hookscope.knock_out(model, spans=["It leaves at noon."], layers="16-30"):
@@ -214,7 +212,7 @@ def edit_attention(
     heads: str | Iterable[str] | None = None,
     tokens: str = "all",
     blocks: Blocks = None,
-) -> AbstractContextManager[None]:
+) -> ModelEdit:
     """Replace the attention scores from some tokens to a span by what your own function makes of them.
 
         with hookscope.edit_attention(model, lambda scores: 5 * scores, spans=spans, heads=["10.7"], tokens="last"):
@@ -235,17 +233,26 @@ def edit_attention(
     return intervening(stack, [ScoreEdit(function=function, _device=input_device(stack), **where)])
 
 
-@contextmanager
-def intervening(stack: Stack, interventions: Sequence[Intervention]) -> Iterator[None]:
-    team_of(stack).tensor_parallel.require_same(lambda: tuple(one.digest for one in interventions), "edits")
-    with ExitStack() as hooks:
-        harness = hooks.enter_context(Harness.on(stack))
-        with harness.lock.held():
-            prepare(harness, stack, interventions)
-            for one in interventions:
-                harness.follower.refuse_stray_calls(stack.blocks[min(one.first_block, stack.depth - 1)])
-        with edit_scope.entered(stack.key, interventions, hooks, is_edit=True):
+def intervening(stack: Stack, interventions: Sequence[Intervention]) -> ModelEdit:
+    @contextmanager
+    def hooked() -> Iterator[None]:
+        team_of(stack).tensor_parallel.require_same(lambda: tuple(one.digest for one in interventions), "edits")
+        with Harness.on(stack) as harness:
+            with harness.lock.held():
+                prepare(harness, stack, interventions)
+                for one in interventions:
+                    harness.follower.refuse_stray_calls(stack.blocks[min(one.first_block, stack.depth - 1)])
             yield
+
+    return ModelEdit(stack.key, compat.name_or_path(getattr(stack.model, "config", None)), interventions, hooked)
+
+
+def _each_layer(layer: Layers, depth: int) -> Sequence[Any]:
+    """The layers that `layer=` names. A single one, or None, stays as it is."""
+    layer = layer.tolist() if isinstance(layer, Tensor | np.ndarray) else layer
+    if isinstance(layer, Sized) and not len(layer):
+        raise HookscopeError("The list of layers is empty. Name at least one.")
+    return resolve_layers(layer, depth) if isinstance(layer, Iterable) else [layer]
 
 
 def edit_targets(stack: Stack, layer: int | None, tokens: str, spans: Spans, site: str) -> list[dict[str, Any]]:
@@ -320,5 +327,5 @@ def _vectors(given: Any, head_size: int | None) -> dict[str, Any]:
         raise HookscopeError("The edit's vector holds NaN or infinity. Check how it was computed.")
     if per_token:
         return {"values": values, "per_row": True, "offsets": np.cumsum([0, *map(len, parts)]).tolist()}
-    values = torch.atleast_2d(values)
+    values = torch.atleast_2d(values if values.requires_grad else values.clone())  # only one in training may change
     return {"values": values, "per_row": len(values) > 1}

@@ -1,25 +1,56 @@
 """Whose calls a `with` block, such as `steer` or `capture`, acts on.
 
-It acts on the code inside it, and on the threads, pool jobs and asyncio tasks that this code starts. To see those
-start, `Thread.start`, `ThreadPoolExecutor.submit` and the event loop's `create_task` are wrapped while a block is in
-use. Where such work outlives an edit's block, the call that it has begun, or else its first, is still edited. A later
-call from it is refused.
+A block is noted in the current `contextvars` context, and acts on all code that runs in that context or a copy of it.
+So a job that brings its own context, as those of anyio and `asyncio.to_thread` do, gets that context's blocks alone,
+whichever thread runs it. Threads and the jobs of the standard library's two pools bring none. While a block is in use,
+the methods that start them are wrapped, and give them the blocks of the code that starts them.
+
+Where a thread, job or task outlives an edit's block, the call that it has begun, or else its first, is still edited. A
+later call from it is refused.
 """
 
 import asyncio
 import itertools
 import sys
 import threading
-import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from contextvars import Context, ContextVar
+from contextlib import AbstractContextManager, ContextDecorator, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partialmethod
+from functools import wraps
+from multiprocessing.pool import ThreadPool
+from types import MethodType
 from typing import Any
 
 from hookscope.core.errors import HookscopeError
+
+_THREAD_POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
+
+
+@dataclass(eq=False, repr=False)
+class ModelEdit(ContextDecorator):
+    """What `steer` and the other edits return. It may be entered any number of times, also by threads at once."""
+
+    model: Hashable
+    model_name: str  # the name or folder that the model was loaded from, if any
+    interventions: Sequence[Any]
+    hooked: Callable[[], AbstractContextManager]  # within it, the model has the hooks that the interventions need
+    _entries: list[tuple["Scope", ExitStack]] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return f"<Edit: {'; '.join(one.description for one in self.interventions)}>"
+
+    def __enter__(self) -> None:
+        with ExitStack() as leaving:
+            scope = leaving.enter_context(entered(self.model, self.interventions, self))
+            self._entries.append((scope, leaving.pop_all()))
+
+    def __exit__(self, *error: Any) -> None:
+        with _lock:
+            entered_here = [entry for entry in self._entries if entry[0] in _scopes.get()]
+            self._entries.remove(entry := (entered_here or self._entries)[-1])
+        entry[1].__exit__(*error)
 
 
 @dataclass(eq=False)
@@ -28,39 +59,44 @@ class Scope:
 
     model: Hashable
     things: Sequence[Any]
-    is_edit: bool  # a capture ends with its block, whatever work goes on
+    edit: ModelEdit | None  # None for a capture, which ends with its block, whatever work goes on
     hooks: ExitStack  # closed when the block and all its work have ended
     is_open: bool = True
     holders: set[object] = field(default_factory=set)
     order: int = field(default_factory=itertools.count().__next__)
 
+    def is_on(self, model: Hashable, is_edit: bool) -> bool:
+        return (self.model, self.edit is not None) == (model, is_edit)
+
 
 class _ThreadState(threading.local):
-    work: "_Work | None" = None
-    call: set[Scope] | None = None  # those that act on the call under way
+    work: "_Work | None" = None  # as `_work`, but still known where the job goes on in a context of its own
+    call: set[Scope] | None = None  # the scopes that act on the call under way
 
 
-_entered: ContextVar[frozenset[Scope]] = ContextVar("entered", default=frozenset())
+_scopes: ContextVar[frozenset[Scope]] = ContextVar("scopes", default=frozenset())
+_work: ContextVar["_Work | None"] = ContextVar("work", default=None)
 _thread = _ThreadState()
-_tasks: weakref.WeakKeyDictionary[asyncio.Task, "_Work"] = weakref.WeakKeyDictionary()
 _lock = threading.RLock()
 _in_use: set[Scope] = set()
-_wrappers: dict[tuple[type, str], tuple[Any, Any]] = {}  # each with the method that it stands in for
+_wrappers: dict[tuple[type, str], tuple[Any, Any]] = {}  # each with what its class had before, if it had its own
 
 
 @contextmanager
-def entered(model: Hashable, things: Sequence[Any], hooks: ExitStack, is_edit: bool) -> Iterator[None]:
-    """`things` act on `model` within. The scope takes over `hooks`, and closes them once nothing needs them."""
-    scope = Scope(model, things, is_edit, hooks.pop_all())
+def entered(model: Hashable, things: Sequence[Any], edit: ModelEdit | None = None) -> Iterator[Scope]:
+    """Make `things` act on `model` within. An edit's hooks stay until the block and all its work have ended."""
+    with ExitStack() as hooks:
+        hooks.enter_context(edit.hooked() if edit else nullcontext())
+        scope = Scope(model, things, edit, hooks.pop_all())
     try:
         _hold(scope, scope)
-        _entered.set(_entered.get() | {scope})
-        yield
+        _scopes.set(_scopes.get() | {scope})
+        yield scope
     finally:
-        scope.is_open, left_elsewhere = False, scope not in _entered.get()
-        _entered.set(_entered.get() - {scope})
+        scope.is_open, left_elsewhere = False, scope not in _scopes.get()
+        _scopes.set(_scopes.get() - {scope})
         _let_go(scope, scope)
-    if left_elsewhere and is_edit:
+    if left_elsewhere and edit:
         raise HookscopeError(
             "This block was entered in one thread or task and left in another, so the calls in between may have run "
             "without its edit. Put the `with` around the calls themselves."
@@ -72,7 +108,7 @@ def one_call() -> Iterator[None]:
     """All within counts as one call: an edit that acts on its start acts on it to its end."""
     outer = _thread.call
     try:
-        _thread.call = {scope for scope in _inherited() if scope.is_open} if outer is None else outer
+        _thread.call = {scope for scope in _scopes.get() if scope.is_open} if outer is None else outer
         yield
     finally:
         _thread.call = outer
@@ -80,52 +116,81 @@ def one_call() -> Iterator[None]:
 
 def own(model: Hashable, is_edit: bool) -> list[Any]:
     """The edits, or the captures, that act on the calling code, in the order in which they were entered."""
-    work, call, found = _current_work(), _thread.call, list[Any]()
-    for scope in sorted(_inherited(), key=lambda scope: scope.order):
-        if (scope.model, scope.is_edit) != (model, is_edit):
-            continue
-        acts = scope.is_open or (is_edit and scope in (call or ()))
-        if is_edit and work and scope in work.scopes:
-            if not acts and scope in work.called:
-                raise HookscopeError(
-                    "This thread or task was started inside an edit's block, which has ended, and has already called "
-                    "the model. Wait for it inside the block, or start it before the block if it is not to be edited."
-                )
-            acts = True
-            work.called.add(scope)
-            if call is not None:
-                call.add(scope)
-        found += scope.things if acts else []
-    return found
+    scopes = sorted((scope for scope in _scopes.get() if scope.is_on(model, is_edit)), key=lambda scope: scope.order)
+    return [thing for scope in scopes if (_edits_call(scope) if is_edit else scope.is_open) for thing in scope.things]
 
 
 def everyones(model: Hashable, is_edit: bool) -> list[Any]:
-    """The same of all blocks that are open, whoever entered them."""
+    """The edits, or the captures, of all blocks that are open, whoever entered them."""
     with _lock:
-        scopes = [scope for scope in _in_use if scope.is_open and (scope.model, scope.is_edit) == (model, is_edit)]
+        scopes = [scope for scope in _in_use if scope.is_open and scope.is_on(model, is_edit)]
     return [thing for scope in sorted(scopes, key=lambda scope: scope.order) for thing in scope.things]
 
 
+def edited_names() -> list[str]:
+    """The names or folders of the models that are edited for the calling code."""
+    return [scope.edit.model_name for scope in _scopes.get() if scope.edit and (scope.is_open or _holding(scope))]
+
+
+def _edits_call(scope: Scope) -> bool:
+    """Whether the edit acts on the call under way. Work that has outlived the block may make only one."""
+    works, acts = _holding(scope), scope.is_open or scope in (_thread.call or ())
+    if works and not acts and all(scope in work.called for work in works):
+        raise HookscopeError(
+            "This thread or task was started inside an edit's block, which has ended, and has already called "
+            "the model. Wait for it inside the block, or start it before the block if it is not to be edited."
+        )
+    for work in works:
+        work.called.add(scope)
+    if works and _thread.call is not None:
+        _thread.call.add(scope)
+    return acts or bool(works)
+
+
+def _holding(scope: Scope) -> list["_Work"]:
+    """The threads, jobs or tasks that the calling code belongs to, and that keep this scope in use."""
+    return [work for work in (_work.get(), _thread.work) if work and work in scope.holders]
+
+
+def _handed_on(scopes: frozenset[Scope]) -> dict[Scope, bool]:
+    """The scopes that new work gets from the calling code, each with whether its one late call is used up."""
+    handed_on = {}
+    for scope in scopes:
+        if scope.is_open:
+            handed_on[scope] = False
+        elif scope.edit and (works := _holding(scope)):
+            within_call = scope in (_thread.call or ())
+            handed_on[scope] = not within_call and all(scope in work.called for work in works)
+            for work in works:
+                work.called.add(scope)
+    return handed_on
+
+
 class _Work:
-    """A thread, pool job or task, with the scopes of the code that started it."""
+    """A thread, pool job or task. Until it ends, it keeps the hooks of its scopes on their models."""
 
-    def __init__(self) -> None:
-        parent = _current_work()
-        self.scopes: set[Scope] = set()
-        self.called: set[Scope] = set()  # those under which it has begun a call
+    def __init__(self, handed_on: Mapping[Scope, bool]) -> None:
+        self.scopes = frozenset(handed_on)
+        self.called = {scope for scope, used_up in handed_on.items() if used_up}  # it has begun a call under these
+        for scope in self.scopes:
+            _hold(scope, self)
+
+    @classmethod
+    def started_under(cls, scopes: frozenset[Scope]) -> "_Work":
         with _lock:
-            for scope in _inherited():
-                if scope.is_open or (scope.is_edit and parent and scope in parent.scopes and scope.holders):
-                    _hold(scope, self)
-                    self.scopes.add(scope)
-                    if parent and not scope.is_open and scope not in (_thread.call or ()):
-                        self.called |= parent.called & {scope}
-                        parent.called.add(scope)  # its one call is handed on
+            return cls(_handed_on(scopes))
 
-    def run(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    @contextmanager
+    def running(self, function: Any) -> Iterator[None]:
+        """Give the thread this work's scopes for as long as `function` runs in it.
+
+        A `model.generate` that was looked up before the block has no wrapper, which would make its passes one call.
+        """
+        generates = getattr(getattr(function, "func", function), "__name__", None) == "generate"
         try:
             _thread.work = self
-            return function(*args, **keywords)
+            with _holds(_scopes, self.scopes), _holds(_work, self), one_call() if generates else nullcontext():
+                yield
         finally:
             _thread.work = None
             self.end()
@@ -135,33 +200,34 @@ class _Work:
             _let_go(scope, self)
 
 
-def _current_work() -> _Work | None:
-    with suppress(RuntimeError):  # no event loop runs
-        if (task := asyncio.current_task()) in _tasks:
-            return _tasks[task]  # type: ignore[index]
-    return _thread.work
+@contextmanager
+def _holds(variable: ContextVar, value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
-def _inherited() -> frozenset[Scope]:
-    work = _current_work()
-    return _entered.get() | (work.scopes if work else set())
+def _without_scopes(owner: Any, method: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    """Call a method that starts a pool's workers. They serve everybody, and only happen to start here."""
+    with _holds(_scopes, frozenset()):
+        return method(owner, *args, **keywords)
 
 
 def _start(thread: threading.Thread, start: Callable[..., None]) -> None:
-    """A pool's worker and tqdm's monitor serve everybody, and only happen to start here."""
-    target = getattr(thread, "_target", None)
-    home = getattr(target, "__module__", None) or type(thread).__module__
-    if home.startswith(("concurrent.futures", "tqdm")) or not (work := _Work()).scopes:
-        return Context().run(start, thread) if _entered.get() else start(thread)
-    run = thread.run
+    """tqdm's monitor is left out: it calls no model and never ends, so it would keep the hooks on for ever."""
+    if type(thread).__module__.startswith("tqdm") or not (work := _Work.started_under(_scopes.get())).scopes:
+        return start(thread)
+    run, target = thread.run, getattr(thread, "_target", None)
 
-    def run_as_work() -> None:
-        del thread.run
-        with _as_call_of(target):
+    def run_as_work(_: threading.Thread) -> None:
+        vars(thread).pop("run", None)
+        with work.running(target):
             run()
 
     try:
-        thread.run = lambda: work.run(run_as_work)  # type: ignore[method-assign]
+        thread.run = MethodType(run_as_work, thread)  # type: ignore[method-assign]  # Sentry's wrapper takes a method
         start(thread)
     except RuntimeError:  # it did not start
         vars(thread).pop("run", None)
@@ -172,15 +238,15 @@ def _start(thread: threading.Thread, start: Callable[..., None]) -> None:
 def _submit(
     pool: ThreadPoolExecutor, submit: Callable[..., Future], job: Any, /, *args: Any, **keywords: Any
 ) -> Future:
-    if not (work := _Work()).scopes:
+    if not (work := _Work.started_under(_scopes.get())).scopes:
         return submit(pool, job, *args, **keywords)
 
     def run_as_work() -> Any:
-        with _as_call_of(job):
+        with work.running(job):
             return job(*args, **keywords)
 
     try:
-        future = submit(pool, work.run, run_as_work)
+        future = _without_scopes(pool, submit, run_as_work)
     except RuntimeError:  # the pool is shut down
         work.end()
         raise
@@ -188,29 +254,59 @@ def _submit(
     return future
 
 
+def _give_jobs(pool: ThreadPool, method: Callable[..., Any], /, func: Any, *args: Any, **keywords: Any) -> Any:
+    """This pool does not tell when it drops a job. So none holds the hooks while it waits: a late one renews them."""
+    handed_on = _handed_on(_scopes.get())
+
+    def run_as_work(*job_args: Any, **job_keywords: Any) -> Any:
+        with _Work(handed_on).running(func), ExitStack() as hooks:
+            for edit in (scope.edit for scope in handed_on if scope.edit and not scope.is_open):
+                hooks.enter_context(edit.hooked())
+            return func(*job_args, **job_keywords)
+
+    return method(pool, run_as_work if handed_on else func, *args, **keywords)
+
+
 def _create_task(loop: Any, create_task: Callable[..., asyncio.Task], /, *args: Any, **keywords: Any) -> asyncio.Task:
-    task = create_task(loop, *args, **keywords)
-    if (work := _Work()).scopes:
-        _tasks[task] = work
-        task.add_done_callback(work.end)
+    """A task runs in a copy of the current context, or in the one that it is given."""
+    given = keywords.get("context")
+    if not (work := _Work.started_under(_scopes.get() if given is None else given.get(_scopes, frozenset()))).scopes:
+        return create_task(loop, *args, **keywords)
+    try:
+        if given is not None:
+            loop.call_soon(_work.set, work, context=given)
+        with _holds(_work, work):
+            task = create_task(loop, *args, **keywords)
+    except (RuntimeError, TypeError):  # the loop is closed, or this is no coroutine
+        work.end()
+        raise
+    task.add_done_callback(work.end)
     return task
 
 
-def _as_call_of(function: Any) -> Any:
-    """A `model.generate` that was looked up before the block has no wrapper, which would make its passes one call."""
-    return one_call() if getattr(getattr(function, "func", function), "__name__", None) == "generate" else nullcontext()
+def _starters() -> dict[tuple[type, str], Callable[..., Any]]:
+    """The methods that start work, each with its wrapper."""
+    loops = [asyncio.BaseEventLoop, *([sys.modules["uvloop"].Loop] if "uvloop" in sys.modules else [])]
+    return {
+        (threading.Thread, "start"): _start,
+        (ThreadPoolExecutor, "submit"): _submit,
+        (ThreadPool, "__init__"): _without_scopes,
+        **{(ThreadPool, name): _give_jobs for name in _THREAD_POOL_METHODS},
+        **{(loop, "create_task"): _create_task for loop in loops},
+    }
+
+
+def _around(method: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    return wraps(method)(lambda owner, /, *args, **keywords: wrapper(owner, method, *args, **keywords))
 
 
 def _hold(scope: Scope, holder: object) -> None:
     with _lock:
         scope.holders.add(holder)
         _in_use.add(scope)
-        loops = [asyncio.BaseEventLoop, *([sys.modules["uvloop"].Loop] if "uvloop" in sys.modules else [])]
-        starters = {(threading.Thread, "start"): _start, (ThreadPoolExecutor, "submit"): _submit}
-        for (owner, name), wrapper in (starters | {(loop, "create_task"): _create_task for loop in loops}).items():
-            if (owner, name) not in _wrappers:
-                method = getattr(owner, name)
-                _wrappers[owner, name] = partialmethod(wrapper, method), method  # type: ignore[arg-type]
+        for (owner, name), wrapper in _starters().items():
+            if (owner, name) not in _wrappers or vars(owner).get(name) is not _wrappers[owner, name][0]:
+                _wrappers[owner, name] = _around(getattr(owner, name), wrapper), vars(owner).get(name)
                 setattr(owner, name, _wrappers[owner, name][0])
 
 
@@ -223,7 +319,8 @@ def _let_go(scope: Scope, holder: object) -> None:
             return
         _in_use.remove(scope)
         for (owner, name), (wrapper, method) in [] if _in_use else list(_wrappers.items()):
-            if vars(owner)[name] is wrapper:  # else another library has wrapped it since, and it stays
-                setattr(owner, name, method)
-                del _wrappers[owner, name]
-    scope.hooks.close()
+            if vars(owner).get(name) is wrapper:  # else another library has wrapped it since, and it stays
+                setattr(owner, name, method) if method else delattr(owner, name)
+            del _wrappers[owner, name]
+        hooks = scope.hooks.pop_all()
+    hooks.close()

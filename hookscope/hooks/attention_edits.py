@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hookscope.core.errors import HookscopeError
+from hookscope.core.layers import format_layers
 from hookscope.core.positions import OPEN_END, Indices, Placement, Range, RowInfo, Tokens
 from hookscope.hooks.interventions import Fork, Intervention
 from hookscope.hooks.placed import Placed, PlacedAttention
@@ -62,6 +63,10 @@ class KnockOut(AttentionEdit):
     def name(self) -> str:
         return "The knock-out"
 
+    @property
+    def description(self) -> str:
+        return f"knock_out in layers {format_layers(sorted(self.heads))}"
+
     def counts(self) -> dict[str, int]:
         return super().counts() | ({"values of since": len(self.since)} if isinstance(self.since, list) else {})
 
@@ -91,6 +96,10 @@ class ScoreEdit(AttentionEdit):
     @property
     def name(self) -> str:
         return "The edit of attention"
+
+    @property
+    def description(self) -> str:
+        return f"edit_attention in layers {format_layers(sorted(self.heads))}, tokens {self.tokens.name}"
 
     @property
     def needs_roles(self) -> bool:

@@ -55,6 +55,15 @@ class Edit(Intervention):
         return f"The edit at layer {self.layer}"
 
     @property
+    def action(self) -> str:
+        """The name of the call that makes such an edit."""
+        return "edit"
+
+    @property
+    def description(self) -> str:
+        return f"{self.action} {self.site}.{self.layer}, tokens {self.tokens.name}"
+
+    @property
     def key(self) -> Key:
         return self.site, self.layer
 
@@ -103,6 +112,10 @@ class StateEdit(Edit):
     scale: float = 1.0
     offsets: list[int] | None = None  # with a vector for each token: where each row's start, [rows + 1]
     _copies: dict[tuple[torch.device, torch.dtype], Tensor] = field(default_factory=dict, repr=False)
+
+    @property
+    def action(self) -> str:
+        return "steer" if self.operation == "add" else "patch"
 
     def changed(self, states: Tensor, slots: Tensor) -> Tensor:
         self.check_width(states.shape[-1])
@@ -166,6 +179,10 @@ class UnitAblation(Edit):
 
     units: list[int]
     values: Tensor  # [units, size of one]
+
+    @property
+    def action(self) -> str:
+        return "ablate"
 
     def changed(self, states: Tensor, slots: Tensor) -> Tensor:
         by_unit = states.unflatten(1, (-1, self.values.shape[1]))

@@ -39,6 +39,11 @@ class Intervention(ABC):
         """For messages."""
 
     @property
+    def description(self) -> str:
+        """What it does and where, in a few words, as a run's manifest lists it."""
+        return self.name
+
+    @property
     @abstractmethod
     def first_block(self) -> int:
         """The first whose input or work it changes, counted from 0."""

@@ -1,13 +1,15 @@
 """One model that threads share."""
 
 import asyncio
+import contextvars
 import itertools
 import queue
 import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from multiprocessing.pool import ThreadPool
 from types import SimpleNamespace
 from unittest import mock
 
@@ -60,9 +62,10 @@ def stranger():
         calls.put((future := Future(), partial(call, *args)))
         return future.result(30)
 
-    threading.Thread(target=serve, daemon=True).start()
+    (thread := threading.Thread(target=serve, daemon=True)).start()
     yield run
     calls.put(None)
+    thread.join()
 
 
 def test_each_thread_gets_its_own_result(model):
@@ -191,13 +194,139 @@ def test_asyncio_hands_an_edit_on(model):
     assert asyncio.run(main()) == pytest.approx([steered_by_hand(model, n) for n in (1, 1, 1, 0)], abs=EXACT)
 
 
+@pytest.fixture
+def run_sync():
+    """As `anyio.to_thread.run_sync`: the first job starts a worker, and each job runs in its caller's context."""
+    with ExitStack() as stack:
+        worker = cache(lambda: stack.enter_context(stranger()))
+
+        async def run(call, *args):
+            return worker()(contextvars.copy_context().run, call, *args)
+
+        yield run
+
+
+@pytest.mark.parametrize("call", [scored, by_forward])
+def test_a_worker_that_one_request_started_does_not_edit_the_next(model, call, run_sync):
+    """As in FastAPI, whose handlers share anyio's workers."""
+
+    async def steered_request(begun, others_done):
+        with steering(model):
+            found = await run_sync(call, model)
+            begun.set()
+            await others_done.wait()
+        return found
+
+    async def server():
+        begun, others_done = asyncio.Event(), asyncio.Event()
+        steered = asyncio.create_task(steered_request(begun, others_done))
+        await begun.wait()
+        found = [await run_sync(call, model)]
+        others_done.set()
+        return found + [await steered] + [await run_sync(call, model) for _ in range(2)]
+
+    assert asyncio.run(server()) == pytest.approx([steered_by_hand(model, n) for n in (0, 1, 0, 0)], abs=EXACT)
+
+
+def test_a_jobs_own_context_wins(model):
+    plain, left = contextvars.copy_context(), threading.Event()
+
+    async def task():
+        return scored(model)
+
+    async def tasks():
+        with steering(model):
+            started = [asyncio.create_task(task(), context=one) for one in (plain, contextvars.copy_context())]
+        return [await one for one in started]
+
+    with ThreadPoolExecutor(1) as pool:
+        with steering(model):
+            pool.submit(left.wait)
+            jobs = [pool.submit(one.run, by_forward, model) for one in (plain, contextvars.copy_context())]
+        left.set()
+    for found in [job.result() for job in jobs], asyncio.run(tasks()):
+        assert found == pytest.approx([steered_by_hand(model, n) for n in (0, 1)], abs=EXACT)
+
+
+def test_a_task_that_outlives_its_block_hands_its_one_call_to_a_worker(model, run_sync):
+    async def twice(found):
+        for _ in range(2):
+            found.append(await run_sync(by_forward, model))
+
+    async def main(found):
+        await run_sync(int)  # so that the worker is from before the block
+        with steering(model):
+            task = asyncio.create_task(twice(found))
+        await task
+
+    with pytest.raises(HookscopeError, match="has already called"):
+        asyncio.run(main(found := []))
+    assert found == pytest.approx([steered_by_hand(model)], abs=EXACT)
+
+
+def test_a_thread_is_steered_under_a_wrapper_like_sentrys(model, monkeypatch):
+    def start(thread, real=threading.Thread.start):
+        run = getattr(thread.run, "__func__", thread.run)
+        thread.run = lambda: run(threading.current_thread())
+        real(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+    found = []
+    with steering(model):
+        (thread := threading.Thread(target=lambda: found.append(scored(model)))).start()
+        thread.join()
+    assert found == pytest.approx([steered_by_hand(model)], abs=EXACT)
+
+
+@pytest.mark.parametrize("call", [scored, by_forward])
+def test_a_thread_pool_of_multiprocessing_serves_each_job_as_it_came(model, call):
+    plain, steered, before, left = by_forward(model), steered_by_hand(model), footprint(model), threading.Event()
+    with ThreadPool(1) as earlier:
+        with steering(model):
+            within = ThreadPool(1)
+            for pool in earlier, within:
+                found = [pool.apply(call, [model]), *pool.map(call, [model] * 2), *pool.imap(call, [model])]
+                assert found + pool.starmap(call, [[model]]) == pytest.approx([steered] * 5, abs=EXACT)
+            earlier.apply_async(left.wait)
+            late = earlier.map_async(call, [model] * 2, chunksize=2)
+        left.set()
+        assert late.get() == pytest.approx([steered] * 2, abs=EXACT)
+        with within:
+            assert [pool.apply(call, [model]) for pool in (earlier, within)] == pytest.approx([plain] * 2, abs=EXACT)
+    assert footprint(model) == before
+
+
+def test_tasks_enter_one_edit_at_the_same_time(model):
+    edit, before = steering(model), footprint(model)
+
+    async def request(turns):
+        with edit:
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            inside = scored(model)
+        return inside, scored(model)
+
+    async def all_three():
+        return await asyncio.gather(request(1), request(3), request(2))
+
+    expected = [steered_by_hand(model, n) for n in (1, 0)]
+    assert [list(found) for found in asyncio.run(all_three())] == [pytest.approx(expected, abs=EXACT)] * 3
+    assert footprint(model) == before
+
+
 def test_python_is_left_as_it_was(model):
     def starters():
-        return threading.Thread.start, ThreadPoolExecutor.submit, asyncio.BaseEventLoop.create_task
+        return (
+            threading.Thread.start,
+            ThreadPoolExecutor.submit,
+            asyncio.BaseEventLoop.create_task,
+            {**vars(ThreadPool)},
+        )
 
     before = starters()
     with steering(model), hookscope.capture(model):
         in_thread(lambda: by_forward(model))
+        assert starters() != before
     assert starters() == before
 
 
