@@ -93,7 +93,7 @@ def capture(
         prepare_reads(harness, stack, chosen.targets)
         held.callback(collector.close)  # after an exception too: finished rows reach the disk
         held.callback(recorder.drop_unfinished)
-        with edit_scope.entered(stack.key, [recorder], ExitStack(), is_edit=False):
+        with edit_scope.entered(stack.key, [recorder]):
             yield Capture(collector, recorder)
         with harness.lock.held():  # a worker's pass may be under way
             if shared:
@@ -136,6 +136,8 @@ class Recorder:
         self._lengths: list[int] = []
         self._digest = b""
         self._ids: np.ndarray | None = None  # of the tokens that are being read
+        self._inputs: list[str] | None = None  # each row's hash, where its ids are all of its input
+        self._edits: list[str] = []  # all that some pass ran under
         self._growing, self._generation = GenerationBuffer(), cast(Generation | None, None)
         self._lock = threading.Lock()  # a streamer's reader is often another thread
         self._driven = False  # by hookscope.generate
@@ -164,10 +166,22 @@ class Recorder:
         self._buffers = Buffers(int(self._offsets[-1]))
         wanted = [path[start:stop] for path, (start, stop) in zip(paths, ranges)]
         self._ids = found.ids.ravel()[np.concatenate(wanted)] if self._tokens.ragged and found.ids is not None else None
-        self._generation = found.generation
+        self._inputs, self._generation = None, found.generation
+        sees = hasattr(getattr(self._stack.model, "config", None), "vision_config")
+        if found.ids is not None and not (generated or found.cached or sees):
+            prompts = (found.ids.ravel()[path] for path in paths)
+            self._inputs = [
+                Row(number=0, prompt_length=len(ids), ids=ids, wanted=read).input_hash()
+                for ids, read in zip(prompts, ranges)
+            ]
         return Read(self._keys, Pick.of(wanted, self._offsets[:-1], self._tokens.pooled), self._buffers)
 
+    def _note_edits(self) -> None:
+        active = dict.fromkeys(one.description for one in edit_scope.own(self._stack.key, is_edit=True))
+        self._edits += [edit for edit in active if edit not in self._edits]
+
     def _note_prompts(self, found: Pass, paths: list[np.ndarray]) -> None:
+        self._note_edits()
         with self._lock:
             self._lengths, self._growing = [len(path) for path in paths], GenerationBuffer()
         self._autocast = fingerprints.autocast_dtype(input_device(self._stack))
@@ -204,6 +218,7 @@ class Recorder:
             yield None
             return
         self.drop_unfinished()
+        self._note_edits()
         self._lengths, self._generation, self._driven = [len(row.ids) for row in rows], None, True
         self._autocast, self._digest = fingerprints.autocast_dtype(input_device(self._stack)), ids_digest(rows).encode()
         self._why_none = "generate has made no token yet."
@@ -271,7 +286,7 @@ class Recorder:
     def _add(self, vectors: Vectors) -> None:
         first = len(self._collector)
         self._describe(vectors.tensors)
-        self._collector.add(vectors, self._records(range(len(self._lengths))), self._digest)
+        self._collector.add(vectors, self._records(range(len(self._lengths))), self._digest, self._inputs)
         for key, values in vectors.tensors.items():
             if message := first_non_finite(key, values, np.arange(len(values)), vectors.offsets, first):
                 self._warn("finite", message)
@@ -293,6 +308,7 @@ class Recorder:
                 autocast=self._autocast,
                 **fingerprints.identifying(self._stack),
                 special_ids=named_special_ids(self._stack.config),
+                edits=self._edits,
             )
 
     def _warn(self, kind: str, message: str) -> None:

@@ -18,6 +18,7 @@ from hookscope.core.layers import Key
 from hookscope.core.options import Options
 from hookscope.core.positions import Pick, Tokens, slot_offsets
 from hookscope.core.progress import bar
+from hookscope.core.records import Record
 from hookscope.core.rows import Row
 from hookscope.core.sites import ATTENTION, site_names
 from hookscope.engine.engine import Engine, distrust
@@ -84,7 +85,9 @@ def run_extraction(
         if writer:
             today = today or writer.date({"model": about})
         interventions = active_interventions(source.outline)
-        edits = value_hash([one.settings for one in interventions]) if interventions else None
+        edits = None
+        if interventions:  # only a stored run is resumed, and a user's function may hold gigabytes
+            edits = value_hash([one.settings for one in interventions]) if writer else "not hashed"
         encoder = Encoder(source, options, interventions, today, takes_images=not options.gradients)
         stored = writer and writer.checked({})
         earlier_rows = stored["input"]["rows"] if stored else 0
@@ -120,6 +123,7 @@ def run_extraction(
                     autocast=fingerprints.autocast_dtype(input_device(source.stack)),
                     **fingerprints.identifying(source.stack),
                     special_ids=source.known_special_ids,
+                    edits=[one.description for one in interventions],
                     plan=described_plan(runner if isinstance(runner, Gradients) else proof, rows, options),
                 )
                 at_once = 0 if options.gradients else tokens_at_once(source.stack)
@@ -188,8 +192,7 @@ class _Extraction:
         with bar(self._options.progress, "Capturing", self._rows.tokens, "tokens") as advance:
             for group in in_groups(parts, lambda part: tokens_in([part]), self._at_once):
                 for part, tensors in zip(group, self._buffered(group, advance)):
-                    records = [row.record for row in part]
-                    stored.append(InMemory(tensors, records, self._offsets(part), self._ids(part), ids_digest(part)))
+                    stored.append(InMemory(tensors, *self._about(part)))
         return Activations(self._with_plan_taken(self._manifest), list(map(Part, stored)))
 
     def on_disk(self, writer: RunWriter) -> bool:
@@ -225,16 +228,18 @@ class _Extraction:
     def _offsets(self, rows: list[Row]) -> np.ndarray:
         return slot_offsets([row.wanted for row in rows], self._tokens.pooled)
 
-    def _ids(self, rows: list[Row]) -> np.ndarray | None:
-        return np.concatenate([row.ids[row.wanted_tokens] for row in rows]) if self._tokens.ragged else None
+    def _about(self, rows: list[Row]) -> tuple[list[Record], np.ndarray, np.ndarray | None, str, list[str]]:
+        """All that is kept of these rows beside their vectors, in the order of `InMemory`'s fields."""
+        ids = np.concatenate([row.ids[row.wanted_tokens] for row in rows]) if self._tokens.ragged else None
+        inputs = [row.input_hash() for row in rows]
+        return [row.record for row in rows], self._offsets(rows), ids, ids_digest(rows), inputs
 
     def _write(self, writer: RunWriter, windows: list[tuple[int, Window]], advance: Advance) -> None:
         with ExitStack() as shards:
             parts: list[tuple[list[Row], TensorFile, int]] = []  # each with its place in its file
             for number, window in windows:
                 rows = [row for part in window for row in part]
-                about = [row.record for row in rows], self._offsets(rows), self._ids(rows), ids_digest(rows)
-                file = shards.enter_context(writer.shard(number, rows[0].number, *about))
+                file = shards.enter_context(writer.shard(number, rows[0].number, *self._about(rows)))
                 firsts = np.cumsum([0, *(self._offsets(part)[-1] for part in window)]).tolist()
                 parts += [(part, file, first) for part, first in zip(window, firsts)]
             # Single vectors are buffered, since they are quicker to write in one piece; and means must be.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from hookscope.core.images import Images
 from hookscope.core.positions import NO_TOKENS, Range, RowInfo
@@ -29,6 +30,12 @@ class Row(RowInfo):
     def wanted_tokens(self) -> Any:
         """An index into the row's tokens."""
         return slice(*self.wanted) if self.scattered is None else self.scattered
+
+    def input_hash(self) -> str:
+        """Equal for rows that give the model the same input, and are read at the same tokens."""
+        read = self.wanted if self.scattered is None else self.scattered
+        numbers = np.concatenate([self.ids, [-1], read]).astype("<i4")
+        return xxhash.xxh3_64_hexdigest(numbers.tobytes() + (self.images.digest.encode() if self.images else b""))
 
     def want(self, tokens: np.ndarray) -> None:
         """These tokens, in ascending order."""

@@ -22,11 +22,12 @@ from hookscope.store.columns import as_text, column_name
 from hookscope.store.dataset import to_dataset
 from hookscope.store.files import RUN_AGAIN, DamagedFile
 from hookscope.store.folder import changes, require_trusted
-from hookscope.store.manifest import NAME, Manifest, read_manifest
+from hookscope.store.manifest import NAME, Manifest, joined_settings, read_manifest
 from hookscope.store.parts import (
     InShard,
     Part,
     in_shards,
+    join_inputs,
     join_offsets,
     own_vectors,
     read_parts,
@@ -269,6 +270,7 @@ def concat(runs: Iterable[Activations]) -> Activations:
             raise HookscopeError(f"Run {n} does not fit run 0: {change}. Extract both in the same way.")
     manifest: Any = {name: value for name, value in first.items() if name not in ("input", "grown", "shards")}
     manifest["special_ids"] = sorted({token for run in runs for token in run.manifest.get("special_ids", ())})
+    manifest |= joined_settings([run.manifest | {"rows": len(run)} for run in runs])
     return Activations(manifest | {"rows": sum(map(len, runs))}, [part for run in runs for part in run._parts])
 
 
@@ -336,8 +338,13 @@ def read_vectors(acts: Activations, key: Key, rows: np.ndarray | None = None) ->
     return result.numpy()
 
 
+def input_hashes(acts: Activations) -> list[str] | None:
+    """A hash of each row's input and of the tokens that were read, or None where the run does not know all."""
+    return join_inputs([part.inputs() for part in acts._parts])
+
+
 def last_vectors(acts: Activations, key: Key, rows: np.ndarray | None = None) -> np.ndarray:
-    """The same, with only each row's last. About a shard is held at a time."""
+    """As `read_vectors`, with only each row's last. About a shard is held at a time."""
     rows = np.arange(len(acts)) if rows is None else rows
     sizes = np.diff(join_offsets(acts._parts))[rows]
     shards = sizes.cumsum() * 4 * acts.manifest["sites"][key[0]]["width"] // SHARD_BYTES
@@ -346,7 +353,8 @@ def last_vectors(acts: Activations, key: Key, rows: np.ndarray | None = None) ->
 
 
 def write_part(writer: RunWriter, number: int, first_row: int, part: Part) -> None:
-    with writer.shard(number, first_row, part.rows(), part.offsets(), part.token_ids(), part.ids_sha256) as file:
+    about = part.rows(), part.offsets(), part.token_ids(), part.ids_sha256, part.inputs()
+    with writer.shard(number, first_row, *about) as file:
         copy_tensors([part], file, writer.manifest)
 
 

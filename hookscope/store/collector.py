@@ -13,7 +13,7 @@ from hookscope.store.activations import Activations, join_ids, write_part
 from hookscope.store.files import write_bytes
 from hookscope.store.generation_buffer import Vectors
 from hookscope.store.manifest import Manifest
-from hookscope.store.parts import InMemory, InShard, Part, Storage
+from hookscope.store.parts import InMemory, InShard, Part, Storage, join_inputs
 from hookscope.store.shards import SHARD_BYTES, SHARD_ROWS, Shard, encode_rows, vector_bytes
 from hookscope.store.writer import RunWriter
 
@@ -27,6 +27,7 @@ class Collector:
         self._records: list[Record] = []
         self._starts = [0]
         self._token_ids: list[np.ndarray | None] = []
+        self._inputs: list[list[str] | None] = []
         self._ids = hashlib.sha256()
         self._bounds = [0]  # of the calls that have no columns yet
         self._closed = False
@@ -35,7 +36,7 @@ class Collector:
     def __len__(self) -> int:
         return self._bounds[-1]
 
-    def add(self, vectors: Vectors, records: list[Record], digest: bytes) -> None:
+    def add(self, vectors: Vectors, records: list[Record], digest: bytes, inputs: list[str] | None) -> None:
         tensors, offsets, needed = vectors.tensors, vectors.offsets, int(vectors.offsets[-1])
         if not self._buffer or self._starts[-1] + needed > len(next(iter(self._buffer.values()))):
             self._flush()
@@ -54,6 +55,7 @@ class Collector:
         self._starts += (used + offsets[1:]).tolist()
         self._records += records
         self._token_ids.append(vectors.ids)
+        self._inputs.append(inputs)
         self._ids.update(digest)
         self.digest = hashlib.sha256(self.digest + digest).digest()
         self._bounds.append(len(self) + len(records))
@@ -100,9 +102,8 @@ class Collector:
 
     def _open(self) -> InMemory:
         tensors = {key: values[: self._starts[-1]] for key, values in self._buffer.items()}
-        return InMemory(
-            tensors, self._records, np.array(self._starts), join_ids(self._token_ids), self._ids.hexdigest()
-        )
+        ids, inputs = join_ids(self._token_ids), join_inputs(self._inputs)
+        return InMemory(tensors, self._records, np.array(self._starts), ids, self._ids.hexdigest(), inputs)
 
     def _flush(self) -> None:
         part = self._open()
@@ -115,4 +116,4 @@ class Collector:
         elif len(part):
             self._parts.append(part)
         self._buffer, self._records, self._starts, self._ids = {}, [], [0], hashlib.sha256()
-        self._token_ids = []
+        self._token_ids, self._inputs = [], []

@@ -1,8 +1,9 @@
 """`manifest.json`: what a run holds and how it was made."""
 
+import itertools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -80,6 +81,8 @@ class Manifest(TypedDict):
     settings: NotRequired[dict[str, Any]]
     weight_samples: NotRequired[dict[str, list[float | None]]]
     special_ids: NotRequired[list[int]]
+    edits: NotRequired[list[str]]
+    joined: NotRequired[list[dict[str, Any]]]
     input: NotRequired[dict[str, Any]]
     grown: NotRequired[list[Growth]]
     options: NotRequired[dict[str, Any]]
@@ -136,6 +139,18 @@ def read_manifest(folder: Path) -> Manifest:
         if manifest["complete"] and not manifest["shards"]:
             raise ValueError("it lists no shard")
     return cast(Manifest, manifest)
+
+
+def joined_settings(manifests: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Describe several runs as one. `joined` says what each had, and an option in which they differ is a list."""
+    options = [manifest.get("options", {}) for manifest in manifests]
+    by_run = {name: [one.get(name) for one in options] for name in dict.fromkeys(itertools.chain(*options))}
+    kept = ("rows", "edits", "options", "plan", "autocast", "versions", "joined")
+    return {
+        "joined": [{name: manifest[name] for name in kept if name in manifest} for manifest in manifests],
+        "edits": list(dict.fromkeys(edit for manifest in manifests for edit in manifest.get("edits", ()))),
+        "options": {name: each[0] if each.count(each[0]) == len(each) else each for name, each in by_run.items()},
+    }
 
 
 def identity_digest(manifest: Mapping[str, Any]) -> str:

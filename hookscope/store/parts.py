@@ -1,7 +1,9 @@
 """A `Part` is some rows of activations. They lie in memory, or in a shard that is checked as it is read."""
 
+import io
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -38,6 +40,7 @@ class InMemory:
     offsets: np.ndarray  # [rows + 1]
     ids: np.ndarray | None  # [vectors]
     ids_sha256: str = ""
+    inputs: list[str] | None = None  # each row's `input_hash`, where they are known
 
     def __len__(self) -> int:
         return len(self.records)
@@ -86,6 +89,10 @@ class InShard:
     def ids_sha256(self) -> str:
         return self.entry["ids_sha256"]
 
+    @property
+    def inputs(self) -> list[str] | None:
+        return self._header.inputs
+
     def check_header(self, first_row: int) -> None:
         """All that can be known without reading the tensors."""
         with reading(self.shard.path) as path:
@@ -108,7 +115,7 @@ class InShard:
         if key in self._checked:
             return
         self.check_whole()
-        with reading(self.shard.path) as path, path.open("rb", buffering=0) as file:
+        with self._opened() as file:
             start, stop = self._header.extents[name]
             if stop - start != self.vectors * width * getattr(torch, self.manifest["dtype"]).itemsize:
                 raise ValueError(f"{name} has another size than the manifest says")
@@ -119,7 +126,7 @@ class InShard:
 
     def copy_to(self, buffer: np.ndarray, key: Key, pieces: Moves) -> None:
         start, size, target = self._header.extents[tensor_name(key)][0], buffer.shape[1], buffer.data.cast("B")
-        with reading(self.shard.path) as path, path.open("rb", buffering=0) as file:
+        with self._opened() as file:
             for first, count, place in pieces:
                 file.seek(start + first * size)
                 if file.readinto(target[place * size : (place + count) * size]) != count * size:
@@ -141,15 +148,24 @@ class InShard:
         return self._read("offsets", len(self) + 1).numpy() if self.manifest["ragged"] else np.arange(len(self) + 1)
 
     def token_ids(self) -> np.ndarray | None:
-        """Shards of earlier releases have none."""
+        """Shards from before 0.3.0 may have none."""
         return self._read("token_ids", self.vectors).numpy() if "token_ids" in self._header.extents else None
 
     @cached_property
     def _header(self) -> Header:
         return self.shard.header()
 
+    @contextmanager
+    def _opened(self) -> Iterator[io.FileIO]:
+        """Open the shard, which must still be the one whose header was read."""
+        with reading(self.shard.path) as path, path.open("rb", buffering=0) as file:
+            if self._header.sha256.encode() not in file.read(min(start for start, _ in self._header.extents.values())):
+                raise DamagedFile(f"{path} has been replaced since this run was opened. Open it again with load.")
+            yield file
+
     def _read(self, name: str, *shape: int) -> Tensor:
-        tensor = self.shard.read(name)
+        with self._opened():
+            tensor = self.shard.read(name)
         if tensor.shape != shape:
             raise DamagedFile(f"{self.shard.path} is not this run's: {name} is {list(tensor.shape)}. {RUN_AGAIN}")
         if name in self._header.tensor_sums and tensor_sum(tensor) != self._header.tensor_sums[name]:
@@ -203,6 +219,10 @@ class Part:
     def token_ids(self) -> np.ndarray | None:
         ids = self.storage.token_ids()
         return None if ids is None else self.own(ids)
+
+    def inputs(self) -> list[str] | None:
+        inputs = self.storage.inputs
+        return inputs if inputs is None or self.chosen is None else [inputs[n] for n in self.chosen]
 
 
 def select_rows(parts: Sequence[Part], rows: np.ndarray) -> list[Part]:
@@ -265,7 +285,8 @@ def in_shards(parts: Sequence[Part], manifest: Manifest) -> Iterator[Part]:
 def _gathered(parts: list[Part], records: Iterator[Record], manifest: Manifest) -> Part:
     ids = token_ids_of(parts) if manifest["ragged"] else None
     tensors = own_vectors(parts, manifest, list(widths(manifest)))
-    return Part(InMemory(tensors, list(itertools.islice(records, sum(map(len, parts)))), join_offsets(parts), ids))
+    rows = list(itertools.islice(records, sum(map(len, parts))))
+    return Part(InMemory(tensors, rows, join_offsets(parts), ids, inputs=join_inputs([one.inputs() for one in parts])))
 
 
 def own_vectors(parts: Sequence[Part], manifest: Manifest, keys: Sequence[Key]) -> dict[Key, Tensor]:
@@ -296,3 +317,8 @@ def token_ids_of(parts: Sequence[Part]) -> np.ndarray | None:
 
 def join_offsets(parts: Sequence[Part]) -> np.ndarray:
     return np.concatenate([[0], *(np.diff(part.offsets()) for part in parts)]).astype(np.int64).cumsum()
+
+
+def join_inputs(lists: Sequence[list[str] | None]) -> list[str] | None:
+    """Join lists of rows' input hashes. The result is None unless all are known."""
+    return None if None in lists else [one for hashes in lists for one in hashes or ()]

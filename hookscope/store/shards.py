@@ -132,8 +132,9 @@ class Header:
     sha256: str
     ids_sha256: str
     size: int  # that the file must have
-    run_sha256: str | None  # the run's identity; shards of the first release lack it, and the next too
+    run_sha256: str | None  # the run's identity; shards of 0.1.0 lack it, and the next too
     tensor_sums: dict[str, str]
+    inputs: list[str] | None  # a hash of each row's input; shards from before 0.3.0 have none
     extents: dict[str, list[int]]  # where in the file each tensor starts and stops
 
 
@@ -189,6 +190,7 @@ class Shard:
                 size=max(stop for _, stop in extents.values()),
                 run_sha256=about.get("run_sha256"),
                 tensor_sums=dict(zip(tensors, about.get("tensors_xxh3", "").split())),
+                inputs=about.get("inputs_xxh3", "").split() or None,
                 extents=extents,
             )
 

@@ -27,7 +27,7 @@ class RunWriter(RunFolder):
 
     with RunWriter(folder) as writer:
         writer.start(manifest)
-        with writer.shard(0, 0, rows, offsets, ids, ids_sha256) as file: ...
+        with writer.shard(0, 0, rows, offsets, ids, ids_sha256, inputs) as file: ...
         writer.finish(1)
     """
 
@@ -126,11 +126,12 @@ class RunWriter(RunFolder):
         offsets: np.ndarray,
         ids: np.ndarray | None,
         ids_sha256: str,
+        inputs: list[str] | None,
     ) -> Iterator[TensorFile]:
         """The shard appears last, so it never exists without its rows."""
         shard = Shard(self.folder, number)
         counts = {"first_row": str(first_row), "rows": str(len(rows)), "vectors": str(offsets[-1])}
-        sums = {"ids_sha256": ids_sha256, "run_sha256": self._identity}
+        sums = {"ids_sha256": ids_sha256, "run_sha256": self._identity, "inputs_xxh3": " ".join(inputs or ())}
         with atomic(shard.path) as file:
             tensors = TensorFile(file, self.manifest, offsets, ids, counts | sums)
             yield tensors

@@ -68,6 +68,26 @@ def test_a_function_that_mixes_tokens_is_refused(model, function):
         hookscope.extract(model, [IDS, random_ids(5)])
 
 
+@pytest.mark.parametrize("places", [slice(2, 4), slice(300, 301)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_function_that_goes_by_a_tokens_place_is_refused(model, places, dtype):
+    def zeroed(states):
+        states[places] = 0
+        return states
+
+    prompts = [[7, 8], [9, *random_ids(400), 9]]  # the first call is too short to show it
+    with hookscope.edit(model.to(dtype), zeroed, layer=0), pytest.raises(HookscopeError, match="or on their order"):
+        hookscope.extract(model, prompts, shard_rows=1, chunk_tokens=512)
+
+
+def test_a_function_edits_several_layers(model):
+    blocks = model.model.layers
+    with changed(blocks[0], 0, None, torch.tanh), changed(blocks[1], 0, None, torch.tanh):
+        expected = alone(model, [IDS])
+    with hookscope.edit(model, torch.tanh, layer=range(1, 3), tokens="span", spans=iter([(0, len(IDS))])):
+        assert worst(hookscope.extract(model, [IDS]).tensor(), expected) < EXACT
+
+
 @needs_transformers_5
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "gpt_oss"])
 def test_a_routers_logits_that_are_only_for_show_are_refused(family):
@@ -155,6 +175,35 @@ def test_a_run_resumes_only_under_the_same_function(model, made, tmp_path):
     ):
         with hookscope.edit(model, made(strength), layer=1), outcome:
             hookscope.extract(model, [IDS], out=tmp_path)
+
+
+def test_an_attribute_is_not_taken_for_a_global(model, tmp_path):
+    with (tmp_path / "log.txt").open("w") as log:
+        function = eval("lambda x: torch.log(1 + x.abs())", {"torch": torch, "log": log, "__name__": "__main__"})
+        with changed(model.model.layers[0], 0, None, function):
+            expected = alone(model, [IDS])
+        for _ in range(2):
+            with hookscope.edit(model, function, layer=1):
+                assert worst(hookscope.extract(model, [IDS], out=tmp_path / "run").tensor(), expected) < EXACT
+
+
+def test_a_run_in_memory_hashes_no_function_and_is_not_taken_for_a_plain_one(model, tmp_path):
+    hashed = []
+
+    class Doubling:
+        def __call__(self, states):
+            return 2 * states
+
+        def __reduce_ex__(self, _protocol):
+            hashed.append(self)
+            return "doubling"
+
+    with hookscope.edit(model, Doubling(), layer=1):
+        hookscope.extract(model, [IDS]).save(tmp_path)
+    assert not hashed
+    assert hookscope.load(tmp_path).manifest["edits"] == ["edit resid.1, tokens all"]
+    with pytest.raises(HookscopeError, match="holds a different run"):
+        hookscope.extract(model, [IDS], out=tmp_path)
 
 
 def test_a_function_that_cannot_be_compared_runs_and_does_not_resume(model, tmp_path):

@@ -85,3 +85,13 @@ def test_damage_is_found_before_the_first_batch(run, tmp_path):
 def test_bad_settings(run, given, message):
     with pytest.raises(HookscopeError, match=message):
         hookscope.load(run).batches(2, **given)
+
+
+def test_a_run_that_was_overwritten_is_refused(tmp_path):
+    acts = hookscope.extract(tiny(), PROMPTS, tokens="all", layers=1, out=tmp_path)
+    assert torch.equal(torch.cat(list(acts.batches(1, shuffle=False, skip_first=0))), acts.layer(1))
+    next(under_way := acts.batches(1, size=100))
+    hookscope.extract(tiny(seed=1), PROMPTS, tokens="all", layers=1, out=tmp_path, overwrite=True)
+    for read in lambda: list(under_way), lambda: list(acts.batches(1)), lambda: acts.layer(1):
+        with pytest.raises(HookscopeError, match="replaced since"):
+            read()
