@@ -1,6 +1,5 @@
 """Open a model: its shape and tokenizer at once, its weights only when the input has passed."""
 
-import json
 import struct
 import tempfile
 import weakref
@@ -10,21 +9,24 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from safetensors import SafetensorError
 from torch import nn
 
+from hookscope.core import edit_scope
 from hookscope.core.errors import HookscopeError, first_line, listing
 from hookscope.core.hashing import value_hash
 from hookscope.core.options import Options
-from hookscope.model import compat, fingerprints, quantisers, streaming
+from hookscope.model import adapters, compat, fingerprints, quantisers, streaming
 from hookscope.model.blocks import Stack, find_stack
 from hookscope.model.spec import ModelSpec, named_special_ids
 from hookscope.model.split import Team, split_settings, team_of
 from hookscope.model.tokenizers import special_ids, tokenizer_of
 
 Model = nn.Module | str | Path
+_tokenizers: weakref.WeakKeyDictionary[nn.Module, dict[tuple, Any]] = weakref.WeakKeyDictionary()
 
 
 class ModelSource:
@@ -35,7 +37,7 @@ class ModelSource:
         self._options, self._tokenizer = options, tokenizer_of(tokenizer) if self._processor else tokenizer
         self._hub: dict[str, Any] = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
         self._name: str | None = None  # of the checkpoint
-        self._adapter: Path | None = None  # a PEFT folder, which goes on top of it
+        self._adapter: adapters.Adapter | None = None  # which goes on top of it
         self._gguf: Path | None = None  # a file that holds config, tokenizer and weights
         if isinstance(model, str | Path):
             self.outline = find_stack(self._open(model), options.blocks)
@@ -62,40 +64,61 @@ class ModelSource:
     def _open(self, model: str | Path) -> nn.Module:
         path = Path(model).expanduser()
         self._name = str(path) if path.exists() or isinstance(model, Path) else model
+        _refuse_edited(self._name)
         self._device = _checked_device(self._options.device)
         if path.suffix.lower() == ".gguf":
             self._gguf, self._name, self._hub["gguf_file"] = path, str(path.parent), path.name
             _check_gguf(path, self._options)
         with _explained(self._gguf or self._name):
-            if (path / "adapter_config.json").is_file():
-                self._adapter = path
+            if (path / adapters.SETTINGS).is_file():
+                self._adapter = adapters.Adapter(path)
                 if not (path / "config.json").exists():
-                    self._name = json.loads((path / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
-            config = transformers.AutoConfig.from_pretrained(self._name, **self._hub)
-            self._class = _model_class(config)
-            with torch.device("meta"):
-                outline = compat.build_from_config(self._class, config, self._options.trust_remote_code)
+                    self._name = self._adapter.settings["base_model_name_or_path"]
+                    self._hub["revision"] = self._options.revision or self._adapter.settings.get("revision")
+            self._class, outline = self._outline(transformers.AutoConfig.from_pretrained(self._name, **self._hub))
             if (Path(self._name) / "generation_config.json").is_file():  # no hash of a folder covers its end tokens
                 outline.generation_config = transformers.GenerationConfig.from_pretrained(self._name)
             return outline
+
+    def _outline(self, config: Any) -> tuple[Any, Any]:
+        """The class to load, and its model without weights. For an adapter it is the class that it was trained on."""
+        classes = [_model_class(config)]
+        if self._adapter and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            classes += [transformers.AutoModelForCausalLM, transformers.AutoModel]
+        with torch.device("meta"):
+            outlines = [compat.build_from_config(one, config, self._options.trust_remote_code) for one in classes]
+            best = int(np.argmax(list(map(self._adapter.weights_placed_in, outlines)))) if self._adapter else 0
+            outline: Any = outlines[best]
+            if self._adapter:
+                self._adapter.resize_embeddings(outline)
+        outline.config.name_or_path = config.name_or_path  # which the config of a text decoder lacks
+        return classes[best], outline
 
     @cached_property
     def tokenizer(self) -> Any:
         if self._tokenizer is not None and not isinstance(self._tokenizer, str | Path):
             return self._tokenizer
         name, hub = self._tokenizer, {}
-        if not name and self._adapter and (self._adapter / "tokenizer_config.json").exists():
-            name = self._adapter
+        if not name and self._adapter and (self._adapter.folder / "tokenizer_config.json").exists():
+            name = self._adapter.folder
         if not name:
             name, hub = compat.name_or_path(getattr(self.outline.model, "config", None)), self._hub
         if not name:
             raise HookscopeError("Text needs a tokenizer, and this model names none. Pass tokenizer=, or token ids.")
         with _explained(f"the tokenizer of {name}"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
+            tokenizer = self._looked_up(transformers.AutoTokenizer, name, hub)
         added = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else ()
         if len(tokenizer) <= len(added) + 1:  # transformers makes an empty one without files
+            del _tokenizers[self.outline.model]
             raise HookscopeError(f"{name} has no tokenizer files. Save the tokenizer beside the model, or pass ids.")
         return tokenizer
+
+    def _looked_up(self, kind: Any, name: str | Path, hub: dict[str, Any]) -> Any:
+        """Load a tokenizer or a processor, once for as long as the model lives."""
+        known = _tokenizers.setdefault(self.outline.model, {})
+        if (kind, name) not in known:
+            known[kind, name] = kind.from_pretrained(name, **hub)
+        return known[kind, name]
 
     @property
     def image_token(self) -> int | None:
@@ -113,7 +136,7 @@ class ModelSource:
         if not name:
             raise HookscopeError("Images need a processor, and this model names none. Pass it as tokenizer=.")
         try:
-            found = transformers.AutoProcessor.from_pretrained(name, **({} if named else self._hub))
+            found = self._looked_up(transformers.AutoProcessor, name, {} if named else self._hub)
         except (ImportError, OSError, ValueError) as error:
             remedy = (
                 "Run: pip install 'hookscope[images]'" if isinstance(error, ImportError) else "Pass it as tokenizer=."
@@ -167,9 +190,12 @@ class ModelSource:
             weakref.finalize(model, spill.cleanup)
         if options.stream_weights:
             streaming.release_after_blocks(find_stack(model, options.blocks))
+        if compat.has_loaded_adapter(model):  # one that lies beside its base
+            adapters.require_whole_adapter(self._name, report["unexpected_keys"], report["missing_keys"])
         _guard_missing_weights(find_stack(model, options.blocks), sorted(report["missing_keys"]), self._name)
-        if self._adapter and str(self._adapter) != self._name:  # beside its base, transformers has loaded it
-            model = _with_adapter(model, self._adapter)
+        if self._adapter and str(self._adapter.folder) != self._name:
+            with _explained(self._adapter.folder):
+                model = self._adapter.put_on(model)
         return find_stack(model, options.blocks)
 
     @cached_property
@@ -186,11 +212,11 @@ class ModelSource:
         elif Path(self._name).is_dir():
             about["weights_sha256"] = fingerprints.sampled_folder_digest(Path(self._name))
         else:
-            config = transformers.utils.cached_file(self._name, "config.json", revision=self._options.revision)
+            config = transformers.utils.cached_file(self._name, "config.json", revision=self._hub["revision"])
             about["revision"] = Path(config).parent.name
         if self._adapter:
-            about["adapter"] = str(self._adapter)
-            about["adapter_sha256"] = fingerprints.sampled_folder_digest(self._adapter)
+            about["adapter"] = str(self._adapter.folder)
+            about["adapter_sha256"] = fingerprints.sampled_folder_digest(self._adapter.folder)
         return about
 
     @property
@@ -208,7 +234,8 @@ class ModelSource:
             hooks = compat.foreign_hooks(self.outline.model)
             hashes = {"weights_xxh3": fingerprints.weights_digest(self.outline.model)}
             return self.about | hashes | ({"hooks_xxh3": value_hash(hooks)} if hooks else {})
-        folders = [folder for folder in (self._gguf or Path(self._name), self._adapter) if folder and folder.exists()]
+        folders = [self._gguf or Path(self._name), *([self._adapter.folder] if self._adapter else [])]
+        folders = [folder for folder in folders if folder.exists()]
         return self.about | ({"weights_xxh3": fingerprints.folder_digest(*folders)} if folders else {})
 
 
@@ -216,6 +243,15 @@ def loading_dtype(options: Options, quantised: bool = False) -> str:
     """That a checkpoint's weights get; "auto" for its own."""
     widened = options.small_effects or _checked_device(options.device) == "cpu"
     return options.dtype or ("float32" if widened and not quantised else "auto")
+
+
+def _refuse_edited(name: str) -> None:
+    """An edit acts on one loaded model, and a name loads another."""
+    if any(edited and Path(edited).resolve() == Path(name).resolve() for edited in edit_scope.edited_names()):
+        raise HookscopeError(
+            f"An edit is active on the model that was loaded from {name}, and this call would load it again, without "
+            "the edit. Pass the model itself in place of its name, or make this call outside the edit's block."
+        )
 
 
 def _guard_missing_weights(stack: Stack, missing: list[str], name: str) -> None:
@@ -228,15 +264,6 @@ def _guard_missing_weights(stack: Stack, missing: list[str], name: str) -> None:
         refuse(in_blocks)
     for key in missing:
         stack.model.get_submodule(key.rpartition(".")[0]).register_forward_pre_hook(partial(refuse, [key]))
-
-
-def _with_adapter(model: nn.Module, folder: Path) -> nn.Module:
-    try:
-        from peft import PeftModel
-    except ImportError:
-        raise HookscopeError(f"{folder} holds an adapter, which needs PEFT. Run: pip install peft") from None
-    with _explained(str(folder)):
-        return PeftModel.from_pretrained(model, str(folder)).eval()
 
 
 def _check_gguf(path: Path, options: Options) -> None:
