@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -101,7 +101,8 @@ def generate(
     source.team.require_same(lambda: tuple(stops), "stop texts")
     watchers = Watchers(source, probes, on_token)
     interventions = active_interventions(source.outline)
-    rows = Encoder(source, settings, interventions, takes_images=True).rows(read_prompts(prompts, settings))
+    to_continue = (replace(prompt, goes_on=True) for prompt in read_prompts(prompts, settings))
+    rows = Encoder(source, settings, interventions, takes_images=True).rows(to_continue)
     found_tokenizer = source.tokenizer if stops or tokenizer is not None else None
     with suppress(HookscopeError):  # ids need none
         found_tokenizer = source.tokenizer

@@ -20,12 +20,12 @@ def joined_tokens(text: Text, ids: list[int], answer: str, place: str) -> tuple[
         checked_text(answer, place)
     ends_as_written = text.chat is None or text.chat[0].leaves_open(text.chat[1])
     if ends_as_written:
-        before = text.encode(prompt.rstrip(), closed=False)
+        before = text.encode(prompt.rstrip())
     else:
         lead, answer = _as_a_message(text, answer)
         prompt += lead
         ids = before = text.encode(prompt) if lead else ids
-    joined = text.encode(prompt + answer, closed=False)
+    joined = text.encode(prompt + answer)
     shared = common_start(before, joined)
     if 0 < shared < len(joined):
         return joined[:shared], joined[shared:]

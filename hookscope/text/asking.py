@@ -13,4 +13,4 @@ def ask(messages: Messages, chat: bool, place: str, answer: Any = None) -> Promp
     text = "\n\n".join(turn["content"] for turn in messages)
     if isinstance(answer, str) and answer and not text[-1:].isspace() and not answer[0].isspace():
         answer = f" {answer}"
-    return Prompt(text, place, answer=answer, assembled=True)
+    return Prompt(text, place, answer=answer, assembled=True, goes_on=True)

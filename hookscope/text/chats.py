@@ -74,7 +74,10 @@ class ChatTemplate:
     def render(self, conversation: Conversation, place: str) -> tuple[str | list[int], tuple[str, ...]]:
         """The text to tokenise, or the ids where the tokenizer gives no text; and what was written as plain text."""
         if not has_template(self._tokenizer):
-            raise HookscopeError(f"{place}: this tokenizer has no chat template. Use plain text, without --chat.")
+            raise HookscopeError(
+                f"{place} is a chat, and this tokenizer has no chat template. Give one that has, such as that of the "
+                "model's instruct version, with tokenizer= (--tokenizer). Or give plain text, without chat=True."
+            )
         try:
             rewrites = self._form(conversation).rewrites
             return self._rendered(conversation, rewrites), written_as_text(rewrites)

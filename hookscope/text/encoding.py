@@ -128,12 +128,13 @@ class Encoder:
     def render(self, prompt: Prompt) -> Text | Ids:
         """The text to tokenise, or ids."""
         value, place = prompt.value.tolist() if hasattr(prompt.value, "tolist") else prompt.value, prompt.place
+        closed = prompt.answer is None and not prompt.goes_on
         if (
             type(value) is str
             and value
             and not (self._options.chat or prompt.assembled or self._image_token is not None)
         ):
-            return Text(checked_text(value, place), place, self.tokenizer)  # as most are
+            return Text(checked_text(value, place), place, self.tokenizer, closed=closed)  # as most are
         if self._image_token is not None and (seen := self._with_images(prompt, value)):
             return seen
         if value is None or (isinstance(value, str | list | tuple) and not len(value)):
@@ -147,7 +148,7 @@ class Encoder:
                     "of messages with 'role' and 'content', or a list of token ids."
                 )
             text = self.tokenizer.escaped(value, place) if prompt.assembled else checked_text(value, place)
-            return Text(text, place, self.tokenizer, escaped=prompt.assembled)
+            return Text(text, place, self.tokenizer, escaped=prompt.assembled, closed=closed)
         conversation = Conversation(*self.tokenizer.escaped([conversation.messages, conversation.tools], place))
         rendered, as_text = self.template.render(conversation, place)
         chat = self.template, conversation
@@ -200,9 +201,11 @@ class Encoder:
         encoded: dict[int, Any] = {n: one.ids for n, (_, one) in enumerate(batch) if isinstance(one, Ids)}
         texts = {n: one for n, (_, one) in enumerate(batch) if isinstance(one, Text) and not one.images}
         encoded |= {n: one.encode(one.text) for n, (_, one) in enumerate(batch) if isinstance(one, Text) and one.images}
-        for kind in {text.kind for text in texts.values()}:
-            own = {n: text.text for n, text in texts.items() if text.kind == kind}
-            encoded |= zip(own, (found.ids for found in self.tokenizer.encode(list(own.values()), *kind)))
+        by_kind: dict[tuple, dict[int, str]] = {}
+        for n, one in texts.items():
+            by_kind.setdefault(tuple(one.kind.items()), {})[n] = one.text
+        for kind, own in by_kind.items():
+            encoded |= zip(own, (found.ids for found in self.tokenizer.encode(list(own.values()), **dict(kind))))
         rows = []
         for n, (prompt, text) in enumerate(batch):
             if not len(encoded[n]) or max(encoded[n]) >= (self._source.spec.vocabulary or 2**31):

@@ -21,3 +21,4 @@ class Prompt:
         default_factory=dict
     )  # the columns that may give a conversation its system and tools
     folder: Path | None = None  # of its file, where an image's path may start
+    goes_on: bool = False  # a reply is to follow, so the text gets no end token. With an `answer` it never does

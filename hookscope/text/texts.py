@@ -47,14 +47,15 @@ class Text:
     escaped: bool = False  # whether the user's part of it has been through `TextTokenizer.escaped`
     as_text: tuple[str, ...] = ()  # what the template had no place for
     images: Images | None = None  # whose tokens the text spells out
+    closed: bool = True  # whether it gets the tokens that its tokenizer puts after a text
 
     @property
-    def kind(self) -> tuple[bool, bool]:
+    def kind(self) -> dict[str, bool]:
         """How `TextTokenizer.encode` is to take it. A template writes its own start token."""
-        return self.chat is None, self.escaped
+        return {"framed": self.chat is None, "escaped": self.escaped, "closed": self.closed}
 
-    def encode(self, text: str, closed: bool = True) -> list[int]:
-        return self.tokenizer.encode([text], *self.kind, closed=closed)[0].ids
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode([text], **self.kind)[0].ids
 
     def own_ranges(self, but_for_role: str | None = None) -> list[Range]:
         """The characters that the user wrote, as against the template."""
@@ -115,5 +116,5 @@ class Text:
 
     @cached_property
     def _offsets(self) -> np.ndarray | None:
-        offsets = self.tokenizer.encode([self.text], *self.kind, offsets=True)[0].offsets
+        offsets = self.tokenizer.encode([self.text], offsets=True, **self.kind)[0].offsets
         return None if offsets is None else np.array(offsets).reshape(-1, 2)

@@ -2,7 +2,18 @@ from collections import Counter
 
 import pytest
 import torch
-from support import FAMILIES, PADDED, branching, greedy_by_hand, random_ids, tiny, tokens_through
+from support import (
+    FAMILIES,
+    PADDED,
+    branching,
+    byte_tokenizer,
+    greedy_by_hand,
+    logprobs_of,
+    random_ids,
+    tiny,
+    tokens_through,
+)
+from tokenizers.processors import TemplateProcessing
 
 import hookscope
 from hookscope import HookscopeError
@@ -116,3 +127,17 @@ def test_a_temperature_next_to_zero_is_greedy(model, temperature):
 def test_a_prompt_that_only_speaks_of_a_thought_opens_none(model, tokenizer, saying, prompt):
     saying("Four.")
     assert hookscope.generate(model, [prompt], tokenizer=tokenizer)[0].text == "Four."
+
+
+def test_a_prompt_goes_on_where_its_tokenizer_would_end_it(model):
+    tokenizer = byte_tokenizer()
+    ids = tokenizer.encode("Hello")
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single="<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)]
+    )
+    expected = greedy_by_hand(model, ids, 6)
+    assert tokenizer.encode("Hello") == [*ids, 2] and expected != greedy_by_hand(model, [*ids, 2], 6)
+    assert ids_of(hookscope.generate(model, ["Hello"], 6, tokenizer=tokenizer)) == [expected]
+    scores = hookscope.score(model, ["Hello"], [expected], tokenizer=tokenizer)
+    assert scores.per_token[0] == pytest.approx(logprobs_of(model, ids, expected), abs=1e-4)
+    assert hookscope.extract(model, ["Hello"], tokenizer=tokenizer).rows[0]["hookscope_tokens"] == len(ids) + 1
