@@ -11,6 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from hookscope.analysis.distances import scale_of
 from hookscope.analysis.drift import groups_of
+from hookscope.analysis.folds import related_rows
 from hookscope.analysis.labels import Label, as_targets, labelled_rows, watched_class
 from hookscope.analysis.linear_models import class_means, in_fitting_precision, linear_model, nearest_mean
 from hookscope.analysis.probes import Probe
@@ -47,10 +48,11 @@ def probe(
         probe = hookscope.probe(acts, "mood", group="subject")
 
     `label` is a column, or a value for each row; rows without one are left out. Rows with the same `group` stay in
-    one fold. A label is a number, not a class, where it has fractions or more than ten different numbers; `numeric`
-    overrules that, and must say which if they count up from 0 or 1, as class ids do. Of layers that tie, the one
-    nearest the middle is kept. Its score is a little too high, for being the best of many. With `test`, each layer's
-    probe is also evaluated on that run, in the columns `test_...` of `scores`; the best is chosen without.
+    one fold; without one, so do rows with the same input, and those of one `item`. A label is a number, not a class,
+    where it has fractions or more than ten different numbers; `numeric` overrules that, and must say which if they
+    count up from 0 or 1, as class ids do. Of layers that tie, the one nearest the middle is kept. Its score is a little
+    too high, for being the best of many. With `test`, each layer's probe is also evaluated on that run, in the columns
+    `test_...` of `scores`; the best is chosen without.
 
     Where rows have several vectors, the probe looks for the class `watch` (of two, by default the second) in each
     row's best stretch. That class becomes the second of `classes`, and all others together the first.
@@ -97,13 +99,17 @@ class ProbeFitting:
             self._others = rest if len(rest) > 1 else []
             self._classes = [f"not {watched}", watched] if self._others else [*rest, watched]
             labels = np.where(labels == watched, 1, 0)
+        groups = related_rows(acts, self._rows, self._name) if group is None else groups_of(acts, group, self._rows)
         try:
-            groups = groups_of(acts, group, self._rows)
             self._validation = CrossValidation(labels, groups, _SHUFFLES, seed, None, self._numeric, self._classes)
         except CannotProbe as reason:
-            raise HookscopeError(
-                f"Cannot probe {self._name!r}: {reason}. Choose another column, or add rows."
-            ) from None
+            remedy = "Choose another column, or add rows."
+            if group is None and (count := len(set(groups))) < len(groups):
+                remedy = (
+                    f"Rows with the same input or `item` stay together, and these {len(groups):,} make {count:,} such "
+                    "groups. Add other rows, or name the groups yourself with group= (--group)."
+                )
+            raise HookscopeError(f"Cannot probe {self._name!r}: {reason}. {remedy}") from None
 
     def best(
         self, layers: Layers, site: str | None, tests: Sequence[Activations], progress: bool
@@ -154,7 +160,7 @@ class ProbeFitting:
             reads_gradients=holds_gradients(self._acts),
             stretch=STRETCH if self._passages else None,
             others=self._others,
-            chat=bool(manifest.get("options", {}).get("chat")),
+            chat=bool(np.all(manifest.get("options", {}).get("chat"))),  # joined runs may have a list
         ), predicted
 
     def _on_one_vector(self, states: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

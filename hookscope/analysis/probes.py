@@ -1,5 +1,6 @@
 """A fitted probe: a linear readout of one layer, which can be saved and used on other states."""
 
+import hashlib
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -35,11 +36,16 @@ from hookscope.store.activations import (
 from hookscope.store.files import write_bytes
 
 _TENSORS = ("weight", "bias", "means", "layer_means")
+_BLANK = "0" * 64
+_OTHER_FORMATS = (".gguf", ".pt", ".pth", ".pkl", ".pickle", ".joblib", ".npy", ".npz", ".onnx", ".json", ".csv")
 
 States = Activations | torch.Tensor | np.ndarray
 
 
-class _About(msgspec.Struct):
+class _About(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """A probe file's metadata. Damage to a field's name makes it unknown, and so cannot hide the checksum."""
+
+    sha256: str | None = None  # of the file, with zeros in this place; files from before 0.3.0 have none
     label: str
     site: str
     layer: int
@@ -169,11 +175,15 @@ class Probe:
 
     def save(self, path: str | Path) -> None:
         """Write a safetensors file that `hookscope.load_probe` opens."""
-        known = vars(self) | {"scores": self.scores.to_dict("list")}
+        path = Path(path).expanduser()
+        if path.suffix.lower() in _OTHER_FORMATS:
+            raise HookscopeError(f"A probe is not saved as {path.suffix}. Name it {path.with_suffix('.safetensors')}.")
+        known: dict[str, Any] = vars(self) | {"scores": self.scores.to_dict("list"), "sha256": _BLANK}
         about = _About(**{name: known[name] for name in _About.__struct_fields__})
         tensors = {name: np.ascontiguousarray(known[name]) for name in _TENSORS if known[name] is not None}
         metadata = {"hookscope_probe": msgspec.json.encode(about).decode()}
-        write_bytes(Path(path).expanduser(), safetensors.numpy.save(tensors, metadata))
+        data = safetensors.numpy.save(tensors, metadata)
+        write_bytes(path, data.replace(_BLANK.encode(), hashlib.sha256(data).hexdigest().encode(), 1))
 
     @property
     def _measure(self) -> str:
@@ -199,16 +209,24 @@ class Probe:
 @public
 def load_probe(path: str | Path) -> Probe:
     """Open what `Probe.save` wrote."""
+    path, remedy = Path(path).expanduser(), "Give a file that Probe.save or `hookscope probe` wrote."
+    if not path.is_file():
+        raise HookscopeError(f"{path} is not a probe: it is {'a folder' if path.exists() else 'not there'}. {remedy}")
     try:
-        with safetensors.safe_open(Path(path).expanduser(), "np") as file:
-            about = msgspec.convert(json.loads(file.metadata()["hookscope_probe"]), _About)
+        with safetensors.safe_open(path, "np") as file:
+            if "hookscope_probe" not in (file.metadata() or {}):
+                raise HookscopeError(f"{path} is not a probe: it holds other tensors, such as states. {remedy}")
+            about = msgspec.structs.asdict(msgspec.convert(json.loads(file.metadata()["hookscope_probe"]), _About))
             tensors = {name: file.get_tensor(name) for name in _TENSORS if name != "layer_means" or name in file.keys()}  # noqa: SIM118
-        scores = pd.DataFrame(about.scores, dtype=float).astype({"layer": int, "n": int})
-    except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError, msgspec.MsgspecError) as error:
-        raise HookscopeError(
-            f"{path} is not a probe ({first_line(error)}). Give a file that Probe.save wrote."
-        ) from error
-    return Probe(**msgspec.structs.asdict(about) | tensors | {"scores": scores})
+        scores = pd.DataFrame(about["scores"], dtype=float).astype({"layer": int, "n": int})
+        stated, data = about.pop("sha256"), path.read_bytes()
+    except OSError as error:
+        raise HookscopeError(f"Cannot read {path}: {first_line(error)}.") from error
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, msgspec.MsgspecError) as error:
+        raise HookscopeError(f"{path} is not a probe: it is of another format, or damaged. {remedy}") from error
+    if stated is not None and hashlib.sha256(data.replace(stated.encode(), _BLANK.encode(), 1)).hexdigest() != stated:
+        raise HookscopeError(f"{path} is damaged: it does not match its checksum. Copy it again, or fit it again.")
+    return Probe(**about | tensors | {"scores": scores})
 
 
 def logits_of(probe: Probe, products: np.ndarray) -> np.ndarray:

@@ -24,6 +24,11 @@ def project(
     """One layer's vectors in a few dimensions, [rows, dims]. `method` is "pca" or "umap", which takes ten rows."""
     require_run(acts, "project")
     check_count("dims", dims)
+    if not isinstance(method, str):
+        raise HookscopeError(
+            f"project's third argument is the method, 'pca' or 'umap', not a {type(method).__name__}. For the states' "
+            f"components along a vector, use acts.layer({layer}) @ vector."
+        )
     if method.lower() not in ("pca", "umap"):
         raise HookscopeError(f"method is 'pca' or 'umap', not {method!r}.")
     states = acts.layer(layer, site or acts.main_site).flatten(1).numpy()

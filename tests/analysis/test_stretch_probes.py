@@ -70,8 +70,9 @@ def test_only_rows_of_other_groups_are_fitted_on():
     """Labels that mean nothing can be learnt by heart, from a row's copies."""
     run = hookscope.extract(tiny(), [random_ids(4, n) for n in range(20)], tokens="all", layers=1)
     thrice, labels = hookscope.concat([run] * 3), np.tile(np.arange(20) % 2, 3)
-    scores = [hookscope.probe(thrice, labels, group).scores.score[0] for group in (None, "hookscope_row")]
-    assert scores[0] > 0.8 and scores[1] < 0.7
+    thrice.rows = [row | {"copy": n} for n, row in enumerate(thrice.rows)]
+    scores = [hookscope.probe(thrice, labels, group).scores.score[0] for group in ("copy", "hookscope_row", None)]
+    assert scores[0] > 0.8 and max(scores[1:]) < 0.7
 
 
 def test_a_run_is_read_in_batches(acts, probe, monkeypatch, tmp_path):
