@@ -2,7 +2,7 @@
 
 An identity is a plain dict: a manifest's `model`, with its `architecture`, `settings`, `weight_samples` and `dtype`.
 `model/fingerprints.py` takes those. The samples know a model again in another dtype, under a wrapper, or from another
-folder. Older runs and probes have few samples or none, so there the hashes and the name have to do.
+folder. Runs and probes from before 0.3.0 may have few samples or none, so there the hashes and the name have to do.
 """
 
 from collections.abc import Mapping, Sequence

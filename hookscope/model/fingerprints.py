@@ -172,7 +172,7 @@ def _adapter_sums(block: nn.Module) -> list[float]:
 
 
 def _two_matrices(stack: Stack) -> dict[str, list[float]]:
-    """A few numbers of the embeddings and the last block, which is all that older runs hold."""
+    """A few numbers of the embeddings and the last block, which is all that some runs of 0.2.0 hold."""
     candidates = {name.replace(".base_layer", ""): inner for name, inner in stack.blocks[-1].named_modules()}
     with suppress(AttributeError, NotImplementedError):
         candidates["embeddings"] = stack.model.get_input_embeddings()  # type: ignore[operator]

@@ -108,7 +108,7 @@ def _added(path: Path, table: pd.DataFrame, ours: dict[str, str]) -> pd.DataFram
 
 
 def _read_table(path: Path, columns: list[str]) -> pd.DataFrame:
-    """The first release's has fewer columns."""
+    """Read a table of probes. One that 0.1.0 wrote has fewer columns."""
     with reading(path):
         table = pd.read_csv(path, dtype=str, keep_default_na=False, encoding="utf-8-sig")
         table = table.assign(**{name: "" for name in _COLUMNS[6:] if name not in table})[columns]
