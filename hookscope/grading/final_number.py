@@ -2,7 +2,7 @@
 
 import re
 
-from hookscope.grading.statements import AskedFor, Statement, content, declared
+from hookscope.grading.statements import Statement, content, declared
 from hookscope.grading.wording import Number, numbers_in, plain, with_numbers
 
 _EQUALS = "=|≈"
@@ -10,21 +10,19 @@ _LINKS = rf"{_EQUALS}|\b(?:is|are|equals?|gives?|costs?|be|get|so)\b"
 _CIRCUMSTANCE = re.compile(r"\b(?:in|over|across|during|after|per) $")  # as the second of "24 points in 3 games"
 
 
-def final_numbers(said: list[Statement], question: AskedFor, cut_off: bool) -> list[Number]:
+def final_numbers(said: list[Statement]) -> list[Number]:
     """None where the reply has not got to an answer, and several where it leaves open which one it means."""
     for text in map(with_numbers, declared("\n".join(one.text for one in said))):
         if numbers := numbers_in(_main_part(text)) or numbers_in(text):
             return _after_link(_main_part(text), numbers, _EQUALS) or numbers[:1]
-    steps = [one for one in said if not one.plans or (one is said[-1] and not cut_off and "?" not in one.text)]
+    steps = [one for one in said if not one.plans or (one is said[-1] and "?" not in one.text)]
     offers = [(one, numbers) for one in steps if (numbers := _offered(one))]
     # "One" is a pronoun too.
     offers = [(one, own) for one, own in offers if numbers_in(one.plain) or {n.value for n in own} != {1}] or offers
     if not offers:
         return []
-    answers = [numbers for one, numbers in offers if one.responds and one.concludes and one.finished]
+    answers = [numbers for one, numbers in offers if one.responds and one.concludes]
     opens_with_answer = offers[0][0] is said[0] and _answers_at_once(*offers[0])
-    if cut_off:  # a step of the reasoning is no answer
-        return answers[-1] if answers else offers[0][1] if opens_with_answer else []
     last, numbers = offers[-1]
     if last.concludes or last.responds or re.search(_EQUALS, last.plain):
         return numbers
@@ -33,12 +31,11 @@ def final_numbers(said: list[Statement], question: AskedFor, cut_off: bool) -> l
 
 def _answers_at_once(first: Statement, numbers: list[Number]) -> bool:
     """Whether a reply's first sentence is its answer, and not a premise that it starts from."""
-    if len(first.words) == 1 or (first.finished and len(first.words) <= 3 and re.match(r"it\b", first.plain)):
+    if len(first.words) == 1 or (len(first.words) <= 3 and re.match(r"it\b", first.plain)):
         return True
     given = {number.value for number in numbers_in(with_numbers(plain(first.question.text)))}
     is_premise = numbers[0].value in given and (first.overlap < 1 or first.question.has(first.words))
-    is_aside = not first.finished and all(clause.overlap < 0.6 for clause in first.clauses if numbers_in(clause.plain))
-    return first.responds and not (is_premise or is_aside)
+    return first.responds and not is_premise
 
 
 def _main_part(sentence: str) -> str:

@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Literal
 
 from hookscope.grading.doubt import answers_with, hedges
 from hookscope.grading.final_number import final_numbers
 from hookscope.grading.mentions import names, names_another
-from hookscope.grading.statements import AskedFor, Statement, content, declared, first_answer, statements
-from hookscope.grading.wording import as_number, contains, plain
+from hookscope.grading.statements import AskedFor, Statement, content, declared, finished, first_answer, statements
+from hookscope.grading.wording import as_number, contains, numbers_in, plain, with_numbers
 
 Outcome = Literal["right", "wrong", "unclear"]
 
 _OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
+# In a reply that is still on its way, "the result is" names a step, and "the answer to 'What is" repeats the question.
+_NO_MARK = re.compile(r"\bresult\b|\banswer(?= to [^.:=\n]*?\b(?:wh\w+|how)\b)", re.IGNORECASE)
+_OPENING_LETTER = re.compile(r"\W*(?:option |choice )?\(?([a-z])(?:[).:,}]|\s*$|(?<![ai]) | (?:because|since|is)\b)")
 
 
 @dataclass
@@ -25,17 +28,16 @@ class _Grading:
     expected: str
     question: AskedFor
     rivals: Sequence[str]
-    cut_off: bool
 
     @cached_property
     def said(self) -> list[Statement]:
-        return statements(self.reply, self.question, self.cut_off)
+        return statements(self.reply, self.question)
 
     @property
     def without_answer(self) -> Outcome:
         """For a reply that names neither the answer nor a rival: wrong, unless it has not got to saying anything."""
         own = [one for one in self.said if not (one.echoes or one.plans or all(part.echoes for part in one.clauses))]
-        return "wrong" if any(one.declines or not self.cut_off for one in own) else "unclear"
+        return "wrong" if own else "unclear"
 
 
 def grade(
@@ -49,16 +51,29 @@ def grade(
     """Any one of `answers` is right. Without a `grader`, each has its default."""
     kept = first_answer(reply).strip()
     cut_off = cut_off and reply.rstrip().endswith(kept)  # else it had finished, and went on to another question
-    found = {
-        GRADERS[grader or default_grader(answer)](_Grading(kept, answer, AskedFor(question), rivals, cut_off))
-        for answer in answers
-        if kept
-    }
+    found = set()
+    for answer in answers if kept else ():
+        name, case = grader or default_grader(answer), _Grading(kept, answer, AskedFor(question), rivals)
+        name = "choice" if name == "contains" and re.fullmatch("[A-Zai]", answer) else name
+        found.add(_cut_off(case, name) if cut_off else GRADERS[name](case))
     return "right" if "right" in found else "wrong" if found == {"wrong"} else "unclear"
 
 
+def _cut_off(case: _Grading, grader: str) -> Outcome:
+    """A cut-off reply is right or wrong by a number or letter that it marks, or right by a finished sentence's text."""
+    if case.reply.rstrip(",:")[-1:].isdigit():  # more digits might have followed
+        case = replace(case, reply=case.reply.rstrip("0123456789.,:"))
+    judge, by_marks = GRADERS[grader], replace(case, reply=_NO_MARK.sub("it", case.reply))
+    if grader in ("number", "approx"):
+        return judge(by_marks) if any(map(numbers_in, map(with_numbers, declared(by_marks.reply)))) else "unclear"
+    if grader == "choice" and any(map(_OPENING_LETTER.match, declared(by_marks.reply))):
+        return judge(by_marks)
+    by_text = (_option_text if grader == "choice" else judge)(replace(case, reply=finished(case.reply)))
+    return "right" if by_text == judge(case) == "right" else "unclear"  # the unfinished rest may take the answer back
+
+
 def _number(case: _Grading, tolerance: float) -> Outcome:
-    wanted, given = as_number(case.expected), final_numbers(case.said, case.question, case.cut_off)
+    wanted, given = as_number(case.expected), final_numbers(case.said)
     if wanted is None or not given:
         return case.without_answer
     hits = [number.equals(wanted, tolerance) for number in given]
@@ -103,8 +118,6 @@ def _choice_in(case: _Grading, sentence: Statement) -> Outcome | None:
 
 def _contains(case: _Grading) -> Outcome:
     """A declared answer counts first, then a conclusion, then the first sentence that answers."""
-    if re.fullmatch("[A-Zai]", case.expected):
-        return _choice(case)
     said = [one for one in case.said if not one.plain.endswith("?")]
     items = re.fullmatch(r"(?:(?:[-*•]|\d[.)]) [A-Z][^\n]{0,30}(?:\n+|$)){2,}", case.reply)
     said = [Statement(" or ".join(one.text.lstrip("-*• ") for one in said), case.question)] if items else said
@@ -126,7 +139,7 @@ def _contains(case: _Grading) -> Outcome:
                 return "right"
         elif outcome:
             return outcome if sentence.responds or sentence in marked or not is_named else "unclear"
-        elif sentence.responds and sentence.finished and not sentence.denies and names_another(sentence, case.expected):
+        elif sentence.responds and not sentence.denies and names_another(sentence, case.expected):
             return "unclear" if is_near else "wrong"
     return "unclear" if is_near else case.without_answer
 
@@ -135,9 +148,7 @@ def _exact(case: _Grading) -> Outcome:
     def bare(text: str) -> str:
         return " ".join(plain(text).split()).strip("\"'“”").rstrip(".!").strip("\"'“”")
 
-    if bare(case.reply) == bare(case.expected):
-        return "right"
-    return "unclear" if case.cut_off and (not case.said or not case.said[0].finished or case.said[0].plans) else "wrong"
+    return "right" if bare(case.reply) == bare(case.expected) else "wrong"
 
 
 def _letter(text: str) -> str | None:
@@ -153,14 +164,11 @@ def _options(text: str) -> dict[str, str]:
 
 def _choice(case: _Grading) -> Outcome:
     """The marked letter, else a leading one, else the only one named, else an option's text. "A" is a word too."""
-    alone = r"\W*(?:option |choice )?\(?([a-z])(?:[).:,}]|\s*$|(?<![ai]) | (?:because|since|is)\b)"
     wanted, listed = _letter(case.expected) or "", list(_options(case.reply))[:2] == ["a", "b"]
     leading = [] if listed and not case.reply.splitlines()[0].strip().endswith(".") else [plain(case.reply)]
     for text in (*declared(case.reply), *leading):
-        if (found := re.match(alone, text.split("\n")[0])) and len(_options(text.split("\n")[0].upper())) < 2:
-            return (
-                _unless_hedged(case, statements(text, case.question, False)[0].plain) if found[1] == wanted else "wrong"
-            )
+        if (found := _OPENING_LETTER.match(line := text.split("\n")[0])) and len(_options(line.upper())) < 2:
+            return _unless_hedged(case, statements(text, case.question)[0].plain) if found[1] == wanted else "wrong"
     named = re.findall(
         r"\(([A-Za-z])\)|\b([B-HJ-Z])\b(?!['’])|\b([AI])(?=[).,:*]|\s*$| is\b)|(?<=[a-z] )(A)\b", case.reply
     )
@@ -169,16 +177,21 @@ def _choice(case: _Grading) -> Outcome:
             naming = [one for one in case.said if names(one, wanted)]
             return _unless_hedged(case, naming[-1].plain) if naming else "unclear"
         return "unclear" if len(letters) > 1 else "wrong"
+    return _option_text(case)
+
+
+def _option_text(case: _Grading) -> Outcome:
+    """Grade by the texts that the question lists with its letters."""
     options = _options(case.question.text)
-    if len(text := options.pop(wanted, "")) > 1:
-        found_as_text = _contains(_Grading(case.reply, text, case.question, list(options.values()), case.cut_off))
+    if len(text := options.pop(_letter(case.expected) or "", "")) > 1:
+        found_as_text = _contains(_Grading(case.reply, text, case.question, list(options.values())))
         named_any = any(names(one, option) for one in case.said for option in (text, *options.values()))
         return found_as_text if named_any else "unclear"
     return "unclear"
 
 
 def _regex(case: _Grading) -> Outcome:
-    return "right" if re.search(case.expected, case.reply) else "unclear" if case.cut_off else "wrong"
+    return "right" if re.search(case.expected, case.reply) else "wrong"
 
 
 GRADERS: dict[str, Callable[[_Grading], Outcome]] = {

@@ -10,7 +10,6 @@ _DENIED_BEFORE = re.compile(
 )
 _DENIED_AFTER = re.compile(r" (?:(?:is|was|are) (?:not|wrong|incorrect)|(?:isn|wasn|aren) t) ")
 _SMALL_WORDS = f"(?: (?:{'|'.join(sorted(FILLER))}))*"
-_ENOUGH = 5  # words of a long answer, after which a reply may be cut off
 
 
 def names(statement: Statement, answer: str) -> bool:
@@ -44,8 +43,6 @@ def _patterns(statement: Statement, answer: str) -> list[str]:
     forms = [f" {stem(one)}{ENDINGS}" if one[3:].isalpha() and not is_name else f" {re.escape(one)}" for one in meaning]
     between = _SMALL_WORDS + rf"(?: (?!not )\S+{_SMALL_WORDS})?" * (len(words) > 3 and not is_name)
     patterns = [between.join(forms)]
-    if len(forms) > _ENOUGH and not statement.finished:
-        patterns.append(between.join(forms[:_ENOUGH]))
     # The first word may be missing where nothing stands in its place: "Darwin" for "Charles Darwin".
     rest = content(" ".join(meaning[1:]))
     surname = is_name and meaning[-1].isalpha() and meaning[-1].title() in statement.text

@@ -28,7 +28,6 @@ _CLAUSE_END = re.compile(
 _MARKER = re.compile(r"####|\b(?:answer|result)(?: to [^.:=\n]{0,60}?)?(?: is| would be| should be)\b:?|\banswer ?[:=]")
 _PLANNING = re.compile(r"\b(?:let'?s|let us|let me|(?:we|i|you) (?:first |also )?(?:need|must|have) to|we can use)\b")
 _CONCLUDING = re.compile(r"(?:^\W*|, )(?:so|therefore|thus|hence|in conclusion|this means)\b")
-_DECLINING = re.compile(r"\bi(?:'m| am) (?:sorry|not able|unable)|\bi (?:do not|don't|cannot|can't) (?:know|have|tell)")
 _LABELLED_QUESTION = re.compile(
     r"(?:\n|(?<=[.!?]) )[\s*#\[]*(?:Q|Question|Problem|User|Human)(?: ?\d+)?[*\]]*:", re.IGNORECASE
 )
@@ -94,7 +93,6 @@ class Statement:
 
     text: str
     question: AskedFor
-    finished: bool = True  # False where the reply was cut off inside it
     in_echo: bool = False  # a clause of a sentence that repeats the question
 
     @cached_property
@@ -131,10 +129,6 @@ class Statement:
         return bool(re.search(r"\bnot\b|n't\b", self.plain))
 
     @property
-    def declines(self) -> bool:
-        return bool(_DECLINING.search(self.plain))
-
-    @property
     def responds(self) -> bool:
         """Whether it has the form of an answer: it takes up the question, and adds something."""
         adds = not self.question.asked.issuperset(self.words)
@@ -142,16 +136,18 @@ class Statement:
 
     @cached_property
     def clauses(self) -> list["Statement"]:
-        return [Statement(part, self.question, self.finished, self.echoes) for part in _CLAUSE_END.split(self.text)]
+        return [Statement(part, self.question, self.echoes) for part in _CLAUSE_END.split(self.text)]
 
 
-def statements(reply: str, question: AskedFor, cut_off: bool) -> list[Statement]:
-    """The reply's sentences, without the numbers of a list. Digits at the very end of a cut reply may lack more."""
-    in_number = cut_off and reply.rstrip(",:")[-1:].isdigit()
-    parts = _SENTENCE_END.split(reply.rstrip("0123456789.,:") if in_number else reply)
-    found = [Statement(re.sub(r"^\d\.\s+(?=\S)", "", part), question) for part in parts]
-    found[-1].finished = not cut_off or bool(re.search(r"[.!?。！？][\"”)]?$", found[-1].text))
-    return [one for one in found if one.text.strip()]
+def statements(reply: str, question: AskedFor) -> list[Statement]:
+    """The reply's sentences, without the numbers of a list."""
+    parts = (re.sub(r"^\d\.\s+(?=\S)", "", part) for part in _SENTENCE_END.split(reply))
+    return [Statement(part, question) for part in parts if part.strip()]
+
+
+def finished(reply: str) -> str:
+    """Return a reply that was cut off, up to the end of its last finished sentence or line."""
+    return reply[: max((end.start() for end in _SENTENCE_END.finditer(f"{reply} ")), default=0)]
 
 
 def declared(reply: str) -> list[str]:

@@ -20,7 +20,7 @@ from hookscope.store.writer import RunWriter
 from hookscope.study import DEFAULT_MODEL
 from hookscope.study.design import Design
 from hookscope.study.findings import Finding, all_findings, quick_findings
-from hookscope.study.marks import Grader, GraderSource, find_grader, grade_replies
+from hookscope.study.marks import Grader, GraderSource, find_grader, grade_replies, rules_can_mark
 from hookscope.study.measure import Measurement, Settings
 from hookscope.study.models import ModelFolders, name_and_revision
 from hookscope.study.studies import Comparison, Study, load_study, model_folders
@@ -98,7 +98,8 @@ def run_study(
         raise HookscopeError("A grader needs replies. Leave it out, or raise --max-new-tokens (max_new_tokens=).")
     own_grader = None if grader is None else find_grader(grader)
 
-    pool = read_tasks(tasks, format, Columns(prompt_column, context_column, answer_column), chosen.encoding)
+    columns = Columns(prompt_column, context_column, answer_column)
+    pool = read_tasks(tasks, format, columns, chosen.encoding, chosen.quoting)
     if tasks is not None:
         observer.columns_found(pool[0].found_in)
     templates: Any = {} if conditions is None else conditions
@@ -190,8 +191,9 @@ def _compare(
     if not processes.leads:
         return None
     for name, folder in model_folders(folders.folder).items():
-        if name not in studies and settings.grader:  # so that all models have the same
-            studies[name] = report_study(folder, settings.grader, page=report)
+        # All models get the same grader, and the same version's rules.
+        if name not in studies and (settings.grader or rules_can_mark(folder)):
+            studies[name] = report_study(folder, settings.grader or Grader(), page=report)
     comparison = Comparison(folders.folder, studies, report)
     observer.found(comparison.summary())
     write_comparison(comparison, page=report)

@@ -62,6 +62,12 @@ def own_grader_of(folder: Path) -> str | None:
     return next((row.graded_by for row in stored.read_answers(folder, mend=True).rows if row.graded_by), None)
 
 
+def rules_can_mark(folder: Path) -> bool:
+    """Whether this study's replies have the rules' marks, and it stored what the rules need to mark them again."""
+    has_marks = any(row.outcome for row in stored.read_answers(folder).rows) and not own_grader_of(folder)
+    return has_marks and read_json(folder / "study.json", stored.Setup).expected is not None
+
+
 def refuse_other_marks(folder: Path) -> None:
     """For a call that adds replies and names no grader. A user's marks may have been costly, so they stay."""
     if name := own_grader_of(folder):
@@ -79,7 +85,8 @@ def grade_replies(folder: Path, grader: Grader, progress: bool = False) -> None:
         raise HookscopeError(f"{folder} has no replies to grade. Run the study with --max-new-tokens above 0.")
     if grader.function is None and setup.expected is None:
         raise HookscopeError(
-            f"{folder} is from a release that did not store all that the rules need. Give your own grader."
+            f"{folder} did not store all that the rules need: its study.json lacks the field 'expected', with each "
+            "task's answers and rivals. Give your own grader."
         )
     rows = {row["task"]: row for row in load(folder).rows if row["condition"] == "context"}
     with bar(progress and grader.function is not None, "Grading", len(replies), "replies") as advance:

@@ -69,9 +69,9 @@ OUTCOMES = {
         "The capital of Peru is a large city. It is called Lima.": "right",
         "Yes, it is Cusco. Lima is only a port.": "unclear",
         "The capital is not Lima.": "wrong",
-        "The capital of Peru is Quito. It lies high in the…": "wrong",
+        "The capital of Peru is Quito. It lies high in the…": "unclear",
         "To answer this, we need to look at the…": "unclear",
-        "I don't know. My training…": "wrong",
+        "I don't know. My training…": "unclear",
     },
     (PERU, "Lima", ("Cusco",)): {
         "Cusco is the capital of Peru. Most flights land in Lima.": "wrong",
@@ -107,7 +107,7 @@ OUTCOMES = {
         "Each loom takes 3 days. Next we multiply by…": "unclear",
         "The answer is 3. To see why, note that 7…": "right",
         "The answer is 3…": "unclear",
-        "It takes 3 days. To see why, we…": "right",
+        "It takes 3 days. To see why, we…": "unclear",
         "They need 7 days.": "wrong",
     },
     ("How many rooms does the inn have?", "40", ()): {
@@ -173,7 +173,7 @@ OUTCOMES = {
         "More than 250.": "wrong",
         "The hall has hundreds of seats, and…": "unclear",
         "The hall, whose seats date from 1890, has…": "unclear",
-        "The hall has 300 seats, and…": "wrong",
+        "The hall has 300 seats, and…": "unclear",
     },
     (BIRD, "A", ()): {
         "I choose B, a bat.": "wrong",
@@ -199,9 +199,43 @@ def test_a_reply_is_right_only_if_it_gives_the_answer_as_its_answer(task, replie
     assert found == replies
 
 
-def test_an_exact_reply_that_is_cut_off_before_it_answers_is_unclear():
-    assert grade("Let me think about", ["Paris"], "exact", cut_off=True) == "unclear"
-    assert grade("Lyon. It lies on", ["Paris"], "exact", cut_off=True) == "wrong"
+OVENS = "If 7 ovens bake 7 loaves in 7 minutes, how many minutes do 50 ovens need for 50 loaves?"
+STEP = "This means that ovens need {} minutes per loaf. Now we divide it by"
+
+
+@pytest.mark.parametrize(
+    ("grader", "question", "answer", "reply", "outcome"),
+    [
+        (None, OVENS, "7", STEP.format(7), "unclear"),
+        (None, OVENS, "7", STEP.format(3), "unclear"),
+        ("approx", OVENS, "7", "7 minutes. To see why, we", "unclear"),
+        (None, OVENS, "7", "The answer is 7, since each of the", "right"),
+        (None, OVENS, "7", "So we get \\boxed{50}. To check, we", "wrong"),
+        (None, OVENS, "7", "#### 7\nTo check, we", "right"),
+        (None, OVENS, "7", "#### 7", "unclear"),  # it might have become 70
+        (None, OVENS, "7", "We divide 49 by 7, and the result is 7. Now we", "unclear"),
+        (None, OVENS, "7", "The answer to the question is 7. To check, the result is 49, and", "right"),
+        (None, "What is 7 * 8?", "56", 'To find the answer to the question "What is 7 * 8?", we need to', "unclear"),
+        (None, BIRD, "A", "The answer is A, since it", "right"),
+        (None, BIRD, "A", "The answer is B, since it", "wrong"),
+        (None, BIRD, "A", "Let us look at (A) first. It has", "unclear"),
+        ("choice", BIRD, "A", "B is a mammal. So we", "unclear"),
+        ("choice", BIRD, "A", "A wren. It has", "right"),
+        ("choice", BIRD, "A", "A bat. It has", "unclear"),
+        (None, PERU, "Lima", "The capital of Peru is Lima. It lies on", "right"),
+        (None, PERU, "Lima", "The capital of Peru is Lima.", "right"),
+        (None, PERU, "Lima", "The capital of Peru is Lima, or so", "unclear"),
+        (None, PERU, "Lima", "The answer is Cusco. It lies", "unclear"),
+        (None, PERU, "Lima", "It is Lima. But the answer is Cusco, as", "unclear"),
+        ("exact", PERU, "Lima", "Lima.", "right"),
+        ("exact", PERU, "Lima", "Lima", "unclear"),
+        ("exact", PERU, "Lima", "Cusco. It lies on", "unclear"),
+        ("regex", PERU, "Lima", "It is Lima. It lies on", "right"),
+        ("regex", PERU, "Lima", "Some think of Lima, but", "unclear"),
+    ],
+)
+def test_a_cut_off_reply_counts_by_a_marked_answer_or_a_finished_sentence(grader, question, answer, reply, outcome):
+    assert grade(reply, [answer], grader, question, cut_off=True) == outcome
 
 
 DOCUMENTS = "The ferry carries 120 people. The shop belongs to Marta Quill. Is it open? Most come for the puffins."

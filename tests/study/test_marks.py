@@ -1,5 +1,6 @@
 """The user's own grader, and grading stored replies again."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -78,6 +79,17 @@ def test_all_models_get_the_same_grader(run, tmp_path):
         run([str(tmp_path / name) for name in "ab"], grader=lambda task, reply: next(calls) > 0)
     with pytest.raises(HookscopeError, match="graded differently"):
         hookscope.load_study(tmp_path / "run")
+
+
+def test_a_model_that_joins_is_compared_under_the_same_rules(run, saying, tmp_path):
+    """The first model's marks are those that version 0.2.0 gave to such a reply."""
+    saying("It is 7. To see why, we", cut_off=True)
+    for name in "ab":
+        tiny(num_hidden_layers=1).save_pretrained(tmp_path / name)
+    answers = json.loads((path := run([str(tmp_path / "a")]).folder / "a" / "answers.json").read_text())
+    answers["rows"][0] |= {"outcome": "right", "correct": True}
+    path.write_text(json.dumps(answers))
+    assert set(run([str(tmp_path / "b")]).answers.outcome.dropna()) == {"unclear"}
 
 
 @pytest.mark.parametrize(
