@@ -99,13 +99,13 @@ def simulate(test: Test, tasks: int, trials: int) -> dict[str, float]:
         return float(np.mean([found for found, _, _ in run(count, brentq(excess, 0, 8, xtol=0.005), trials, 1)]))
 
     without = run(tasks, 0, trials, 0)
-    _, missed, small, needed = np.median([astuple(claims) for _, _, claims in without], 0)
+    _, missed, small, needed = np.median(np.array([astuple(claims) for _, _, claims in without], float), 0)
     return {
         "false alarms": float(np.mean([found for found, _, _ in without])),
         "could miss": missed,
         "found at that size": share_found(tasks, missed),
         "needs tasks": needed,
-        "found with those": share_found(needed, small),
+        "found with those": share_found(needed, small) if np.isfinite(needed) else np.nan,  # the probe asks for none
     }
 
 

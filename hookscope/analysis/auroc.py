@@ -1,6 +1,7 @@
 """How well a linear probe ranks the rows of one class above those of another, on groups that it has not seen."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 from scipy.stats import rankdata
@@ -21,13 +22,21 @@ def probe_evidence(
 
     The probe is a ridge regression, which fits all shuffles of the labels at little more than the cost of one. A row
     is ranked only against those of its kind and its fold, since another fold's probe has another scale.
+
+    Its power names no number of tasks. A small study has few such pairs, and a probe learns from more tasks, so its
+    error says little about a larger study's.
     """
     validation = CrossValidation(labels, groups, _SHUFFLES, seed, kinds, numeric=True)
     strata = [test[kinds[test] == kind] for _, test in validation.folds for kind in np.unique(kinds[test])]
-    found = [auroc(validation.predictions(one), validation.targets > 0, strata, groups) for one in layers]
+    mixed, found, blank = [rows for rows in strata if np.ptp(labels[rows])], [], []
+    for scores in map(validation.predictions, layers):
+        found.append(auroc(scores, validation.targets > 0, strata, groups))
+        blank.append(not any(np.ptp(scores[rows, 0]) for rows in mixed))
     values, errors = np.stack(found, -1)  # each [1 + shuffles, layers]
     effects, small = values - GUESSING, np.full(len(found), power.SMALL_AUROC)
-    return Evidence.against_chance(effects[0], errors[0], in_errors(effects[1:], errors[1:]), groups, small, 0)
+    evidence = Evidence.against_chance(effects[0], errors[0], in_errors(effects[1:], errors[1:]), groups, small, 0)
+    powers = evidence.power and [replace(one, needed=None) for one in evidence.power]
+    return replace(evidence, power=powers, blank=np.array(blank))
 
 
 def auroc(scores: np.ndarray, labels: np.ndarray, strata: list[np.ndarray], groups: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ class Power:
     tasks: int
     missed: float  # the largest effect that they could miss
     small: float
-    needed: float  # tasks like these, to see the small effect
+    needed: float | None  # tasks like these, to see the small effect; None where this study cannot tell
 
 
 def of_test(error: float, critical: float, tasks: int, clusters: int, small: float, variation: float) -> Power:

@@ -1,6 +1,6 @@
 """Permutation tests over whole clusters, corrected for many layers by the maximum statistic."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -20,6 +20,7 @@ class Evidence:
     estimate: Estimate  # its band holds for all layers at once, and leaves 0 just where p is at most ALPHA
     p: np.ndarray | None = None
     power: list[Power] | None = None
+    blank: np.ndarray | None = None  # marks the layers that rank no task above another, and so have nothing to compare
 
     @classmethod
     def against_chance(
@@ -74,11 +75,12 @@ def association(
     """
     kinds = np.zeros(len(outcome), int) if kinds is None else kinds
     outcome_scores = _rank_scores(outcome[:, None], kinds)
-    products = _rank_scores(values, kinds) * outcome_scores
+    products = (value_scores := _rank_scores(values, kinds)) * outcome_scores
     # A correlation shows in the tasks whose outcome stands out. Where those are few, as a few wrong replies are, it
     # varies between clusters by more than it takes off their noise.
     shares = by_cluster(outcome_scores**2, clusters)[:, 0] / by_cluster(np.ones(len(outcome)), clusters)
-    return _permuted([products, -products], clusters, seed, SMALL_CORRELATION, max(shares.var() - 1, 0) ** 0.5)
+    evidence = _permuted([products, -products], clusters, seed, SMALL_CORRELATION, max(shares.var() - 1, 0) ** 0.5)
+    return replace(evidence, blank=np.ptp(value_scores, axis=0) == 0)
 
 
 def _rank_scores(values: np.ndarray, kinds: np.ndarray) -> np.ndarray:

@@ -25,13 +25,9 @@ def point_names(points: list[Point]) -> list[str]:
 
 def study_plots(result: Result) -> dict[str, Any]:
     conditions, plots = result.conditions[1:], []
-    sites = {result.points[0].site: result.main}
-    for n, (site, _) in enumerate(result.keys):
-        if n not in result.main:
-            sites.setdefault(site, []).append(n)
-    for site, keys in sites.items():
+    for site, keys in result.sites.items():
         for metric, scale in DISTANCES.items():
-            title = scale.name[0].upper() + scale.name[1:] + ("" if site == "resid" else f", at {site}")
+            title = f"{scale.name[0].upper()}{scale.name[1:]}, at {site}"
             curves = {name: result.curve(name, metric, keys) for name in conditions}
             plots.append(_plot("drift", title, "Drift", curves, axis=metric))
     directions = {name: result.direction(name) for name in conditions}
@@ -44,7 +40,7 @@ def study_plots(result: Result) -> dict[str, Any]:
         named = {_OUTCOMES[name]: curve for name, curve in relations.items()}
         plots.append(_plot("correctness", "What drift goes with", "Rank correlation with drift", named))
     if probes := result.probes:
-        curves = {"context": probes.context, "bare": probes.bare}
+        curves = {"context": probes.context} | ({"bare": probes.bare} if probes.bare.points else {})
         levels = {f"lengths alone: {probes.lengths}": probes.lengths.value, "guessing": GUESSING}
         plots.append(_plot("probes", _PROBE, "AUROC", curves) | {"levels": list(levels.items())})
     for measure, curves in result.causal.restored.items() if result.causal else ():
@@ -83,6 +79,7 @@ def comparison_plots(results: Mapping[str, Result]) -> list[Plot]:
         plots += plot("correctness", f"Drift against {meaning}", "Rank correlation", curves, "correlation")
     for state in ("context", "bare"):
         curves = {name: getattr(result.probes, state) for name, result in models.items() if result.probes}
+        curves = {name: curve for name, curve in curves.items() if curve.points}
         found = plot("probes", f"A probe on the state: {state}", "AUROC", curves, "auroc")
         plots += [one | {"levels": [("guessing", GUESSING)]} for one in found]
     for edit in ("context mean", "control mean", "own"):

@@ -65,6 +65,15 @@ class Point:
         named = {"resid": f"layer {self.layer}", "final": "the final norm"}
         return named.get(self.site, f"layer {self.layer} of {self.site}")
 
+    @property
+    def in_full(self) -> str:
+        """The place with its site, which the short form leaves out for the residual stream."""
+        return f"{self} of {site_in_words(self.site)}" if self.site == "resid" else str(self)
+
+
+def site_in_words(site: str) -> str:
+    return {"resid": "the residual stream", "final": "the final norm"}.get(site, site)
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -121,10 +130,18 @@ class Curve:
 
     @classmethod
     def tested(cls, scale: Scale, points: list[Point], evidence: Evidence) -> Self:
-        """Its band is that of the test, so a plot shows an effect just where a sentence names one."""
+        """Its band is that of the test, so a plot shows an effect just where a sentence names one.
+
+        A layer with nothing to compare is left out, so no sentence, table or plot has it. That may leave no point.
+        """
         reach = scale.most - scale.neutral
-        parts = (scale.neutral + part.clip(-reach, reach) for part in vars(evidence.estimate).values())
-        return cls(scale, points, stats.Estimate(*parts), evidence.p, evidence.power)
+        kept = [n for n in range(len(points)) if evidence.blank is None or not evidence.blank[n]]
+        parts = (scale.neutral + part[kept].clip(-reach, reach) for part in vars(evidence.estimate).values())
+        p, power = (
+            None if evidence.p is None else evidence.p[kept],
+            evidence.power and [evidence.power[n] for n in kept],
+        )
+        return cls(scale, [points[n] for n in kept], stats.Estimate(*parts), p, power)
 
     @property
     def readings(self) -> list[Reading]:
@@ -160,7 +177,7 @@ class Curve:
 
     @property
     def typical(self) -> Reading:
-        """The reading of a tested curve whose power is the median. One layer's own error is noisy, or 0 at layer 0."""
+        """The reading of a tested curve whose power is the median. One layer's own error is noisy."""
         return sorted(self.readings, key=lambda one: one.power.missed if one.power else 0)[len(self.points) // 2]
 
     @property

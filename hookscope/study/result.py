@@ -42,7 +42,7 @@ def with_answers(acts: Activations, run: Path) -> list[Record]:
 
 
 def _fields(answer: stored.Answer) -> Record:
-    """Earlier releases stored no outcome, and their marks stay as they are."""
+    """A row without the field `outcome` has only `correct`, and keeps that mark."""
     outcome = answer.outcome or {True: "right", False: "wrong", None: None}[answer.correct]
     correct = None if outcome == "unclear" else answer.correct
     return msgspec.structs.asdict(answer) | {"outcome": outcome, "correct": correct}
@@ -60,7 +60,7 @@ class Probes:
     """How well right replies are told from wrong ones."""
 
     context: Curve  # by the state with the context
-    bare: Curve  # by the state of the question alone, which knows how hard that is
+    bare: Curve  # by the state of the question alone, which knows how hard that is; it may have no points
     lengths: Reading  # by those of question, context and expected answer
     replies: int
 
@@ -87,7 +87,7 @@ class Result:
         self.conditions = [name for name in setup.conditions if name != "control2"]
         answers = stored.read_answers(run)
         self.max_new_tokens = answers.max_new_tokens
-        self.earlier_marks = sum(row.correct is not None and row.outcome is None for row in answers.rows)
+        self.two_way_marks = sum(row.correct is not None and row.outcome is None for row in answers.rows)
         self.graders = sorted({row.graded_by or "rule" for row in answers.rows if row.correct is not None})
         records = with_answers(acts, run)
         with reading(run / "study.json"):
@@ -112,6 +112,15 @@ class Result:
         points = [Point(*self.keys[n], self.blocks) for n in keys]
         return Curve(DISTANCES[metric], points, stats.Estimate(whole.mean[keys], whole.low[keys], whole.high[keys]))
 
+    @cached_property
+    def sites(self) -> dict[str, list[int]]:
+        """Each site's places in `keys`. The main site comes first, and ends in the final norm."""
+        sites = {self.points[0].site: self.main}
+        for n, (site, _) in enumerate(self.keys):
+            if n not in self.main:
+                sites.setdefault(site, []).append(n)
+        return sites
+
     def oddness(self, metric: str = "cosine") -> Curve:
         """How much further the context's state lies from the two controls' than those lie from each other."""
         evidence = significance.odd_one_out(*self._sides[metric], self.draws, self.seed)  # type: ignore[call-arg]
@@ -134,13 +143,14 @@ class Result:
         return {"right": replies.right_or_wrong["context"], "margin": replies.margin["context"], "gain": replies.gain}
 
     def relation(self, outcome: str, metric: str = "cosine") -> Relation | None:
-        """With one of `outcomes`, within kinds of task. None where the tasks are too few for a test."""
+        """With one of `outcomes`, within kinds of task. None where the tasks are too few, or all drift alike."""
         if not self.testable(outcome):
             return None
         known = self.comparable(outcome)
         drift, values = self.drift["context", metric][known][:, self.main], self.outcomes[outcome][known]
         evidence = significance.association(drift, values, self.clusters[known], self.seed, self.kinds[known])
-        return Relation(Curve.tested(CORRELATION, self.points, evidence), len(values))
+        correlation = Curve.tested(CORRELATION, self.points, evidence)
+        return Relation(correlation, len(values)) if correlation.points else None
 
     def comparable(self, outcome: str) -> np.ndarray:
         """A mask of the tasks that have this outcome, in the kinds within which it varies."""
@@ -167,10 +177,14 @@ class Result:
             layers = (read_vectors(self.acts, self.keys[n], self.numbers[condition][known]) for n in self.main)
             return Curve.tested(AUROC, self.points, probe_evidence(layers, *design))
 
+        if not (with_context := on_states("context")).points:
+            return None
         texts = [(row["prompt"], context_in(row, self.setup.system), row["expected"]) for row in self.rows["context"]]
         lengths = np.log1p([[len(text or "") for text in own] for own in texts])[known]
-        (by_lengths,) = Curve.tested(AUROC, self.points[:1], probe_evidence([lengths], *design)).readings
-        return Probes(on_states("context"), on_states("bare"), replace(by_lengths, point=None), len(lengths))
+        (by_lengths,) = Curve.tested(
+            AUROC, self.points[:1], replace(probe_evidence([lengths], *design), blank=None)
+        ).readings
+        return Probes(with_context, on_states("bare"), replace(by_lengths, point=None), len(lengths))
 
     def _measure(self) -> None:
         """One layer at a time."""

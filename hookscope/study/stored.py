@@ -26,7 +26,7 @@ class Expected(Struct):
 
 
 class Setup(Struct, kw_only=True):
-    """study.json. What has a default was not in the first release."""
+    """study.json. What has a default was not in version 0.1.0."""
 
     tasks: list[str]
     conditions: list[str]
@@ -55,7 +55,7 @@ class Answer(Struct, kw_only=True):
     answer: str | None  # None until it is generated
     correct: bool | None
     cut_off: bool | None
-    outcome: Outcome | None = None  # earlier releases have only `correct`
+    outcome: Outcome | None = None  # a row without this field has only `correct`
     margin: float | None = None  # `logprob` less that of the likeliest rival
     rival: str | None = None  # that one
     thought: str = ""

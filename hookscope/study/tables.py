@@ -23,7 +23,7 @@ def drift_table(result: Result) -> pd.DataFrame:
 
 
 def answers_table(result: Result) -> pd.DataFrame:
-    """Columns of later releases come last, so that the earlier ones keep their places."""
+    """`outcome` and `margin` come last, so that the columns of version 0.1.0 keep their places."""
     rows = [result.rows[condition][n] for n in range(len(result.tasks)) for condition in result.conditions]
     columns = [*_ANSWER_COLUMNS, *(name for name in ("thought", "topic") if any(row.get(name) for row in rows))]
     columns += [f"task_{name}" if any(f"task_{name}" in row for row in rows) else name for name in result.setup.columns]

@@ -233,7 +233,7 @@ def test_a_stored_study_keeps_its_marks(tmp_path):
     (run / "answers.json").write_text(json.dumps(answers))
     study = hookscope.load_study(run)
     assert sorted(zip(study.answers.outcome, study.answers.correct)) == [("right", True), *[("wrong", False)] * 5]
-    assert "6 replies keep the marks of an earlier release" in study.findings["Does the context help?"]
+    assert "6 replies were stored without the field 'outcome'" in study.findings["Does the context help?"]
 
 
 def test_a_vector_for_each_row_is_refused_and_one_for_all_is_not(run, model, tmp_path):

@@ -4,13 +4,15 @@ import json
 import re
 import shutil
 
+import msgspec
 import numpy as np
 import pytest
 from scipy.stats import spearmanr, zscore
 from support import byte_tokenizer, tiny
 
 import hookscope
-from hookscope.report.study_plots import study_plots
+from hookscope.analysis.validation import CrossValidation
+from hookscope.report.study_plots import comparison_plots, study_plots
 from hookscope.study import result
 from hookscope.study.findings import all_findings
 from hookscope.study.findings.compared import compared_findings
@@ -81,7 +83,10 @@ def marks(right, unclear=()):
 
 def test_angles_are_compared_as_angles(plant):
     found = all_findings(plant(lambda layer: turned([0, 5, 40, 20, 30][layer], [80, 70, 50, 1, 1][layer])))["how_much"]
-    assert "about 40° at layer 2, and unrelated text by about 50°, which is 125% as far" in found.plain
+    assert found.plain == (
+        "By cosine distance, the context turns the state by about 40° at layer 2 of the residual stream, and unrelated "
+        "text by about 50°, which is 125% as far."
+    )
     assert "0.234 (95% interval 0.234 to 0.234) with the context, and 0.357 " in found.detail
 
 
@@ -89,7 +94,7 @@ def test_a_falling_curve_is_said_to_fall(plant):
     distances = [0.5, 0.49, 0.1, 0.104, 0.03]
     study = plant(lambda layer: turned(np.degrees(np.arccos(1 - distances[layer]))))
     found, drawn = all_findings(study), study_plots(study)["plots"][0]["curves"][0]
-    assert found["where"].plain == "The cosine distance is largest at layer 0, where it is 0.5."
+    assert found["where"].plain == "The cosine distance is largest at layer 0 of the residual stream, where it is 0.5."
     assert drawn["points"][drawn["mean"].argmax()] == "0" and "60° at layer 0" in found["how_much"].plain
     assert "it falls from 0.5 at layer 0 to 0.03 at layer 4" in found["where"].detail
     assert "fastest where it falls from 0.49 at layer 1 to 0.1 at layer 2" in found["where"].detail
@@ -103,7 +108,10 @@ def test_the_size_of_an_effect_is_that_of_the_layers_where_it_is_clear(plant):
     study = plant(states)
     found, oddness = all_findings(study)["odd_one_out"], study.oddness().estimate.mean
     assert oddness.argmax() == 0 and found.plain.endswith("at layers 2-3.")
-    assert f"by up to {1 - np.cos(np.radians(15)):.3g} in cosine distance, at layer 3 (p < 0.001)" in found.detail
+    assert (
+        f"by up to {1 - np.cos(np.radians(15)):.3g} in cosine distance, at layer 3 of the residual stream (p < 0.001)"
+        in found.detail
+    )
 
 
 def test_a_gain_from_one_kind_is_said_to_be_so(plant):
@@ -133,7 +141,7 @@ def test_unclear_replies_are_counted_and_left_out_of_the_tests(plant):
     study = plant(lambda layer: turned(angles if layer == 3 else 5), outcome={"context": marks(right, unclear)})
     found = all_findings(study)
     assert found["being_right"].plain.startswith("More drift goes with a right answer")
-    assert "at layer 3 (p < 0.001, 30 tasks)" in found["being_right"].plain
+    assert "at layer 3 of the residual stream (by cosine distance, p < 0.001, 30 tasks)" in found["being_right"].plain
     assert "14 right replies against 16 wrong ones, and leaves out 10 unclear" in found["being_right"].detail
     assert "10 of 120 replies are unclear" in found["helps"].text and "14 of 40 right" in found["helps"].plain
     assert study.probes.replies == 30
@@ -153,7 +161,7 @@ def test_drift_is_related_to_the_margin_where_no_reply_was_made(plant):
 
 def with_signal(size, conditions):
     def states(layer):
-        found = noise(layer) | ({} if "bare" in conditions else {"bare": np.ones((COUNT, WIDTH))})
+        found = noise(layer) | ({"bare": np.ones((COUNT, WIDTH))} if conditions == ["context"] else {})
         for name in conditions:
             found[name][::2, :6] += size * (layer == 3)
         return found
@@ -181,6 +189,80 @@ def test_the_probes_sentence_table_and_plot_have_the_same_numbers(plant, conditi
         assert f"{best.auroc:.2f} (95% interval {best.low:.2f} to {best.high:.2f}), at layer {best.layer}" in said
         assert (curve["low"] > 0.5).tolist() == [0, 0, 0, curve["name"] in conditions, 0]
     assert f"lengths alone {table.auroc.iloc[-1]:.2f}" in found.detail and plot["levels"][0][1] == table.auroc.iloc[-1]
+
+
+def test_the_probe_names_no_number_of_tasks(plant):
+    """Its error in a small study says little of a large one's. On noise, 48 tasks would ask for far more than 480."""
+    found = all_findings(plant(outcome={"context": marks(range(0, COUNT, 2))}))["probe"]
+    assert re.search(r"These 40 tasks could have missed an AUROC of (any size|up to [\d.]+)\. ", found.detail)
+    assert "would show" not in found.text
+
+
+def test_a_layer_whose_states_are_all_equal_is_never_the_best(plant):
+    """At the other layers, the states of each fold go against the rest's, so that probes do worse than guessing."""
+    equal, right = dict.fromkeys(CONDITIONS, np.ones((COUNT, WIDTH))), np.arange(COUNT) % 2 == 0
+    outcome = {"context": marks(np.flatnonzero(right))}
+    folds = CrossValidation(right, np.arange(COUNT), 0, numeric=True).folds
+    misleading = np.zeros((COUNT, WIDTH))
+    for (_, test), angle in zip(folds, np.arange(5) * 2 * np.pi / 5):
+        misleading[test, :2] = np.outer(2 * right[test] - 1, [np.cos(angle), np.sin(angle)])
+    study = plant(lambda layer: equal | ({"context": misleading} if layer else {}), outcome=outcome)
+    found, table = all_findings(study)["probe"], probes_table(study)
+    own = table[table.reads == "context"]
+    assert "layer 0" not in found.text and "The bare questions' states are all alike" in found.detail
+    assert own.layer.tolist() == [1, 2, 3, 4] and own.auroc.max() < 0.5 and "bare" not in set(table.reads)
+    assert f"its best AUROC is {own.auroc.max():.2f}" in found.plain
+    (plot,) = (plot for plot in study_plots(study)["plots"] if plot["section"] == "probes")
+    assert [curve["points"] for curve in plot["curves"]] == [[*"1234"]]
+
+    unmoved = plant(lambda _: equal, outcome=outcome)
+    found = all_findings(unmoved) | {"compared": compared_findings({"a": unmoved, "b": study})["probe"]}
+    assert found["probe"].plain.startswith("There is no probe") and probes_table(unmoved) is None
+    assert not any("layer 0" in one.text for name, one in found.items() if name != "compared")
+    assert comparison_plots({"a": unmoved, "b": study})[-1]["title"] == "A probe on the state: context"
+
+
+def test_each_plot_of_drift_has_its_peak_named_with_metric_and_site(model, tokenizer, tmp_path):
+    settings = {"tokenizer": tokenizer, "max_new_tokens": 0, "report": False, "sites": "resid,mlp"}
+    study = hookscope.run_study(model, TASKS[:4], out=tmp_path, **settings)
+    said, acts = study.findings["Where does it change them most?"], study.activations
+    for site, name in ("resid", "the residual stream"), ("mlp", "mlp"):
+        layers = acts.layers_of(site)
+        bare, context = (
+            np.stack([acts.select(condition=one).layer(layer, site=site) for layer in layers]).astype(float)
+            for one in ("bare", "context")
+        )
+        size, new_size, shift = (np.linalg.norm(one, axis=-1) for one in (bare, context, context - bare))
+        cosine = 1 - (bare * context).sum(-1) / size / new_size
+        for metric, values in ("cosine", cosine.mean(1)), ("relative L2", (shift / size).mean(1)):
+            peak = f"layer {layers[values.argmax()]} of {name}, where it is {values.max():.3g}."
+            assert f"The {metric} distance is largest at {peak}" in said
+    titles = [plot["title"] for plot in study_plots(study.result)["plots"] if plot["section"] == "drift"]
+    assert said.count("is largest at") == len(titles) == 6 and titles[0] == "Cosine distance, at resid"
+
+
+def test_each_finding_that_counts_replies_says_how_many_were_cut_off(plant):
+    cut_off = {"bare": [n < 3 for n in range(COUNT)], "context": [n >= 30 for n in range(COUNT)]}
+    found = all_findings(plant(outcome={"context": marks(range(0, 30, 2), range(32, COUNT))}, cut_off=cut_off))
+    assert found["helps"].cautions[0].startswith("13 of 120 replies were cut off at 24 tokens, and 8 of those are")
+    for name in "being_right", "probe":
+        assert found[name].cautions[0].startswith("10 of 40 replies with the context were cut off at 24 tokens, and 8")
+
+
+@pytest.mark.parametrize(
+    ("field", "caution"),
+    [
+        ({"shipped_controls": 7}, "For 7 of 40 tasks the file had no fitting control, and neutral text stood in"),
+        ({"own_controls": 3}, "3 of 40 tasks bring their own control"),
+        ({"default_context": "C39."}, "1 of 40 tasks have no context"),
+    ],
+)
+def test_a_comparison_keeps_each_models_caveats(plant, field, caution):
+    study = plant()
+    study.setup = msgspec.structs.replace(study.setup, **field)
+    assert caution in " ".join(one.text for one in all_findings(study).values())
+    compared = " ".join(one.text for one in compared_findings({"a": study, "b": study}).values())
+    assert compared.count(caution) == 1 and f"a and b: {caution}" in compared
 
 
 def test_lengths_alone_are_a_baseline(plant):
@@ -219,7 +301,8 @@ def test_every_no_evidence_says_what_could_have_been_missed(plant):
     said = {name: found.text for name, found in all_findings(study).items()}
     compared = compared_findings({"a": study, "b": study})
     for name, text in said.items():
-        claims = re.findall(r"These 40 tasks could have missed .+?, and about [\d,]+ would show a small", text)
+        claims = re.findall(r"These 40 tasks could have missed ", text)
+        assert text.count("would show a small") == len(claims) * (name != "probe")
         assert len(claims) == counts.get(name, 0) >= text.count("No evidence"), text
         assert compared[name].lines["a"].count("could have missed") == len(claims)
     # By the textbook, 40 tasks see a correlation of 0.43 in one test, and it takes 780 to see 0.1. This looks at five.
@@ -267,7 +350,8 @@ def test_models_are_compared_at_equal_depth_and_in_standardised_dimensions(plant
 
     found = compared_findings({"deep": plant(states(4, 1, 0)), "flat": plant(states(2, 1, 1000), depth=2)})
     for name, layer in ("deep", 4), ("flat", 2):
-        assert f"at 100% of the depth (layer {layer}), and unrelated text" in found["how_much"].lines[name]
+        assert f"at 100% of the depth (layer {layer} of the residual stream), and" in found["how_much"].lines[name]
+        assert found["how_much"].lines[name].startswith("By standardised cosine distance, the context turns")
         assert (
             f"standardised cosine distance from the bare prompt's state: {distance:.3g} "
             in found["how_much"].lines[name]
@@ -275,9 +359,12 @@ def test_models_are_compared_at_equal_depth_and_in_standardised_dimensions(plant
     deep, flat = found["direction"].lines.values()
     assert deep.replace("layer 4", "layer 2") == flat
     assert found["direction"].agreement.startswith("The models agree at 100% of the depth: their values lie 0.00 apart")
-    assert "largest at 25% of the depth (layer 1)" in found["where"].lines["deep"]
+    assert "largest at 25% of the depth (layer 1 of the residual stream)" in found["where"].lines["deep"]
     assert found["how_much"].agreement.startswith("The models agree at 100% of the depth")
-    assert found["where"].agreement == "The models agree: their peaks lie 25% of the depth apart, which is within 50%."
+    assert found["where"].agreement == (
+        "The models agree: their peaks of standardised cosine distance in the residual stream lie 25% of the depth "
+        "apart, which is within 50%."
+    )
 
 
 def test_models_that_differ_are_said_to(plant):
@@ -296,7 +383,7 @@ def test_peaks_far_apart_do_not_agree(plant):
         return plant(lambda layer: noise(0) | {"context": noise(0)["bare"] * (-1 if layer == peak else 1)})
 
     found = compared_findings({"a": study(1), "b": study(4)})
-    assert found["where"].agreement.startswith("The models do not agree: their peaks lie 75%")
+    assert found["where"].agreement.startswith("The models do not agree") and "lie 75% of" in found["where"].agreement
 
 
 def test_equal_verdicts_agree(plant):

@@ -62,8 +62,10 @@ function curveTraces(x, { name, mean, low, high, text, points }, byDepth) {
 
 // One plot of study_plots.py.
 function drawCurves(plot) {
-  const [x, xaxis] = plot.byDepth ? [null, depthAxis()] : layerAxis(plot.curves[0].points);
-  const traces = plot.curves.flatMap((curve) => curveTraces(x ?? curve.depth, curve, plot.byDepth));
+  // A curve lacks the layers at which it has nothing to compare. `final` sorts last.
+  const points = [...new Set(plot.curves.flatMap((curve) => curve.points))].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
+  const [x, xaxis] = plot.byDepth ? [null, depthAxis()] : layerAxis(points);
+  const traces = plot.curves.flatMap((curve) => curveTraces(x ? curve.points.map((name) => x[points.indexOf(name)]) : curve.depth, curve, plot.byDepth));
   (plot.levels ?? []).forEach(([name, value], n, all) => {
     const line = { color: "#333333", dash: n + 1 < all.length ? "dash" : "dot", width: 1.2 };
     traces.push({ x: x ?? [0, 1], y: (x ?? [0, 1]).map(() => value), name, mode: "lines", line, hoverinfo: "skip" });

@@ -1,11 +1,11 @@
 """Findings on the replies: whether the context helps, and whether its place matters."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 
 import numpy as np
 
 from hookscope.study.curves import Reading
-from hookscope.study.findings.finding import Finding, KeyDetail, Sentences, Verdict, answering, could_miss, in_words
+from hookscope.study.findings.finding import Caution, KeyDetail, Sentences, Verdict, answering, could_miss, in_words
 from hookscope.study.replies import Change
 from hookscope.study.result import Result
 
@@ -19,30 +19,41 @@ _VERDICTS = {
 }
 
 
-def helps(result: Result) -> Finding:
-    return replace(_helps(result), cautions=cautions(result))
+def cut_off(result: Result, conditions: Sequence[str], which: str = "replies") -> list[Caution]:
+    """Say how many replies under these conditions were cut off. It goes with every finding that counts them."""
+    replies = [row for name in conditions for row in result.rows[name] if row.get("answer") is not None]
+    if not (cut := [row for row in replies if row.get("cut_off")]):
+        return []
+    unclear = sum(row.get("outcome") == "unclear" for row in cut)
+    return [
+        Caution(
+            f"{len(cut)} of {len(replies)} {which} were cut off at {result.max_new_tokens} tokens"
+            f"{f', and {unclear} of those are unclear' if unclear else ''}; a larger --max-new-tokens lets them finish."
+        )
+    ]
 
 
-def cautions(result: Result) -> list[str]:
+def _cautions(result: Result) -> list[Caution]:
     """What a reader must know before trusting a count of right replies."""
     replies = [row for rows in result.rows.values() for row in rows if row.get("answer") is not None]
-    cut, thinking = (sum(bool(row.get(column)) for row in replies) for column in ("cut_off", "still_thinking"))
+    thinking = sum(bool(row.get("still_thinking")) for row in replies)
     unclear = sum(row.get("outcome") == "unclear" for row in replies)
+    default = result.setup.default_context
+    lacking = sum(default in row["text"] for row in result.rows["context"]) if default else 0
     notes = {
-        f"{cut} of {len(replies)} replies were cut off at {result.max_new_tokens} tokens; a larger --max-new-tokens "
-        "lets them finish.": cut,
         f"{thinking} of {len(replies)} ended inside their thought, so they have no answer: raise --max-new-tokens, or "
         "turn thinking off with --template-arg enable_thinking=false.": thinking,
         f"{unclear} of {len(replies)} replies are unclear: the grader could not say whether they are right. They do "
         "not count as right, and are left out of the tests of right against wrong.": unclear,
-        f"{result.earlier_marks} replies keep the marks of an earlier release, which could mark a reply right that "
-        "only mentions the answer, and marked none unclear. Your own --grader grades them anew.": result.earlier_marks,
+        f"{result.two_way_marks} replies were stored without the field 'outcome'. Their marks are never unclear, and "
+        "may be right for a mere mention of the answer. Your own --grader grades them anew.": result.two_way_marks,
+        f"{lacking} of {len(result.tasks)} tasks have no context, and got a general instruction as one.": lacking,
     }
-    return [note for note, count in notes.items() if count]
+    return [*cut_off(result, result.conditions), *(Caution(note) for note, count in notes.items() if count)]
 
 
 @answering("Does the context help?")
-def _helps(result: Result) -> Sentences:
+def helps(result: Result) -> Sentences:
     context, control = result.replies.change("context"), result.replies.change("control")
     points, gain, details = context.accuracy_change, context.logprob_change, []
     if points:
@@ -81,13 +92,10 @@ def _helps(result: Result) -> Sentences:
         details += could_miss(gain, "a change in log-probability")
     if own := [name for name in result.graders if name != "rule"]:
         details.append(f"The replies were graded by {in_words(own)}.")
-    if default := result.setup.default_context:
-        lacking = sum(default in row["text"] for row in result.rows["context"])
-        details.append(f"{lacking} of {len(result.tasks)} tasks have no context, and got a general instruction as one.")
     more, fewer = "the context brings more", "the context brings fewer"
     on_replies = [Verdict.on_change(points, more, fewer, "of a change", "right replies")] if points else []
     on_answer = Verdict.on_change(gain, "it gets likelier", "it gets less likely", "of a change", "the expected answer")
-    return [plain, *details, *on_replies, on_answer]
+    return [plain, *details, *_cautions(result), *on_replies, on_answer]
 
 
 def _likelier(gain: Reading) -> str:
@@ -144,6 +152,7 @@ def place(result: Result) -> Sentences:
             f"{among}, the model gets {middle.before} right with it first, {middle.after} in the middle and "
             f"{last.after} last."
         )
+        sentences += cut_off(result, ["first", "middle", "last"], "replies among other contexts")
     if middle.logprob_change and (gain := last.logprob_change):
         chance = "" if gain.side else ", and the difference may be chance"
         sentences += [

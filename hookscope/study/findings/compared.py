@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hookscope.study.curves import SHARE, Curve, Reading, point_of
+from hookscope.study.curves import SHARE, Curve, Reading, point_of, site_in_words
 from hookscope.study.findings import all_findings, quick_findings
 from hookscope.study.findings.finding import NO_EVIDENCE, Claim, Finding, Peak, Verdict, Viewpoint, in_words
 from hookscope.study.result import Result
@@ -37,7 +37,11 @@ def compared_findings(results: Mapping[str, Result], probed: bool = True) -> dic
         lines = {name: findings[key].brief for name, findings in own.items()}
         agreement = _agreement({name: findings[key].claims for name, findings in own.items()}) * (len(results) > 1)
         plain = "\n".join(filter(None, [*(f"{name}: {line}" for name, line in lines.items()), agreement]))
-        cautions = [f"{name}: {caution}" for name in own for caution in own[name][key].cautions]
+        limited: dict[str, list[str]] = {}  # the models that each caution is about
+        for name, findings in own.items():
+            for caution in findings[key].cautions:
+                limited.setdefault(caution, []).append(name)
+        cautions = [f"{in_words(names)}: {caution}" for caution, names in limited.items()]
         found[key] = Compared(first.question, plain, cautions=cautions, lines=lines, agreement=agreement)
     return found
 
@@ -89,7 +93,7 @@ def _same_value(readings: Mapping[str, Reading]) -> str:
     about = "about " * (len(set(depths)) > 1)
     return (
         f"The models {verdict} at {about}{SHARE.write(min(depths))} of the depth: their values lie "
-        f"{scale.write(gap)} apart, which is {rule}."
+        f"{scale.write(gap)} apart in {first.scale.name}, which is {rule}."
     )
 
 
@@ -97,5 +101,8 @@ def _same_peak(peaks: Mapping[str, Peak]) -> str:
     gap = float(np.ptp([point_of(one.reading).depth for one in peaks.values()]))
     near = max(_NEAR, *(1 / one.blocks for one in peaks.values()))  # no closer than one block can be asked
     verdict, rule = ("agree", "within") if gap <= near else ("do not agree", "more than")
-    apart = f"their peaks lie {SHARE.write(gap)} of the depth apart, which is {rule} {SHARE.write(near)}"
-    return f"The models {verdict}: {apart}."
+    first = next(iter(peaks.values())).reading
+    return (
+        f"The models {verdict}: their peaks of {first.scale.name} in {site_in_words(point_of(first).site)} lie "
+        f"{SHARE.write(gap)} of the depth apart, which is {rule} {SHARE.write(near)}."
+    )

@@ -31,7 +31,7 @@ class Viewpoint:
     def place(self, reading: Reading) -> str:
         point = point_of(reading)
         plain = self.depth is None or point.site == "final"
-        return str(point) if plain else f"{SHARE.write(point.depth)} of the depth ({point})"
+        return point.in_full if plain else f"{SHARE.write(point.depth)} of the depth ({point.in_full})"
 
     def at_equal_depth(self, curve: Curve, what: str) -> list[str]:
         """A test looks at all layers, so this adds the figure that can be compared."""
@@ -46,6 +46,10 @@ ALONE = Viewpoint()
 
 class KeyDetail(str):
     """A detail that a comparison of models shows too."""
+
+
+class Caution(str):
+    """What limits an answer. It stands next to that answer, also in a comparison of models."""
 
 
 @dataclass
@@ -83,20 +87,21 @@ class Finding:
 
     @property
     def text(self) -> str:
-        return " ".join(filter(None, [self.plain, self.detail, *self.cautions]))
+        return " ".join(filter(None, [self.plain, *self.cautions, self.detail]))
 
 
 def answering(question: str) -> Callable[[Callable[P, Sentences]], Callable[P, Finding]]:
-    """For a function that gives the plain sentence first, and then any details and claims."""
+    """For a function that gives the plain sentence first, and then any details, cautions and claims."""
 
     def decorate(say: Callable[P, Sentences]) -> Callable[P, Finding]:
         @wraps(say)
         def finding(*args: P.args, **kwargs: P.kwargs) -> Finding:
             said = say(*args, **kwargs)
-            plain, *details = (one for one in said if isinstance(one, str))
+            plain, *details = (one for one in said if isinstance(one, str) and not isinstance(one, Caution))
+            cautions = [one for one in said if isinstance(one, Caution)]
             brief = " ".join([plain, *(one for one in details if isinstance(one, KeyDetail))])
             claims = [one for one in said if not isinstance(one, str)]
-            return Finding(question, plain, " ".join(details), (), brief, claims)
+            return Finding(question, plain, " ".join(details), cautions, brief, claims)
 
         return finding
 
@@ -117,10 +122,8 @@ def could_miss(reading: Reading, effect: str, unit: str = "") -> list[str]:
     scale = replace(reading.scale, signed=False)
     missed, small = (scale.neutral + size for size in (power.missed, power.small))
     size = f"up to {scale.write(missed)}{unit}" if missed < scale.most else "any size"
-    needed = f"{float(f'{max(power.needed, stats.MIN_CLUSTERS):.2g}'):,.0f}"
-    return [
-        KeyDetail(
-            f"These {power.tasks:,} tasks could have missed {effect} of {size}, and about {needed} would show a small "
-            f"one, of {scale.write(small)}{unit}."
-        )
-    ]
+    sentence = f"These {power.tasks:,} tasks could have missed {effect} of {size}"
+    if power.needed is not None:
+        needed = f"{float(f'{max(power.needed, stats.MIN_CLUSTERS):.2g}'):,.0f}"
+        sentence += f", and about {needed} would show a small one, of {scale.write(small)}{unit}"
+    return [KeyDetail(f"{sentence}.")]

@@ -4,10 +4,11 @@ import itertools
 
 import numpy as np
 
-from hookscope.study.curves import SHARE, Point, Reading, layers_of, point_of
+from hookscope.study.curves import DISTANCES, SHARE, Point, Reading, layers_of, point_of, site_in_words
 from hookscope.study.findings.finding import (
     NO_EVIDENCE,
     TOO_FEW,
+    Caution,
     KeyDetail,
     Peak,
     Sentences,
@@ -31,8 +32,8 @@ def how_much(result: Result, view: Viewpoint) -> Sentences:
         return ["Not at all.", KeyDetail(_UNMOVED), context]
     ours, theirs = context.as_angle(), control.as_angle()
     sentences: Sentences = [
-        f"The context turns the state by about {ours} at {view.place(context)}, and unrelated text by about {theirs}, "
-        f"which is {SHARE.write(theirs.value / ours.value)} as far.",
+        f"By {context.scale.name}, the context turns the state by about {ours} at {view.place(context)}, and "
+        f"unrelated text by about {theirs}, which is {SHARE.write(theirs.value / ours.value)} as far.",
         KeyDetail(
             f"Those are the angles of the mean {context.scale.name} from the bare prompt's state: {context.in_full} "
             f"with the context, and {control.in_full} with unrelated text."
@@ -40,11 +41,11 @@ def how_much(result: Result, view: Viewpoint) -> Sentences:
         context,
     ]
     if context.point == Point("resid", 0, result.blocks):
-        sentences.append(_BEFORE_BLOCKS)
+        sentences.append(KeyDetail(_BEFORE_BLOCKS))
     if control.value > context.value:
         sentences.append("Unrelated text can move it further, since distance measures change and not usefulness.")
     if not context.interval:
-        sentences.append("There are too few tasks for intervals.")
+        sentences.append(Caution("There are too few tasks for intervals."))
     return sentences
 
 
@@ -53,11 +54,13 @@ def where(result: Result, view: Viewpoint) -> Sentences:
     curve = result.curve("context", view.metric)
     layers, peak = curve.on_axis, view.peak(curve)
     if not peak.value:
-        return ["Nowhere.", _UNMOVED]
+        return [f"Nowhere in {site_in_words(point_of(peak).site)}.", _UNMOVED, *_other_peaks(result, view)]
     if len(layers) < 2:
-        return [f"This run cannot say: it can compare only {layers[0].point}.", "Capture more layers with --layers."]
+        return [
+            f"This run cannot say: it can compare only {layers[0].point}.",
+            Caution("Capture more layers with --layers."),
+        ]
     among = "" if len(layers) > result.blocks else f", of the {len(layers)} layers compared,"
-    standardised = view.peak(result.curve("context", "standardised"))
     step = max(itertools.pairwise(layers), key=_slope)
     sentences: Sentences = [
         f"The {peak.scale.name} is largest{among} at {view.place(peak)}, where it is {peak}.",
@@ -65,10 +68,19 @@ def where(result: Result, view: Viewpoint) -> Sentences:
         *[KeyDetail(_BEFORE_BLOCKS)] * (peak.point == Point("resid", 0, result.blocks)),
         f"Over the model's {result.blocks} blocks it {_course(layers[0], layers[-1])}.",
         *[f"It changes fastest where it {_course(*step)}."] * (len(layers) > 2),
-        f"The {standardised.scale.name} is largest at {standardised.point}, where it is {standardised}.",
     ]
     if (last := curve.readings[-1]).point not in (layers[-1].point, peak.point):
         sentences.append(f"After the final norm the {last.scale.name} is {last}.")
+    return [*sentences, *_other_peaks(result, view)]
+
+
+def _other_peaks(result: Result, view: Viewpoint) -> list[str]:
+    """Name the peak of each further plot of drift, which is one for each site and metric."""
+    sentences = []
+    for (site, keys), metric in itertools.product(result.sites.items(), DISTANCES):
+        peak = view.peak(result.curve("context", metric, keys))
+        if peak.value and len(keys) > 1 and (site, metric) != (result.points[0].site, view.metric):
+            sentences.append(f"The {peak.scale.name} is largest at {point_of(peak).in_full}, where it is {peak}.")
     return sentences
 
 
@@ -84,43 +96,51 @@ def _course(first: Reading, last: Reading) -> str:
 
 @answering("Is it the context, or would any text do?")
 def odd_one_out(result: Result, view: Viewpoint) -> Sentences:
-    curve, setup, tasks = result.oddness(view.metric), result.setup, len(result.tasks)
+    curve, peak = result.oddness(view.metric), view.peak(result.curve("context", view.metric))
     if curve.p is None:
         one_draw = "Tasks with one context share its two controls, so they count as one draw of texts."
-        return [f"There are {TOO_FEW}.", *[one_draw] * bool(result.draws.max() + 1 < tasks)]
+        return [
+            f"There are {TOO_FEW}.",
+            *[one_draw] * bool(result.draws.max() + 1 < len(result.tasks)),
+            *_stand_ins(result),
+        ]
+    if not (curve.above or peak.value):
+        return ["There is nothing to compare.", KeyDetail(_UNMOVED)]
     if curve.above:
         most = curve.best
         sentences: Sentences = [
             f"It is the context: it stands out from unrelated text at {layers_of(curve.above)}.",
             KeyDetail(
                 f"There it lies further from two unrelated texts than they do from each other: by up to {most} in "
-                f"{most.scale.name}, at {most.point} ({most.p_value})."
+                f"{most.scale.name}, at {point_of(most).in_full} ({most.p_value})."
             ),
         ]
     else:
-        at = curve.at(view.peak(result.curve("context", view.metric)).point)
+        at = curve.at(peak.point)
         sentences = [
             "No evidence that the context stands out from unrelated text.",
             KeyDetail(
                 "At no layer does it lie clearly further from two unrelated texts than they do from each other. At "
-                f"{at.point}, where drift is largest, the difference is {at.in_full}."
+                f"{point_of(at).in_full}, where the {peak.scale.name} is largest, the difference is {at.in_full}."
             ),
             *could_miss(at, "a difference there"),
         ]
     verdict = "the context stands out from unrelated text"
     sentences += view.at_equal_depth(curve, "its distance from two unrelated texts less theirs from each other")
     sentences.append(Verdict(verdict if curve.above else f"{NO_EVIDENCE} that {verdict}"))
-    if setup.shipped_controls:
-        sentences.append(
-            f"For {setup.shipped_controls} of {tasks} tasks the file had no fitting control, and neutral text stood "
-            "in: there the test compares kinds of text, and not relevance."
-        )
-    if setup.own_controls:
-        sentences.append(
-            f"{setup.own_controls} of {tasks} tasks bring their own control, and only the second is drawn: there the "
-            "three texts are not alike by chance, so read the p-value as a rough guide."
-        )
-    return sentences
+    return [*sentences, *_stand_ins(result)]
+
+
+def _stand_ins(result: Result) -> list[Caution]:
+    """Say where the controls are not other tasks' contexts, as the test of the odd one out assumes."""
+    setup, tasks = result.setup, len(result.tasks)
+    notes = {
+        f"For {setup.shipped_controls} of {tasks} tasks the file had no fitting control, and neutral text stood in: "
+        "there the test compares kinds of text, and not relevance.": setup.shipped_controls,
+        f"{setup.own_controls} of {tasks} tasks bring their own control, and only the second is drawn: there the "
+        "three texts are not alike by chance, so read the p-value as a rough guide.": setup.own_controls,
+    }
+    return [Caution(note) for note, count in notes.items() if count]
 
 
 @answering("Do the shifts share one direction?")
@@ -128,6 +148,8 @@ def direction(result: Result, view: Viewpoint) -> Sentences:
     context = result.direction("context", view.metric).at_depth(view.depth or 1)
     if np.isnan(context.value):
         return ["There are too few tasks: it takes two with different contexts."]
+    if not result.curve("context", view.metric).at(context.point).value:
+        return [f"There are no shifts at {view.place(context)}."]
     control = result.direction("control", view.metric).at(context.point)
     standardised = result.direction("context", "standardised").at(context.point)
     extent = "Mostly" if context.value > 0.6 else "Partly" if context.value > 0.15 else "Hardly"

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hookscope.study.curves import layers_of
+from hookscope.study.curves import layers_of, point_of
 from hookscope.study.findings.finding import TOO_FEW, Sentences, Viewpoint, answering, could_miss
 from hookscope.study.result import CausalResult, Result
 
@@ -25,7 +25,8 @@ def steers(result: Result, causal: CausalResult, view: Viewpoint) -> Sentences:
         return [none, *compared]
     own, control, noise = (curves[edit].at(best.point) for edit in ("own", "control mean", "random"))
     sentences: Sentences = [
-        f"Other tasks' mean shift restores up to {best} of the context's effect on the next token, at {best.point}.",
+        f"Other tasks' mean shift restores up to {best} of the context's effect on the next token, at "
+        f"{point_of(best).in_full}.",
         f"There it restores {best.in_full}, the task's own state {own}, the mean shift of unrelated text {control} and "
         f"a random direction {noise}.",
         *compared,
