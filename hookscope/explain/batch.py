@@ -179,7 +179,9 @@ def _is_done(folder: Path, number: int, setup: AttributionSetup) -> bool:
 def _read(folder: Path, number: int, setup: AttributionSetup) -> Explained:
     saved, found = read_json(path := piece_path(folder, number), Saved), None
     with reading(path):
-        if saved.logged is not None and saved.setup_sha256 != setup.digest():  # the first release hashed otherwise
+        if (
+            saved.logged is not None and saved.setup_sha256 != setup.digest()
+        ):  # files without `logged` were hashed otherwise
             raise ValueError("it is from another run")
         if saved.found is not None:
             found = Attribution.from_json(saved.found)

@@ -7,7 +7,8 @@ import numpy as np
 
 FEW = 3  # the most sources that a sentence cites, or that are ranked by what they do together
 # In nats: what a sentence must lose. Any deletion moves a long sentence more than an answer of a few tokens.
-MATTERS, _MATTERS_TO_A_FEW, _FEW_TOKENS = 3.0, 1.5, 8
+MATTERS, MATTERS_TO_A_FEW, _FEW_TOKENS = 3.0, 1.5, 8
+NO_EFFECT = 1.0  # nats: a control must move the whole answer by less, however it is taken away
 _BESIDE_THE_BEST = 0.25  # the share of its score that a further citation needs
 
 
@@ -22,7 +23,12 @@ class Group:
 def matters(losses: np.ndarray) -> np.ndarray:
     """[...], from the nats that a sentence's tokens lose, [..., tokens]."""
     total, is_short = losses.sum(-1), losses.shape[-1] <= _FEW_TOKENS
-    return (total >= MATTERS) | (is_short & (np.minimum(total, losses.max(-1, initial=0)) >= _MATTERS_TO_A_FEW))
+    return (total >= MATTERS) | (is_short & (np.minimum(total, losses.max(-1, initial=0)) >= MATTERS_TO_A_FEW))
+
+
+def has_no_effect(*losses: float | np.ndarray) -> bool:
+    """Whether a source with these losses of the whole answer can serve as a control."""
+    return all(np.abs(loss).max() < NO_EFFECT for loss in losses)
 
 
 def singly(per_token: np.ndarray, tokens: np.ndarray) -> list[int]:

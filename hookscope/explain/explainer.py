@@ -16,7 +16,7 @@ from hookscope.engine import gradient_estimate
 from hookscope.engine.engine import Engine
 from hookscope.engine.proof import BLOCK_WISE
 from hookscope.explain import citations, search
-from hookscope.explain.deletions import Deletions, SourceDeletion
+from hookscope.explain.deletions import Deletions, SourceDeletion, deleting
 from hookscope.explain.question import AS_WRITTEN, CHAT, JOINED, Question
 from hookscope.explain.result import Attribution
 from hookscope.explain.screen import Screen
@@ -265,16 +265,26 @@ def _cited(found: search.Found, tokens: np.ndarray) -> list[int]:
 def _fill_by_layer(
     by_layer: np.ndarray, deletions: Deletions, found: search.Found, cited: set[int], texts: list[str]
 ) -> int | None:
-    """For the best few, the cited first, and a control, which is returned.
+    """Fill the rows of the best few sources, the cited first, and of a control, which is returned.
 
-    That is the nearest in length of the uncited half that matters least.
+    A control has no effect, whether it is deleted or hidden from any block on. The few sources with the faintest
+    scores are tried, the nearest in length to the best source first, and none may pass.
     """
+
+    def hidden(sources: list[int]) -> np.ndarray:
+        blocks = range(by_layer.shape[1])
+        each = [SourceDeletion(hidden=frozenset([source]), block=block) for source in sources for block in blocks]
+        return deletions.by_token(each).sum(1).reshape(len(sources), len(blocks))
+
     ranking = sorted(found.ranking, key=lambda source: source not in cited)
-    best, effects = ranking[: max(1, min(citations.FEW, len(texts) - 1))], np.abs(found.per_token.sum(1))
-    rest = sorted((n for n in ranking[len(best) :] if texts[n] and n not in cited), key=effects.__getitem__)
-    length = len(texts[best[0]])
-    control = min(rest[: (len(rest) + 1) // 2], key=lambda n: abs(len(texts[n]) - length), default=None)
-    chosen, blocks = best if control is None else [*best, control], range(by_layer.shape[1])
-    hidden = [SourceDeletion(hidden=frozenset([source]), block=block) for source in chosen for block in blocks]
-    by_layer[chosen] = deletions.by_token(hidden).sum(1).reshape(len(chosen), len(blocks))
-    return control
+    best = ranking[: max(1, min(citations.FEW, len(texts) - 1))]
+    by_layer[best] = hidden(best)
+    effects = np.abs(found.per_token.sum(1))
+    rest = [n for n in ranking[len(best) :] if texts[n] and n not in cited and citations.has_no_effect(effects[n])]
+    faintest = sorted(rest, key=effects.__getitem__)[: citations.FEW]
+    for source in sorted(faintest, key=lambda n: abs(len(texts[n]) - len(texts[best[0]]))):
+        deleted = deletions.loss(deleting(source))
+        if citations.has_no_effect(deleted) and citations.has_no_effect(losses := hidden([source])[0]):
+            by_layer[source] = losses
+            return source
+    return None

@@ -24,7 +24,7 @@ class Attribution(SourceScores):
     found.sources, found.roles, found.places, found.messages
     found.scores, found.ranking, found.measured, found.used     # for the whole answer
     found.together                      # sources that matter only together, and `together_score` for all at once
-    found.by_layer, found.control       # the control is a source in `by_layer` that does not matter
+    found.by_layer, found.control       # the control is a source that was measured not to matter, or None
     """
 
     @property

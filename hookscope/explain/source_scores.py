@@ -46,7 +46,11 @@ class SourceScores:
     cut_off: str | None = None  # why the model's own reply ended early: "limit" (of new tokens) or "window"
 
     def __post_init__(self) -> None:
-        """Runs of earlier releases lack the later fields."""
+        """Fill in the places and ranges where a stored result lacks them, and drop a control that has an effect."""
+        if self.control is not None and not citations.has_no_effect(
+            self.scores[self.control], self.by_layer[self.control]
+        ):
+            self.control = None  # version 0.2.0 stored controls that it had not checked
         if not self.places:
             ends = np.cumsum([len(gap + text) for gap, text in zip(self.gaps, self.sources)]).tolist()
             context = "".join(gap + text for gap, text in zip(self.gaps, [*self.sources, ""]))
@@ -127,9 +131,15 @@ class SourceScores:
         return self.per_token[:, (starts < first + len(span.strip())) & (stops > first)].sum(1)
 
     def read_in(self, source: int) -> tuple[int, int] | None:
-        """The first and last block, from 0, in which hiding the source goes from 3/4 of its largest effect to 1/4."""
+        """The first and last block, from 0, in which hiding the source goes from 3/4 of its largest effect to 1/4.
+
+        None where hiding it has no clear effect: that takes 1.5 nats of a cited source, and 3 of another.
+        """
         losses = self.by_layer[source]
-        if not losses.max() > 0:
+        if np.isnan(losses).all() or not self.used:
+            return None
+        is_cited = any(source in cited for cited in self.citations)
+        if losses.max() < (citations.MATTERS_TO_A_FEW if is_cited else citations.MATTERS):
             return None
         first, last = (int(np.flatnonzero(losses >= share * losses.max())[-1]) for share in (0.75, 0.25))
         return first, last

@@ -28,7 +28,7 @@ class AttributionSettings(msgspec.Struct, kw_only=True):
 
 
 class AttributionSetup(msgspec.Struct, kw_only=True):
-    """attribution.json. What has a default was not in the first release."""
+    """attribution.json. A stored file of format 1 may lack what has a default."""
 
     format_version: int = 1
     model: dict[str, Any]
@@ -64,7 +64,7 @@ class Saved(msgspec.Struct):
     correct: bool | None
     found: dict[str, Any] | None
     why_not: str | None
-    cut_off_by: str | None = None  # this and the rest were not in the first release
+    cut_off_by: str | None = None  # a stored file may lack this field and the next two
     outcome: str | None = None
     logged: bool | None = None
 

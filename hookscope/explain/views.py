@@ -101,12 +101,13 @@ def remarks(found: SourceScores) -> list[str]:
         said.append("No source matters much by itself: the answer rests on none of them.")
     if found.together:
         said.append(
-            f"Sources {listed(found.together)} matter far more together: without all of them the answer loses "
+            f"Sources {listed(found.together)} matter far more together: without all of them the whole answer loses "
             f"{found.together_score:.1f} nats."
         )
     elif best is not None and (blocks := found.read_in(best)):
+        depth = found.by_layer.shape[1]
         where = f"block {blocks[0]}" if blocks[0] == blocks[1] else f"blocks {blocks[0]} to {blocks[1]}"
-        said.append(f"Source {best} is read mostly in {where} of {found.by_layer.shape[1]}, counted from 0.")
+        said.append(f"For the whole reply, source {best} is read mostly in {where} of {depth}, counted from 0.")
     return said
 
 

@@ -59,10 +59,25 @@ def test_knock_out_and_by_layer_match_a_closed_mask(attribute, tokenizer):
     found = attribute(model=model, method="knock-out", by_layer=True)
     assert not found.measured.any()
     assert found.scores == pytest.approx([by_knock_out(model, tokenizer, n) for n in range(5)], abs=1e-3)
-    assert found.layered == [*found.ranking[:3], found.control] and np.isnan(found.by_layer).all(1).sum() == 1
+    assert [source for source in found.layered if source != found.control] == found.ranking[:3].tolist()
     for source in found.layered:
         expected = [by_knock_out(model, tokenizer, source, block) for block in range(3)]
         assert found.by_layer[source] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("method", ["auto", "estimate"])
+def test_a_control_was_measured_not_to_matter(attribute, tokenizer, method):
+    controls = []
+    for spread in 0.05, 0.2, 0.4, 0.6:  # the larger the weights, the more each source matters
+        model = tiny(attention="eager", initializer_range=spread)
+        found = attribute(model=model, method=method, by_layer=True)
+        controls.append(control := found.control)
+        assert len(found.layered) == 3 + (control is not None)
+        if control is not None:
+            deleted = by_deletion(model, tokenizer, SENTENCES, tokenizer.encode(ANSWER)[1:])[control].sum()
+            hidden = [by_knock_out(model, tokenizer, control, block) for block in range(3)]
+            assert np.abs([deleted, *hidden]).max() < 1
+    assert controls[0] is not None and controls[-1] is None
 
 
 @pytest.mark.parametrize("seed", range(4))

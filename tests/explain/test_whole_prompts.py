@@ -159,6 +159,19 @@ def test_where_a_source_is_read_counts_from_the_peak(planted):
     assert planted.read_in(3) == (3, 3)
 
 
+def test_noise_gets_no_range_of_blocks(planted):
+    """Sources 3 and 5 are cited, and the others are not."""
+    planted.by_layer = np.outer([2.0, 0.01, 0.7, 2.0, 3.5, 0.7, np.nan], [1, 1, 0])
+    assert [planted.read_in(n) for n in range(7)] == [None, None, None, (1, 1), (1, 1), None, None]
+    assert planted.frame().first_block.notna().tolist() == [False, False, False, True, True, False, False]
+
+
+def test_a_stored_control_that_has_an_effect_is_no_control(planted):
+    for peak, control in (0.4, 6), (8.8, None):
+        stored = planted.to_json() | {"by_layer": [[peak, 0, 0]] * 7, "control": 6}
+        assert type(planted).from_json(stored).control == control
+
+
 def test_a_character_of_several_tokens_keeps_its_whole_score(model):
     tokenizer = byte_tokenizer()
     vocabulary = {name: n for name, n in tokenizer.get_vocab().items() if name != "~"}
