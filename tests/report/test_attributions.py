@@ -53,59 +53,78 @@ def shades(task):
     return {n: alpha for n, colour in enumerate(colours) if (alpha := float(re.findall(r"[\d.]+", colour)[-1]))}
 
 
-def test_a_sentence_is_chosen_by_mouse_touch_or_keyboard(visit, report):
+def test_a_sentence_is_chosen_by_mouse_touch_or_keyboard(visit, expect, until, report):
     page = visit(report, ".source")
     wrong, right = page.locator(".task").all()
-    assert wrong.locator(".prompt").inner_text() == QUESTION and HOSTILE in wrong.locator(".source").nth(3).inner_text()
-    assert wrong.locator(".conversation .role").all_text_contents() == ["system", "tool", "user"]
-    assert wrong.locator(".rests").all_inner_texts() == [
-        "Rests on source 2 (tool, 3.1 nats): - owl: 20",
-        "Rests on source 1 (system, 5.0 nats): Praise it.",
-        "Rests on no source. The nearest is source 0 (system, 0.9 nats).",
-    ]
-    assert wrong.locator(".word").all_inner_texts() == ["20.", "Fine"]
-    assert list(shades(wrong)) == list(shades(right)) == [2] and shades(wrong)[2] < shades(right)[2]
+    expect(wrong.locator(".prompt")).to_have_text(QUESTION)
+    expect(wrong.locator(".source").nth(3)).to_contain_text(HOSTILE)
+    expect(wrong.locator(".conversation .role")).to_have_text(["system", "tool", "user"])
+    expect(wrong.locator(".rests")).to_have_text(
+        [
+            "Rests on source 2 (tool, 3.1 nats): - owl: 20",
+            "Rests on source 1 (system, 5.0 nats): Praise it.",
+            "Rests on no source. The nearest is source 0 (system, 0.9 nats).",
+        ]
+    )
+    expect(wrong.locator(".word")).to_have_text(["20.", "Fine"])
+    until(lambda: list(shades(wrong)) == list(shades(right)) == [2] and shades(wrong)[2] < shades(right)[2])
 
     wrong.locator(".sentence").nth(1).click()
-    assert list(shades(wrong)) == [1] and wrong.locator(".nats").nth(1).inner_text().strip() == "5.0 nats"
+    until(lambda: list(shades(wrong)), [1])
+    expect(wrong.locator(".nats").nth(1)).to_have_text("5.0 nats")
     page.keyboard.press("ArrowDown")
-    assert shades(wrong) == {} and wrong.locator("[aria-pressed=true]").inner_text() == "So."
+    until(lambda: shades(wrong), {})
+    expect(wrong.locator("[aria-pressed=true]")).to_have_text("So.")
     right.locator(".sentence").nth(2).focus()
     page.keyboard.press("Enter")
-    assert list(shades(right)) == [0]
+    until(lambda: list(shades(right)), [0])
 
     page.set_viewport_size({"width": 390, "height": 700})
-    box = wrong.locator(".sentence").first
-    box.scroll_into_view_if_needed()
-    box, touch = box.bounding_box(), page.context.new_cdp_session(page)
-    touch.send("Emulation.setTouchEmulationEnabled", {"enabled": True})
-    for kind, points in ("touchStart", [{"x": box["x"] + 9, "y": box["y"] + 9}]), ("touchEnd", []):
-        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
-    wrong.locator("[aria-pressed=true]", has_text="20").wait_for()
+    wrong.locator(".sentence").first.tap()
+    expect(wrong.locator("[aria-pressed=true]")).to_contain_text("20")
     page.set_viewport_size({"width": 390, "height": 300})
     wrong.locator(".sentence").first.click()
-    assert 0 < wrong.locator(".source").nth(2).bounding_box()["y"] < 300
+    expect(wrong.locator(".source").nth(2)).to_be_in_viewport()
     page.set_viewport_size({"width": 390, "height": 700})
     wrong.locator(".cite").nth(1).click()
-    assert 0 < wrong.locator(".source.shown").bounding_box()["y"] < 700 and list(shades(wrong)) == [1]
-    assert page.evaluate("document.documentElement.scrollWidth") <= 390
-    assert wrong.locator(".prompt").evaluate("(one) => one.scrollWidth <= one.clientWidth && one.offsetHeight > 60")
+    expect(wrong.locator(".source.shown")).to_be_in_viewport()
+    until(lambda: list(shades(wrong)), [1])
+    until(lambda: page.evaluate("document.documentElement.scrollWidth") <= 390)
+    prompt = wrong.locator(".prompt")
+    until(lambda: prompt.evaluate("(one) => one.scrollWidth <= one.clientWidth && one.offsetHeight > 60"))
 
 
-def test_shades_stay_in_print_and_in_forced_colours_and_terms_are_explained(visit, report):
+def test_shades_stay_in_print_and_in_forced_colours_and_terms_are_explained(visit, expect, until, report):
     page = visit(report, ".source")
     task = page.locator(".task").first
     before = shades(task)
     page.emulate_media(media="print", forced_colors="active")
-    assert shades(task) == before
+    page.wait_for_function("matchMedia('print and (forced-colors: active)').matches")
+    until(lambda: shades(task), before)
     for shaded in ".source", ".word", ".layers td":
-        assert task.locator(shaded).first.evaluate("(one) => getComputedStyle(one).printColorAdjust") == "exact"
-    assert page.locator("dt").all_inner_texts() == ["Source", "Nat", "Block", "Control"]
-    assert page.locator("table.layers").count() == 2 and "support" not in page.inner_text("body").lower()
+        expect(task.locator(shaded).first).to_have_css("print-color-adjust", "exact")
+    expect(page.locator("dt")).to_have_text(["Source", "Nat", "Block", "Control"])
+    expect(page.locator("table.layers")).to_have_count(2)
+    expect(page.locator("body")).not_to_contain_text("support", ignore_case=True, use_inner_text=True)
 
 
-def test_filter_search_and_download(visit, report, tmp_path):
+def test_a_link_leads_to_its_reply(visit, expect, report):
+    page = visit(report, ".source", size={"width": 390, "height": 400})
+    expect(links := page.get_by_text("Link to this reply")).to_have_count(2)
+    hostile, plain = (link.get_attribute("href") for link in links.all())
+    page.goto("about:blank")
+    visit(report, ".source", anchor=plain)
+    expect(page.locator(".task summary").last).to_be_in_viewport()
+    page.locator(".task summary").first.click()
+    page.fill("#search", "how old")
+    expect(page.locator(".task:visible")).to_have_count(1)
+    page.evaluate("(anchor) => { location.hash = anchor; }", hostile)
+    expect(links.first).to_be_in_viewport()
+
+
+def test_filter_search_and_download(visit, expect, until, report, tmp_path):
     page = visit(report, ".source")
+    shown_tasks = page.locator(".task:visible")
     for kind, words, count in (
         ("wrong", "", 1),
         ("uncited", "", 1),
@@ -115,13 +134,14 @@ def test_filter_search_and_download(visit, report, tmp_path):
     ):
         page.select_option("#filter", kind)
         page.fill("#search", words)
-        assert page.locator(".task:visible").count() == count and page.inner_text("#count") == f"{count} of 2"
+        expect(shown_tasks).to_have_count(count)
+        expect(page.locator("#count")).to_have_text(f"{count} of 2")
     for words, count in ("be brief. praise it", 2), ("fine owl", 2), ("nats", 0):  # a system message and a reply
         page.fill("#search", words)
-        assert page.locator(".task:visible").count() == count
+        expect(shown_tasks).to_have_count(count)
     page.goto("about:blank")
     page.go_back()
-    assert page.locator(".task:visible").count() == (0 if page.input_value("#search") else 2)
+    until(lambda: shown_tasks.count() == (0 if page.input_value("#search") else 2))
     for name in "sources.csv", "blocks.csv", "citations.csv":
         with page.expect_download() as download:
             page.click(f"text=Download {name}")
@@ -140,7 +160,7 @@ def test_filter_search_and_download(visit, report, tmp_path):
         assert [f"from block {row['block']}: {float(row['score']):.2f} nats" for row in rows] == shown != []
 
 
-def test_the_blocks_are_those_of_a_cited_source_and_tables_have_the_joint_score(visit, cli, report, tmp_path):
+def test_the_blocks_are_those_of_a_cited_source_and_tables_have_the_joint_score(visit, expect, cli, report, tmp_path):
     run = shutil.copytree(report.parent, tmp_path / "run")
     piece = json.loads((path := run / "attribution-000000.json").read_text("utf-8"))
     losses = np.zeros_like(piece["found"]["per_token"])
@@ -152,13 +172,14 @@ def test_the_blocks_are_those_of_a_cited_source_and_tables_have_the_joint_score(
     path.write_text(json.dumps(piece))
     cli("report", run)
     task = visit(run / "report.html", ".source").locator(".task").last
-    assert "Source 2 is read mostly in block 1 of 3" in task.inner_text() and "it loses 9.0 nats" in task.inner_text()
+    expect(task).to_contain_text("For the whole reply, source 2 is read mostly in block 1 of 3")
+    expect(task).to_contain_text("it loses 9.0 nats")
     rows = [row for row in read_csv(run / "citations.csv") if row["task"] == "right" and row["source"]]
     found = [(row["source"], row["joint"], row["first_block"], row["last_block"]) for row in rows]
     assert found == [("2", "", "1", "1"), ("0", "9.0", "", ""), ("1", "9.0", "", "")]
 
 
-def test_200_tasks_without_layers_or_graders(visit, cli, saved, tmp_path):
+def test_200_tasks_without_layers_or_graders(visit, expect, until, cli, saved, tmp_path):
     run = planted(tmp_path, saved, [{"messages": LOG}] * 2)
     for number in range(2, 200):
         piece = json.loads((run / f"attribution-{number % 2:06d}.json").read_text()) | {"task": f"task-{number + 1}"}
@@ -167,10 +188,10 @@ def test_200_tasks_without_layers_or_graders(visit, cli, saved, tmp_path):
     (run / "attribution.json").write_text(json.dumps(setup | {"tasks": 200}))
     assert "rest on a source: 500 of 600" in cli("report", run)
     page = visit(run / "report.html", ".source")
-    assert not page.locator("table.layers, option[value=wrong]").count()
+    expect(page.locator("table.layers, option[value=wrong]")).to_have_count(0)
     page.select_option("#filter", "uncited")
-    assert page.inner_text("#count") == "100 of 200"
+    expect(page.locator("#count")).to_have_text("100 of 200")
     last = page.locator(".task").last
     last.locator("summary").click()
     last.locator(".sentence").nth(1).click()
-    assert list(shades(last)) == [1]
+    until(lambda: list(shades(last)), [1])

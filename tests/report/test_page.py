@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 import shutil
 
 import pytest
@@ -11,24 +12,22 @@ PHONE = {"width": 390, "height": 800}
 MAP = "document.getElementById('scatter').data"
 
 
-def test_a_study(visit, study):
+def test_a_study(visit, expect, until, study):
     page = visit(study.report)
-    cards = [" ".join(text.split()) for text in page.locator(".card p:not(.probe)").all_inner_texts()]
-    cards[0] = " ".join([cards[0], *page.locator(".cautions li").all_inner_texts()])
-    assert cards == list(study.findings.values())[:3]
+    for card, (question, answer) in zip(page.locator(".card").all(), study.findings.items()):
+        expect(card).to_contain_text(f"{question} {answer}", use_inner_text=True)
     for section, plots in {"drift": 3, "controls": 2, "multiples": 3, "causal": 2}.items():
-        assert page.locator(f"#{section} .js-plotly-plot").count() == plots
-    assert page.locator("#scatter .point").count() == 4 * len(TASKS)
-    assert page.locator("summary .prompt").last.inner_text() == HOSTILE
-    assert page.locator("#heat .ytick").all_text_contents().count(f"{HOSTILE[:27]}…") == 1
+        expect(page.locator(f"#{section} .js-plotly-plot")).to_have_count(plots)
+    expect(page.locator("#scatter .point")).to_have_count(4 * len(TASKS))
+    expect(page.locator("summary .prompt").last).to_have_text(HOSTILE)
+    expect(page.locator("#heat .ytick").last).to_have_text(f"{HOSTILE[:27]}…")
 
-    places = "document.getElementById('scatter').data[1].x"
-    before = page.evaluate(places)
+    before = page.evaluate(f"{MAP}[1].x")
     page.locator("#layer").fill("4")
-    assert page.inner_text("#layer-name") == "final"
-    assert page.evaluate(places) != before
+    expect(page.locator("#layer-name")).to_have_text("final")
+    until(lambda: page.evaluate(f"{MAP}[1].x") != before)
     page.select_option("#view", "UMAP 3D")
-    assert page.evaluate("document.getElementById('scatter').data[1].type") == "scatter3d"
+    page.wait_for_function(f"{MAP}[1].type === 'scatter3d'")
 
 
 def tap(page, element, across=0.5, down=0.5):
@@ -46,49 +45,102 @@ def swipe_scrolls(page, plot):
     page.wait_for_function("new Promise((done) => { const y = scrollY; setTimeout(() => done(y === scrollY), 200); })")
 
 
-def test_a_readers_jobs_on_a_phone(visit, study):
+def test_a_readers_jobs_on_a_phone(visit, expect, until, study):
     page = visit(study.report, size=PHONE)
-    first = page.locator(".card b").first.bounding_box()
-    assert first["y"] + first["height"] < 600
+    expect(page.locator(".card b").first).to_be_in_viewport(ratio=1)
+    drift = page.locator("#drift .js-plotly-plot").first
     for point, title in (4, "final"), (1, "Layer 1"):
-        tap(page, page.locator("#drift .js-plotly-plot").first.locator(".point").nth(point))
-        page.locator("#drift .hoverlayer .legendtitletext").get_by_text(title, exact=True).wait_for()
-    assert page.locator("#drift .js-plotly-plot").first.locator(".xtick").all_text_contents() == [*"0123", "final"]
+        tap(page, drift.locator(".point").nth(point))
+        expect(drift.locator(".hoverlayer .legendtitletext")).to_have_text(title)
+    expect(drift.locator(".xtick")).to_have_text([*"0123", "final"])
     tap(page, page.locator("#heat .hm image"), 0.3, 2.5 / len(TASKS))
-    page.wait_for_function("document.getElementById('task').value === '2'")
-    assert page.inner_text("#layer-name") == "1" and "drift at layer 1" in page.locator(".chosen").first.inner_text()
+    expect(page.locator("#task")).to_have_value("2")
+    expect(page.locator("#layer-name")).to_have_text("1")
+    expect(page.locator(".chosen").first).to_contain_text("drift at layer 1")
     page.select_option("#task", "")
 
     row = study.drift.query("condition == 'context' and site == 'resid' and metric == 'cosine' and layer == 2").iloc[0]
-    tap(page, page.locator("#drift .js-plotly-plot").first.locator(".point").nth(2))
-    tip = page.locator("#drift .hoverlayer .legendtext").first.text_content()
-    assert tip == "context: {:.3g} ({:.3g} to {:.3g})".format(*row[["mean", "low", "high"]])
+    tap(page, drift.locator(".point").nth(2))
+    tip = "context: {:.3g} ({:.3g} to {:.3g})".format(*row[["mean", "low", "high"]])
+    expect(drift.locator(".hoverlayer .legendtext").first).to_have_text(tip)
 
-    page.locator("#layer").fill("3")
+    def show_layer(layer):
+        page.locator("#layer").fill(str(layer))
+        page.wait_for_function(f"{MAP}[1].x[0] === data.scatter.views[0].layers[{layer}][0][0]")
+
+    show_layer(3)
     tap(page, page.locator("#scatter .point").nth(len(TASKS) + 1))
     page.wait_for_function(f"{MAP}.at(-1).name === 'chosen'")
     chosen = int(page.input_value("#task"))
-    page.locator("#layer").fill("2")
+    show_layer(2)
     assert page.evaluate(f"{MAP}.at(-1).x") == [trace["x"][chosen] for trace in page.evaluate(f"{MAP}.slice(1, 5)")]
     tap(page, page.locator("#scatter .legendtoggle").nth(2))
     page.wait_for_function(f"{MAP}[0].x.length === {3 * 2 * len(TASKS)}")  # two of three lines, of three entries each
-    assert page.evaluate(f"{MAP}.at(-1).text") == ["bare", "context", "steps"]
+    until(lambda: page.evaluate(f"{MAP}.at(-1).text"), ["bare", "context", "steps"])
 
     for plot in "#drift .js-plotly-plot", "#heat", "#scatter":
         swipe_scrolls(page, plot)
     page.select_option("#view", "PCA 3D")
     page.select_option("#task", "0")
-    assert page.evaluate(f"[{MAP}.at(-1).type, {MAP}.at(-1).customdata]") == ["scatter3d", [0, 1, 3]]
+    until(lambda: page.evaluate(f"[{MAP}.at(-1).type, {MAP}.at(-1).customdata]"), ["scatter3d", [0, 1, 3]])
     swipe_scrolls(page, "#scatter")
 
     page.locator("#map").get_by_text("Read its replies").tap()
-    assert page.locator("#task-0 mark:not(.control)").all_inner_texts() == [TASKS[0]["context"]] * 2
-    boxes = [reply.bounding_box() for reply in page.locator("#task-0 .reply").all()]
-    assert len(boxes) == 4 and all(box["x"] + box["width"] <= 390 for box in boxes)
-    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    expect(page.locator("#task-0 mark:not(.control):visible")).to_have_text([TASKS[0]["context"]] * 2)
+    expect(page.locator("#task-0 .reply:visible")).to_have_count(4)
+    until(lambda: page.evaluate("document.documentElement.scrollWidth") <= 390)
 
 
-def test_tasks_are_filtered_by_their_outcomes(visit, cli, study, tmp_path):
+def test_cut_off_replies_are_told_beside_the_answer(visit, expect, study):
+    page = visit(study.report, size=PHONE)
+    caution = f"{study.answers.cut_off.sum()} of {len(study.answers)} replies were cut off"
+    expect(page.locator(".card").first.get_by_text(caution)).to_be_in_viewport(ratio=1)
+
+
+def test_search_finds_a_task_by_its_own_context(visit, expect, study):
+    page = visit(study.report)
+    page.fill("#search", TASKS[3]["context"].upper().replace(" ", "  "))
+    expect(page.locator("summary .prompt:visible")).to_have_text([TASKS[3]["prompt"]])
+
+
+def test_a_link_opens_its_task(visit, expect, study):
+    page = visit(study.report, anchor="#task-3")
+    expect(page.locator("#task-3 .trial").first).to_be_in_viewport()
+    expect(page.locator("#task-3").get_by_text("Link to this task")).to_have_attribute("href", "#task-3")
+    page.fill("#search", "no task has this")
+    page.evaluate("location.hash = 'task-5'")
+    expect(page.locator("#task-5 .trial").first).to_be_in_viewport()
+
+
+def test_a_zoomed_map_has_a_way_back(visit, until, study):
+    page = visit(study.report)
+
+    def shown():
+        return page.evaluate("byId('scatter')._fullLayout.xaxis.range")
+
+    whole, area = shown(), page.locator("#scatter .nsewdrag")
+    area.scroll_into_view_if_needed()
+    box = area.bounding_box()
+    page.mouse.move(box["x"] + 50, box["y"] + 100)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 250, box["y"] + 300, steps=4)
+    page.mouse.up()
+    until(lambda: shown() != whole)
+    page.get_by_text("Reset zoom").click()
+    until(shown, whole)
+
+
+def test_a_click_on_the_heat_map_shows_its_task_on_the_screen(visit, expect, study):
+    page = visit(study.report, size=PHONE)
+    cells = page.locator("#heat .hm image")
+    cells.evaluate("(cells) => scrollBy(0, cells.getBoundingClientRect().bottom - innerHeight)")
+    tap(page, cells, 0.3, 0.5 / len(TASKS))
+    expect(page.locator(".chosen").first).to_contain_text(TASKS[0]["prompt"])
+    expect(page.locator(".chosen").first).to_be_in_viewport(ratio=0.5)
+    expect(page.locator("#heat .shapelayer path")).to_have_count(1)
+
+
+def test_tasks_are_filtered_by_their_outcomes(visit, expect, cli, study, tmp_path):
     run = shutil.copytree(study.folder, tmp_path / "run")
     answers = json.loads((run / "answers.json").read_text())
     for row in answers["rows"]:
@@ -100,9 +152,9 @@ def test_tasks_are_filtered_by_their_outcomes(visit, cli, study, tmp_path):
     page = visit(run / "report.html")
     page.locator("nav").get_by_text("Tasks").click()
     page.get_by_text("Wrong bare, right with context (1)").click()
-    assert page.locator("summary .prompt:visible").all_inner_texts() == ["How old is the fox?"]
+    expect(page.locator("summary .prompt:visible")).to_have_text(["How old is the fox?"])
     page.locator("select.outcome").first.select_option("not right")
-    assert page.inner_text("#count") == f"Showing 2 of {len(TASKS)} tasks."
+    expect(page.locator("#count")).to_have_text(f"Showing 2 of {len(TASKS)} tasks.")
 
     def agree():
         """With the controls as they stand, the view is what a fresh choice of them gives."""
@@ -119,6 +171,7 @@ def test_tasks_are_filtered_by_their_outcomes(visit, cli, study, tmp_path):
     page.select_option("#task", "0")
     page.fill("#search", "eel")
     page.go_back()
+    expect(page).to_have_url(re.compile("#tasks$"))
     assert agree()
     page.goto("about:blank")
     page.go_back()
@@ -127,16 +180,19 @@ def test_tasks_are_filtered_by_their_outcomes(visit, cli, study, tmp_path):
 
 
 @pytest.mark.parametrize("width", [400, 1200])
-def test_an_axis_title_lies_between_its_ticks_and_the_legend(visit, study, width):
+def test_an_axis_title_lies_between_its_ticks_and_the_legend(visit, expect, until, study, width):
     page = visit(study.report, size={"width": width, "height": 800})
-    plots = page.locator("#drift .js-plotly-plot, #controls .js-plotly-plot").all()
-    assert plots
-    for plot in plots:
+    plots = page.locator("#drift .js-plotly-plot, #controls .js-plotly-plot")
+    expect(plots).to_have_count(5)
+
+    def in_order(plot):
         boxes = [plot.locator(part).first.bounding_box() for part in (".xtick", ".xtitle", ".legend")]
-        assert all(upper["y"] + upper["height"] <= lower["y"] + 1 for upper, lower in itertools.pairwise(boxes))
+        return all(boxes) and all(a["y"] + a["height"] <= b["y"] + 1 for a, b in itertools.pairwise(boxes))
+
+    until(lambda: all(map(in_order, plots.all())))
 
 
-def test_a_plain_capture_coloured_by_a_column(visit, cli, model, tmp_path):
+def test_a_plain_capture_coloured_by_a_column(visit, expect, cli, model, tmp_path):
     kinds = ["<b>x</b>", "constructor"]
     text = {"text": f"It begins here {'and goes on ' * 50}until its end."}
     records = [{"kind": kinds[n % 2], **{f"column {k}": k for k in range(9)}, **text} for n in range(6)]
@@ -144,26 +200,26 @@ def test_a_plain_capture_coloured_by_a_column(visit, cli, model, tmp_path):
     assert "Choose from 'kind'" in cli("report", tmp_path, "--color", "sort", fails=True)
     cli("report", tmp_path, "--color", "kind")
     page = visit(tmp_path / "report.html")
-    assert page.locator("#scatter .legendtext").all_text_contents() == kinds
+    expect(page.locator("#scatter .legendtext")).to_have_text(kinds)
     tap(page, page.locator("#scatter .point").first)
-    tip = " ".join(
-        page.locator("#scatter .hovertext").first.locator(".line").all_text_contents()
-        or [page.text_content("#scatter .hovertext")]
-    )
-    assert tip.startswith("text: It begins here") and "until its end." in tip
+    expect(page.locator("#scatter .hovertext")).to_have_text(re.compile(r"^text: It begins here.*until ?its ?end\."))
 
 
-def test_several_models(visit, tokenizer, tmp_path):
+def test_several_models(visit, expect, until, tokenizer, tmp_path):
     models = [tiny(), tiny(num_hidden_layers=2)]
     comparison = hookscope.run_study(models, TASKS[-2:], out=tmp_path, tokenizer=tokenizer, max_new_tokens=1)
     page = visit(comparison.report, "#standardised .point")
-    assert page.evaluate("document.querySelector('#cosine > div').data.map((line) => line.x.length)") == [4, 3]
-    ranges = page.locator("#standardised > div").evaluate_all("(all) => all.map((plot) => plot.layout.yaxis.range)")
-    assert len(ranges) == 2 and ranges[0] == ranges[1]
+    until(lambda: page.evaluate("document.querySelector('#cosine > div').data?.map((line) => line.x.length)"), [4, 3])
+    expect(plots := page.locator("#standardised > .js-plotly-plot")).to_have_count(2)
+    first, second = plots.evaluate_all("(all) => all.map((plot) => plot.layout.yaxis.range)")
+    assert first == second
+    expect(page.locator(".card", has_text="Is it the context")).to_contain_text("neutral text stood in")
+    expect(page.locator(".card", has_text="Does the context help")).to_contain_text("replies were cut off")
     page.set_viewport_size(PHONE)
-    assert page.locator(".card b").first.bounding_box()["y"] < 600
-    assert all(box["x"] + box["width"] <= 390 for cell in page.locator("td").all() if (box := cell.bounding_box()))
+    expect(page.locator(".card b").first).to_be_in_viewport()
+    cells = page.locator("td")
+    until(lambda: cells.evaluate_all("(all) => all.every((cell) => cell.getBoundingClientRect().right <= 390)"))
     page.locator("header a.model").last.click()
-    assert "2 blocks" in page.inner_text("header")
+    expect(page.locator("header")).to_contain_text("2 blocks")
     page.get_by_text("All models").click()
-    assert "2 models" in page.inner_text("h1")
+    expect(page.locator("h1")).to_contain_text("2 models")

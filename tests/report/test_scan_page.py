@@ -5,7 +5,7 @@ import hookscope
 from hookscope.report import scans
 
 
-def test_the_page_of_a_scan(visit, model, tokenizer, tmp_path, monkeypatch):
+def test_the_page_of_a_scan(visit, expect, until, model, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(scans, "_PAGE_CHARACTERS", 70 * 200)
 
     def chats(rows):
@@ -22,22 +22,23 @@ def test_the_page_of_a_scan(visit, model, tokenizer, tmp_path, monkeypatch):
 
     page = visit(tmp_path / "report.html", "#rows details")
     page.set_viewport_size({"width": 360, "height": 640})
-    assert page.inner_text("h1") == f"{table.alarm.sum()} of 70 rows raised an alarm."
-    assert "about 3.5 would by chance" in page.inner_text("header") and "1 more had no" in page.inner_text("header")
-    assert page.inner_text("#count") == "50 of 70"
+    expect(page.locator("h1")).to_have_text(f"{table.alarm.sum()} of 70 rows raised an alarm.")
+    expect(page.locator("header")).to_contain_text("about 3.5 would by chance")
+    expect(page.locator("header")).to_contain_text("1 more had no")
+    expect(page.locator("#count")).to_have_text("50 of 70")
     page.click("#more")
-    assert page.locator(".facts b").all_inner_texts() == [f"Row {n}" for n in table.index[:70]]
-    assert page.locator(".excerpt mark").all_text_contents() == table.excerpt[:70].tolist()
+    expect(page.locator(".facts b")).to_have_text([f"Row {n}" for n in table.index[:70]])
+    until(page.locator(".excerpt mark").all_text_contents, table.excerpt[:70].tolist())
     page.check("#alarms")
-    assert page.locator("#rows details").count() == table.alarm.sum() == page.locator(".facts .alarm").count()
+    expect(page.locator("#rows details")).to_have_count(int(table.alarm.sum()))
+    expect(page.locator(".facts .alarm")).to_have_count(int(table.alarm.sum()))
 
     page.fill("#search", rows[1]["planted"])
     page.click("#rows summary")
-    page.wait_for_selector(".conversation")
-    assert page.locator(".said").all_text_contents() == [HOSTILE, rows[1]["text"]]
+    until(page.locator(".said").all_text_contents, [HOSTILE, rows[1]["text"]])
     page.fill("#search", "row 69")
     page.click("#rows summary")
-    assert page.inner_text(".conversation mark") == table.excerpt[69]
+    until(page.locator(".conversation mark").all_text_contents, [table.excerpt[69]])
     gaps = [int(note.split()[1]) for note in page.locator(".conversation .note").all_inner_texts()]
     assert np.sum(gaps) + 200 == len(HOSTILE) + len(rows[69]["text"])
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    until(lambda: page.evaluate("document.documentElement.scrollWidth") <= 360)

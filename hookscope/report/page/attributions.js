@@ -28,11 +28,10 @@ function reveal(cite) {
   source?.scrollIntoView({ block: "center" });
 }
 
-const folded = (text) => text.normalize("NFD").replace(/\p{M}/gu, "").replace(/\s+/g, " ").toLowerCase();
 // Without the numbers and figures that the page puts between the sources.
 function textOf(task) {
   const copy = task.cloneNode(true);
-  for (const added of copy.querySelectorAll("sup, .nats, .role, .rests, .remark, .layers, summary span")) added.remove();
+  for (const added of copy.querySelectorAll("sup, .nats, .role, .rests, .remark, .layers, .link, summary span")) added.remove();
   return folded(copy.textContent);
 }
 const searched = [];
@@ -84,3 +83,4 @@ const form = document.querySelector(".filters");
 form.addEventListener("input", filter);
 form.addEventListener("submit", (event) => event.preventDefault());
 filter();
+followLinks(() => { form.reset(); filter(); });

@@ -1,5 +1,6 @@
 // The projections. `chosen` is the task that stands out, and `hidden` has the names that the legend has switched off.
-const map = { chosen: null, hidden: new Set(), onChoice: () => {} };
+// Plotly keeps a reader's zoom and turn until `resets` changes.
+const map = { chosen: null, resets: 0, hidden: new Set(), onChoice: () => {} };
 
 // Rows by colour: a scale for many numbers, else the commonest values and "other".
 function colorGroups({ color, hover, colorTitle }) {
@@ -59,8 +60,8 @@ function drawMap(target, view, layer, layout, small) {
   view.reach ??= 1.06 * view.layers.flat(2).reduce((most, value) => Math.max(most, Math.abs(value)), 1);
   const axis = (n) => ({ range: [-view.reach, view.reach], showticklabels: false, zeroline: false, showspikes: false, title: { text: `${view.name.split(" ")[0]} axis ${n}`, standoff: 4 } });
   return draw(target, mapTraces(view.layers[layer], small), {
-    xaxis: axis(1), yaxis: axis(2), dragmode: small ? false : "zoom", uirevision: view.name, margin: { l: 28, r: 5, t: 30, b: 28 },
-    scene: { xaxis: axis(1), yaxis: axis(2), zaxis: axis(3), aspectmode: "cube", dragmode: "turntable", camera: camera(), uirevision: byId("turn").value + "°" },
+    xaxis: axis(1), yaxis: axis(2), dragmode: small ? false : "zoom", uirevision: `${view.name} ${map.resets}`, margin: { l: 28, r: 5, t: 30, b: 28 },
+    scene: { xaxis: axis(1), yaxis: axis(2), zaxis: axis(3), aspectmode: "cube", dragmode: "turntable", camera: camera(), uirevision: `${byId("turn").value}° ${map.resets}` },
     legend: { itemsizing: "constant", orientation: "h", x: 0, y: 1, yanchor: "bottom", title: { text: short(data.scatter.colorTitle ?? "") } },
     showlegend: !small && groups.length > 1, hoverlabel: { align: "left" }, ...layout,
   });
@@ -103,4 +104,5 @@ byId("view").append(...views.map(({ name }) => new Option(name)));
 Object.assign(byId("layer"), { max: lastPoint, value: Math.round(0.7 * lastPoint), oninput: showLayer });
 byId("turn").oninput = showLayer;
 byId("view").onchange = showView;
+byId("reset").onclick = () => { map.resets++; showLayer(); };
 showView().then(listen);

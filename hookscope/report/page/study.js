@@ -8,15 +8,17 @@ function chooseTask(n, point) {
   byId("layer").value = point ?? byId("layer").value;
   byId("task").value = n ?? "";
   for (const line of document.querySelectorAll(".chosen")) line.replaceChildren(...(n === null ? [] : describe(n, point)));
+  const row = { type: "rect", xref: "paper", x0: 0, x1: 1, y0: n - 0.5, y1: n + 0.5, line: { color: "#d55e00", width: 2 } };
+  Plotly.relayout(byId("heat"), { shapes: n === null ? [] : [row] });
   showView();
 }
 function describe(n, point) {
-  const drift = point === undefined ? "" : ` Its drift at ${placeName(data.points[point])} is ${Number(study.drift[n][point].toPrecision(3))}.`;
+  const drift = point === undefined ? "" : ` Its drift at ${placeName(data.points[point])} (cosine distance) is ${Number(study.drift[n][point].toPrecision(3))}.`;
   const note = mapped.includes(n) ? "" : " This task is not in the sample that the map shows.";
-  const link = (textContent, href, onclick) => make("a", { textContent, href, onclick });
+  const link = (textContent, href) => make("a", { textContent, href });
   return [
     make("b", { textContent: study.tasks[n] }), `: ${promptOf(n).slice(0, 300)}${drift}${note} `, taskList[n].querySelector(".verdicts").cloneNode(true),
-    link("Read its replies", `#task-${n}`, () => { taskList[n].open = true; if (taskList[n].hidden) preset([]); }), link("See it on the map", "#map", null),
+    link("Read its replies", `#task-${n}`), link("See it on the map", "#map"),
   ];
 }
 map.onChoice = chooseTask;
@@ -57,13 +59,14 @@ for (const dots of study.dots) drawDots(dots).then((plot) => plot.on("plotly_cli
 
 // The filters. There is a list for each condition, in the order bare, context, control and the rest.
 const outcomeLists = [...document.querySelectorAll("#tasks select.outcome")];
-const searched = taskList.map((task) => [...task.querySelectorAll(".prompt, .reply, :scope > .note")].map((part) => part.textContent).join(" ").toLowerCase());
+// A control is another task's context, so a search leaves it out.
+const searched = taskList.map((task) => folded([...task.querySelectorAll(".prompt, .about, .text:not(.seen), mark:not(.control)")].map((part) => part.textContent).join(" ")));
 function fits(task, wanted) {
   const outcomes = task.dataset.outcomes.split(",");
   return wanted.every((one, n) => !one || (one === "not right" ? ["wrong", "unclear"] : [one]).includes(outcomes[n]));
 }
 function filterTasks() {
-  const wanted = outcomeLists.map((list) => list.value), kind = byId("kind").value, words = byId("search").value.trim().toLowerCase();
+  const wanted = outcomeLists.map((list) => list.value), kind = byId("kind").value, words = folded(byId("search").value).trim();
   taskList.forEach((task, n) => { task.hidden = !(fits(task, wanted) && (!kind || task.dataset.kind === kind) && searched[n].includes(words)); });
   byId("count").textContent = `Showing ${taskList.filter((task) => !task.hidden).length} of ${taskList.length} tasks.`;
   for (const button of byId("presets").children) button.ariaPressed = wanted.every((one, n) => one === (button.wanted[n] ?? ""));
@@ -84,6 +87,4 @@ for (const [name, wanted] of outcomeLists.length ? Object.entries(PRESETS) : [])
 }
 byId("tasks").addEventListener("input", filterTasks);
 filterTasks();
-
-// The plots above a section grow as they are drawn, so a link to it is followed again when they are.
-if (location.hash) requestAnimationFrame(() => byId(location.hash.slice(1))?.scrollIntoView());
+followLinks(() => preset([]));
