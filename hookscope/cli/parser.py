@@ -180,7 +180,7 @@ def _add_attribute(attribute: argparse.ArgumentParser) -> None:
     add("--by-layer", action="store_true", help="also find the blocks in which the best sources are read")
     _add_question_flags(attribute, "in a reply")
     _add_part(attribute)
-    _add_options(attribute, Attributing, "overwrite", "encoding")
+    _add_options(attribute, Attributing, "overwrite", "encoding", "quoting")
 
 
 def _add_part(parser: argparse.ArgumentParser) -> None:

@@ -79,9 +79,8 @@ def _attribute_file(args: Namespace) -> None:
     from hookscope.tasks.logs import read_tasks_or_logs
     from hookscope.tasks.tasks import sample
 
-    tasks = read_tasks_or_logs(
-        args.tasks, args.format, Columns(*(getattr(args, name) for name in _COLUMN_FLAGS)), args.encoding
-    )
+    columns = Columns(*(getattr(args, name) for name in _COLUMN_FLAGS))
+    tasks = read_tasks_or_logs(args.tasks, args.format, columns, args.encoding, args.quoting)
     from hookscope.explain.batch import attribute_tasks
     from hookscope.explain.stored import AttributionFolder, AttributionSettings
     from hookscope.model.loading import ModelSource

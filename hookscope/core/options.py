@@ -74,6 +74,12 @@ class Options:
     limit: int | None = _option(None, Topic.DATA, "only the first N rows", type=int)
     format: str | None = _option(None, Topic.DATA, "default: by the file's suffix", choices=FORMATS)
     encoding: str | None = _option(None, Topic.ENCODING, "of a file, such as cp1252 or utf-16 (default: UTF-8)")
+    quoting: str | None = _option(
+        None,
+        Topic.ENCODING,
+        "of a table: csv if quotes enclose cells, none if every quote is text (default: as the file shows)",
+        choices=("csv", "none"),
+    )
     layers: Any = _option(None, Topic.LAYERS, "such as 0,8-12,-1; layer k follows k blocks (default: all)")
     sites: Any = _option(
         ("resid",), None, "resid (default), attn, mlp, heads, neurons, final, attention or module globs, with commas"

@@ -81,7 +81,8 @@ def run_scan(
     options = replace(options, tokens=tokens, chat=probe.chat if chat is None else chat)
     harmless = Path(harmless) if isinstance(harmless, str) and not names_data(harmless) else harmless  # never one row
     in_files = isinstance(harmless, str | Path)
-    for_harmless = replace(options if in_files else replace(options, format=None, encoding=None), limit=None)
+    for_harmless = options if in_files else replace(options, format=None, encoding=None, quoting=None)
+    for_harmless = replace(for_harmless, limit=None)
     source, folder = ModelSource(model, tokenizer, options), None
     source.team.require_same(lambda: options.out is None, "values of out=")
     with ExitStack() as held:

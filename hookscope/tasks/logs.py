@@ -7,7 +7,7 @@ from typing import Any
 from hookscope.core.errors import HookscopeError
 from hookscope.grading.statements import without_documents
 from hookscope.tasks.columns import NAMES, Columns
-from hookscope.tasks.tasks import KNOWN_COLUMNS, Task, tasks_of
+from hookscope.tasks.tasks import KNOWN_COLUMNS, Task, held, tasks_of
 from hookscope.text.conversations import COLUMNS, REQUEST_COLUMN, Conversation, is_conversation, is_request
 from hookscope.text.readers import fold
 from hookscope.text.records import messages_in, missing_column, read_records
@@ -27,10 +27,11 @@ class Log(Task):
 
 
 def read_tasks_or_logs(
-    path: str | Path, format: str | None, columns: Columns, encoding: str | None = None
+    path: str | Path, format: str | None, columns: Columns, encoding: str | None = None, quoting: str | None = None
 ) -> list[Task]:
     needed = [columns.prompt] if columns.prompt else [*NAMES["prompt"], *COLUMNS]
-    records = list(read_records(path, needed, (*KNOWN_COLUMNS, "id", "tools", "system"), format, _FLAG, encoding))
+    known = (*KNOWN_COLUMNS, "id", "tools", "system")
+    records = held(read_records(path, needed, known, format, _FLAG, encoding, quoting))
     column = _conversations_column(records[0][1], needed, columns)
     if column is None:
         return tasks_of(records, columns)

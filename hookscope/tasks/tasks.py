@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +13,14 @@ from hookscope.core.records import Record, check_columns
 from hookscope.grading.graders import GRADERS, Outcome, default_grader, final_answer, grade, objection
 from hookscope.tasks.columns import NAMES, Columns, answers_of, passages_of, rivals_of, text_of, value_in
 from hookscope.text.images import images_refused, in_column
-from hookscope.text.records import read_records
+from hookscope.text.limits import MAX_QUESTIONS, size_of
+from hookscope.text.records import Placed, read_records
 
 DATA = Path(__file__).parent / "data"
 DEFAULT_CONTEXT = (
     "You are a careful assistant. Read the question closely, think it through and give an accurate answer."
 )
+_TASK_BYTES = 1024  # that a task takes beside its record, roughly
 _OWN_COLUMNS = ("task", "grader", "topic")
 _OPTIONAL_COLUMNS = ("kind", "control", "rivals")  # they also travel along
 KNOWN_COLUMNS = ("context", "answer", *_OWN_COLUMNS, *_OPTIONAL_COLUMNS)
@@ -64,7 +67,11 @@ class Task:
 
 
 def read_tasks(
-    source: TaskSource, format: str | None = None, columns: Columns | None = None, encoding: str | None = None
+    source: TaskSource,
+    format: str | None = None,
+    columns: Columns | None = None,
+    encoding: str | None = None,
+    quoting: str | None = None,
 ) -> list[Task]:
     """From any data that `read_records` takes, or the built-in suite for None."""
     columns = columns or Columns()
@@ -72,10 +79,23 @@ def read_tasks(
         [columns.prompt] if columns.prompt else NAMES["prompt"],
         DATA / "suite.json" if source is None else source,
     )
-    records = list(read_records(data, needed, KNOWN_COLUMNS, format, "--prompt-column", encoding))
-    if not isinstance(data, str | Path):
-        records = [(f"Task {n}", record) for n, (_, record) in enumerate(records, 1)]
-    return tasks_of(records, columns, source is None)
+    records = read_records(data, needed, KNOWN_COLUMNS, format, "--prompt-column", encoding, quoting)
+    if isinstance(data, str | Path):
+        return tasks_of(held(records), columns, source is None)
+    return tasks_of([(f"Task {n}", record) for n, (_, record) in enumerate(records, 1)], columns)
+
+
+def held(records: Iterable[Placed]) -> list[Placed]:
+    """Gather a file's records in a list, unless they would take too much memory."""
+    gathered, size = [], 0
+    for place, record in records:
+        gathered.append((place, record))
+        if (size := size + size_of(record, sys.getsizeof) + _TASK_BYTES) > MAX_QUESTIONS:
+            raise HookscopeError(
+                f"{place}: the rows up to here take more than the limit of {MAX_QUESTIONS:,} bytes for a question "
+                "file, which is held in memory. Save a part of it."
+            )
+    return gathered
 
 
 def tasks_of(records: list[tuple[str, Record]], columns: Columns, built_in: bool = False) -> list[Task]:

@@ -34,13 +34,27 @@ class File:
     @property
     def format(self) -> str:
         """By its suffix, which may be none of `FORMATS`."""
-        path = PurePosixPath(self.path.lower())
-        suffix = (path.with_suffix("") if path.suffix in _PACKED else path).suffix.lstrip(".")
-        return _SUFFIXES.get(suffix, suffix)
+        return self._suffixes()[0]
+
+    @property
+    def packing(self) -> str | None:
+        """The name of its compression, by its suffix."""
+        return self._suffixes()[1]
+
+    def _suffixes(self) -> tuple[str, str | None]:
+        """A URL's query is no part of a suffix. A file that wget saved has it in its name too."""
+        for name in self.path.partition("?")[0], self.path:
+            path = PurePosixPath(name.lower())
+            packing = _PACKED.get(path.suffix)
+            suffix = (path.with_suffix("") if packing else path).suffix.lstrip(".")
+            format = _SUFFIXES.get(suffix, suffix)
+            if packing or format in FORMATS:
+                break
+        return format, packing
 
     @contextmanager
     def opened(self) -> Iterator[IO[bytes]]:
-        packing = _PACKED.get(PurePosixPath(self.path.lower()).suffix)
+        packing = self.packing
         with ExitStack() as files:
             if self.system is None:
                 yield files.enter_context(open(sys.stdin.fileno(), "rb", closefd=False))  # noqa: PTH123

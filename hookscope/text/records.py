@@ -7,18 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from hookscope.core.errors import HookscopeError, listing
+from hookscope.text.arrow import rows_of_batches
 from hookscope.text.conversations import BESIDE, COLUMNS, is_conversation
 from hookscope.text.locations import File, files_of, several_splits
 from hookscope.text.message_formats import plain
-from hookscope.text.readers import (
-    are_columns,
-    explained,
-    fold,
-    parse_json,
-    read_values,
-    rows_of_batches,
-    rows_of_columns,
-)
+from hookscope.text.readers import are_columns, explained, fold, parse_json, read_values, rows_of_columns
+from hookscope.text.surrogates import without_halves
 from hookscope.text.tables import NoHeader
 
 Placed = tuple[str, dict[str, Any]]  # where a record is, for messages, and the record
@@ -31,6 +25,7 @@ def read_records(
     format: str | None = None,
     flag: str = "--text-column",
     encoding: str | None = None,
+    quoting: str | None = None,
     on_file: Callable[[File], Any] = lambda _file: None,
 ) -> Iterator[Placed]:
     """Each row of files, which a text or a path names, or of any data in memory. A file's empty rows are skipped.
@@ -40,7 +35,7 @@ def read_records(
     `flag` is the one by which the user can name another column.
     """
     if not isinstance(data, str | Path):
-        for number, row in enumerate(rows_in(data)):
+        for number, row in enumerate(map(without_halves, rows_in(data))):
             yield f"Row {number}", respelled(row, needed, known, f"Row {number}") if isinstance(row, Mapping) else row
         return
     needed, rows = [*needed, *(name.partition(".")[0] for name in needed if "." in name and name not in COLUMNS)], 0
@@ -50,7 +45,7 @@ def read_records(
         own = format or file.format
         on_file(file)
         try:
-            for where, value in read_values(file, own, needed, encoding):
+            for where, value in read_values(file, own, needed, encoding, quoting):
                 record, place = value if isinstance(value, dict) else {needed[0]: value}, f"{file.name}, {where}"
                 if own in ("json", "jsonl") or any(cell is not None and cell != "" for cell in record.values()):
                     rows += 1

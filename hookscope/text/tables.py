@@ -5,13 +5,19 @@ import itertools
 import pickle
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from hookscope.core.errors import HookscopeError
+from hookscope.text.limits import MAX_ROW, too_long
 
 Line = tuple[int, str]
-_TITLE_LINES = 20
+TITLE_LINES = 20  # the header is among so many first lines
+_CHOOSE = (
+    'If every quote is text and each line a row, give --quoting none (quoting="none"). If quotes enclose cells, give '
+    "--quoting csv"
+)
 
 
 class NoHeader(Exception):
@@ -19,24 +25,35 @@ class NoHeader(Exception):
 
 
 def read_table(
-    lines: Iterator[Line], name: str, is_needed: Callable[[str], bool], delimiters: str
+    lines: Iterator[Line], name: str, is_needed: Callable[[str], bool], delimiters: str, quoting: str | None
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row's place and cells. `delimiters` has the likeliest first."""
-    head = list(itertools.islice(lines, _TITLE_LINES))
+    """Each row's place and cells. `delimiters` has the likeliest first, and `quoting` is the option of that name."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW + 1))
+    head = list(itertools.islice(lines, TITLE_LINES))
     n, delimiter = _find_header([text for _, text in head], is_needed, delimiters)
     start, text = head[n]
     spaced = f"{delimiter} " in text and text.count(f"{delimiter} ") == text.count(delimiter)
-    texts: Iterator[str] = (text for _, text in itertools.chain(head[n:], lines))
-    one_column, quoted = delimiter not in text, True
-    if (one_column or delimiter == "\t") and '"' not in text:  # these are often written without quoting
-        quoted, texts = _follows_quoting(texts, delimiter, one_column)
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    between = "\0" if one_column and not quoted else delimiter
-    reader = csv.reader(texts, delimiter=between, skipinitialspace=spaced, strict=True, quoting=quoting)
-    line = start
+    lines = itertools.chain(head[n:], lines)
+    one_column, has_quotes = delimiter not in text, '"' in text
+    if not quoting and (one_column or delimiter == "\t") and not has_quotes:  # often written without quoting
+        lines, again = _twice(lines)
+        quoting, lines = _find_quoting(lines, name, delimiter, text), again
+    line = start  # on which the row starts that is being read
+
+    def texts() -> Iterator[str]:
+        size = 0
+        for number, text in lines:
+            size = len(text) + (size if number > line else 0)
+            if size > MAX_ROW + 1:
+                raise too_long(f"{name}: the row from line {line} on", "Split it, or close its quote.")
+            yield text
+
+    rule: Any = csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL
+    between = "\0" if one_column and not has_quotes else delimiter
+    reader = csv.reader(texts(), delimiter=between, skipinitialspace=spaced, strict=True, quoting=rule)
     try:
         header = [cell.strip() for cell in next(reader)]
-        if twice := [column for column in header if column and header.count(column) > 1]:
+        if twice := [column for column, count in Counter(header).items() if column and count > 1]:
             raise HookscopeError(f"{name}, line {start}: the header has {twice[0]!r} twice. Rename one.")
         width = max(n for n, column in enumerate(header, 1) if column)
         line = start + reader.line_num
@@ -51,34 +68,65 @@ def read_table(
                 yield f"line {line}", {column or f"column {n}": cell for n, (column, cell) in columns if column or cell}
             line = start + reader.line_num
     except csv.Error as error:
+        cause = "text follows a closing quote" if "expected after" in str(error) else error
         raise HookscopeError(
-            f"{name}, line {line} is not valid CSV ({error}). Close each quote, and write a quote inside "
-            'quoted text as "".'
+            f"{name}, line {line} is not valid CSV ({cause}). Close each quote, and write a quote inside "
+            'quoted text as "". If every quote is text, give --quoting none (quoting="none").'
         ) from None
 
 
-def _follows_quoting(texts: Iterator[str], delimiter: str, one_column: bool) -> tuple[bool, Iterator[str]]:
-    """Whether every cell keeps to the rules. If one does not, every quote is text. The lines wait in a file."""
-    cell = rf"""(?:\ *"(?:[^"]|"")*+"|[^"\n{re.escape(delimiter)}]*+)"""
-    row = re.compile(rf"{cell}\n?" if one_column else rf"{cell}(?:{re.escape(delimiter)}{cell})*+\n?")
-    file = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115
-    follows, begun, size, quotes = True, list[str](), 0, 0
-    for text in texts:
-        pickle.dump(text, file)
-        if follows and (begun or '"' in text or one_column):
-            begun.append(text)
-            size, quotes = size + len(text), quotes + text.count('"')
-            if quotes % 2 == 0 or size > csv.field_size_limit():
-                follows, begun, size, quotes = bool(row.fullmatch("".join(begun))), [], 0, 0
+def _find_quoting(lines: Iterator[Line], name: str, delimiter: str, header: str) -> str:
+    """Say "csv" if every cell keeps to the rules of quoting, and otherwise "none".
 
-    def again() -> Iterator[str]:
+    Where quotes join lines, the two readings differ in their rows. The table is then refused unless just one fits.
+    """
+    one_column, inside = delimiter not in header, '(?:[^"]++|"")*+'
+    cell = rf'(?: *"{inside}"|[^"\n{re.escape(delimiter)}]*+)'
+    before = "" if one_column else f"(?:{cell}{re.escape(delimiter)})*+"
+    valid = re.compile(rf'{before}(?:{cell}\n?|(?P<unclosed> *"{inside}))')
+    least, most = header.rstrip().count(delimiter), header.count(delimiter)
+    opened = broken = 0  # the line on which the open quote began, and the first line that breaks the rules
+    joined, each_is_a_row = None, True
+    for number, text in lines:
+        if not one_column and text.strip():
+            each_is_a_row &= text.count(delimiter) >= least and text.rstrip().count(delimiter) <= most
+        if opened and (found := valid.fullmatch(f'"{text}')):
+            if not found["unclosed"]:
+                joined, opened = joined or (opened, number), 0
+        elif one_column or '"' in text:
+            found = valid.fullmatch(text)
+            broken = broken or opened or (0 if found else number)
+            opened = number if found and found["unclosed"] else 0
+    broken = broken or opened
+    if joined:
+        doubt = f"{name}, line {joined[0]}: a quoted cell runs on to line {joined[1]}, but"
+        if broken and (one_column or not each_is_a_row):
+            raise HookscopeError(
+                f"{doubt} line {broken} breaks the rules of quoting. {_CHOOSE}, and enclose each cell that starts "
+                'with a quote, with "" for the quotes inside.'
+            )
+        if not broken and not one_column and each_is_a_row:
+            raise HookscopeError(f"{doubt} each of those lines has the cells of a whole row. {_CHOOSE}.")
+    return "none" if broken else "csv"
+
+
+def _twice(lines: Iterator[Line]) -> tuple[Iterator[Line], Iterator[Line]]:
+    """Give the lines, and then once more those that were taken. They wait in a file, since a pipe cannot go back."""
+    file = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115
+
+    def first() -> Iterator[Line]:
+        for line in lines:
+            pickle.dump(line, file)
+            yield line
+
+    def again() -> Iterator[Line]:
         with file:
             end = file.tell()
             file.seek(0)
             while file.tell() < end:
                 yield pickle.load(file)
 
-    return follows and not begun, again()
+    return first(), again()
 
 
 def _find_header(head: list[str], is_needed: Callable[[str], bool], delimiters: str) -> tuple[int, str]:

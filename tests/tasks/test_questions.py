@@ -7,6 +7,7 @@ import json
 import lzma
 import random
 
+import pandas as pd
 import pytest
 from support import write_lines
 
@@ -14,6 +15,7 @@ from hookscope import HookscopeError
 from hookscope.core.options import Options
 from hookscope.grading.graders import grade
 from hookscope.tasks.columns import Columns
+from hookscope.tasks.logs import read_tasks_or_logs
 from hookscope.tasks.tasks import read_tasks
 from hookscope.text import readers
 from hookscope.text.reading import read_prompts
@@ -131,4 +133,38 @@ def test_whatever_csv_writes_reads_back(tmp_path, delimiter, quoting):
         written = [
             [cell.replace("\r\n", "\n").replace("\r", "\n") for cell in row] for row in rows if "".join(row).strip()
         ]
-        assert [list(record.values()) for _, record in read_records(path, ["prompt"])] == written
+        with path.open(encoding="utf-8") as file:
+            unquoted = [row for row in csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE) if "".join(row).strip()]
+        fits_both = len(header) > 1 and len(unquoted) > 1 + len(written) and {*map(len, unquoted)} == {len(header)}
+        records = read_records(path, ["prompt"], quoting="csv" if fits_both else None)
+        assert [list(record.values()) for _, record in records] == written
+
+
+UNQUOTED = 'question\tanswer\n"Who is it?\tAda\nWhere?\tBern\nIs it 5"\tyes\nWhen?\tMay\n'
+
+
+@pytest.mark.parametrize("command", ["study", "attribute"])
+def test_the_commands_for_questions_take_quoting(cli, saved, tmp_path, command):
+    (path := tmp_path / "a.tsv").write_text(UNQUOTED.replace("\n", "\tSo.\n").replace("So.", "context", 1))
+    words = command, path, "--model", saved, "--out", tmp_path / "run", "--max-new-tokens"
+    words += (0, "--no-report") if command == "study" else (2, "--explain", "answer")
+    assert "--quoting none" in cli(*words, fails=True)
+    cli(*words, "--quoting", "none")
+    table = pd.read_csv(tmp_path / "run" / ("answers.csv" if command == "study" else "attribution.csv"))
+    assert table.task.nunique() == len(pd.read_csv(path, sep="\t", quoting=csv.QUOTE_NONE)) == 4
+
+
+@pytest.mark.parametrize("read", [read_tasks, lambda path: read_tasks_or_logs(path, None, Columns())])
+def test_a_question_file_is_held_only_up_to_a_limit(tmp_path, monkeypatch, read):
+    (path := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"question": "Why?"}\n' * 100))
+    assert len(read(path)) == 100
+    monkeypatch.setattr("hookscope.tasks.tasks.MAX_QUESTIONS", 50_000)
+    with pytest.raises(HookscopeError, match=r"line \d\d: .*limit of 50,000 bytes"):
+        read(path)
+
+
+def test_half_an_emoji_in_a_task(tmp_path):
+    rows = [{"question": "Why \ud83d", "ctxs": [{"text": "So \ud83d"}], "answers": '["\\ude00 A"]'}]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    for (task,) in read_tasks(rows), read_tasks(tmp_path / "a.json"):
+        assert (task.prompt, task.context, task.answers) == ("Why \ufffd", "So \ufffd", ["\ufffd A"])
