@@ -1,6 +1,7 @@
 """Take the images out of a prompt, and lay its text out as the model's processor does."""
 
 import base64
+import io
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ import xxhash
 from hookscope.core.errors import HookscopeError, first_line
 from hookscope.core.images import Images
 from hookscope.text.conversations import COLUMNS, REQUEST_COLUMN
+from hookscope.text.limits import MAX_IMAGE_FILE, MAX_PIXELS
 from hookscope.text.message_formats import IMAGE_MARK, as_list, plain
 from hookscope.text.prompts import Prompt
 
@@ -53,7 +55,14 @@ def images_refused(place: str) -> HookscopeError:
 
 def read_images(given: list[Any], text: str, processor: Any, prompt: Prompt) -> tuple[Images, list[int]]:
     """With the ids that the processor makes of `text` and them."""
-    contents, digest = [_content(one, prompt) for one in given], xxhash.xxh3_128()
+    contents, digest, pixels = [], xxhash.xxh3_128(), 0
+    for one in given:
+        content = _content(one, prompt)
+        if (pixels := pixels + _pixels(content)) > MAX_PIXELS:
+            raise HookscopeError(
+                f"{prompt.place}: the row's images have more than the limit of {MAX_PIXELS:,} pixels. Scale them down."
+            )
+        contents.append(content if isinstance(content, bytes) else content.copy())  # read while its file is open
     for one in contents:  # 0x112 says which way is up
         digest.update(
             one
@@ -72,6 +81,19 @@ def _is_image(value: Any) -> bool:
     return hasattr(value, "getbands")
 
 
+def _pixels(content: Any) -> int:
+    """Count an image's pixels by its header, without decoding it."""
+    from PIL import Image
+
+    try:
+        image = Image.open(io.BytesIO(content)) if isinstance(content, bytes) else content
+    except Image.DecompressionBombError:
+        return MAX_PIXELS + 1
+    except (OSError, ValueError):  # the processor's turn comes next, and says what is wrong
+        return 0
+    return int(image.width * image.height)
+
+
 def _content(given: Any, prompt: Prompt) -> Any:
     """A PIL image, or a file's bytes."""
     if isinstance(given, Mapping):  # as OpenAI, Anthropic and `datasets` wrap one
@@ -80,10 +102,8 @@ def _content(given: Any, prompt: Prompt) -> Any:
             if given.get("data")
             else next(filter(None, map(given.get, ("bytes", "url", "path"))), given)
         )
-    if isinstance(given, bytes):
+    if isinstance(given, bytes) or _is_image(given):
         return given
-    if _is_image(given):
-        return given.copy()  # which also reads it, while its file is open
     if isinstance(given, str) and re.match(r"\w+://", given):
         raise HookscopeError(
             f"{prompt.place}: the image {given!r:.80} is a URL, and hookscope never fetches one. Download it, and give "
@@ -98,6 +118,8 @@ def _content(given: Any, prompt: Prompt) -> Any:
         path = prompt.folder / path if prompt.folder and (prompt.folder / path).exists() else path
         if path.exists() and not path.is_file():
             raise ValueError("it is no file")
+        if path.stat().st_size > MAX_IMAGE_FILE:
+            raise ValueError(f"it has more than the limit of {MAX_IMAGE_FILE:,} bytes. Scale it down")
         return path.read_bytes()
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)

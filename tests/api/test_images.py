@@ -2,6 +2,8 @@
 
 import base64
 import io
+import struct
+import zlib
 from unittest import mock
 
 import datasets
@@ -226,6 +228,27 @@ def test_what_is_refused(seeing, tokenizer, tmp_path, request):
     }.items():
         with pytest.raises(HookscopeError, match=message):
             call()
+
+
+def png_that_claims(side):
+    """Only its header is that of so large an image, so it cannot be decoded."""
+    Image.new("L", (1, 1)).save(file := io.BytesIO(), "PNG")
+    header = b"IHDR" + struct.pack(">II", side, side) + file.getvalue()[24:29]
+    return file.getvalue()[:12] + header + struct.pack(">I", zlib.crc32(header)) + file.getvalue()[33:]
+
+
+def test_too_many_pixels_are_refused_undecoded(seeing, tmp_path, monkeypatch):
+    model, processor = seeing
+    (path := tmp_path / "a.png").write_bytes(png_that_claims(40_000))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)
+    opened = Image.open(io.BytesIO(path.read_bytes()))
+    monkeypatch.undo()
+    for images in [path], [png_that_claims(9_000)] * 3, [opened]:
+        with pytest.raises(HookscopeError, match="Row 0: .*limit of 178,956,970 pixels"):
+            hookscope.extract(model, [{"text": "What?", "images": images}], tokenizer=processor, chat=True)
+    monkeypatch.setattr("hookscope.text.images.MAX_IMAGE_FILE", 10)
+    with pytest.raises(HookscopeError, match="limit of 10 bytes"):
+        hookscope.extract(model, [{"text": "What?", "image": path}], tokenizer=processor, chat=True)
 
 
 @pytest.mark.slow
