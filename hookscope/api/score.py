@@ -32,9 +32,9 @@ def score(
         scores = hookscope.score(model, ["The capital of France is"] * 2, [" Paris", " Lyon"])
         scores.logprob, scores.per_token, scores.greedy
 
-    An answer is text or a list of token ids, and there is one for each prompt. Text that rows have in common is
-    computed once. A text answer is tokenised as it would be at the end of its prompt, and white space at the join
-    belongs to it. `model`, `prompts` and the `options` that apply are as for `extract`.
+    An answer is text or a list of token ids, and there is one for each prompt, or one text for all. Text that rows have
+    in common is computed once. A text answer is tokenised as it would be at the end of its prompt, and white space at
+    the join belongs to it. `model`, `prompts` and the `options` that apply are as for `extract`.
 
     `against` has a rival for each answer, and gives `scores.difference`: for single tokens, the logit difference.
     """

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +27,16 @@ _ENDED = object()
 def read_prompts(data: Any, options: Options, stores: bool = False, **beside: Iterable[Any] | None) -> Iterator[Prompt]:
     """`beside` may have `spans`, `records`, `answers` and `against`, each with an entry for every row of `data`.
 
-    A call that `stores` its rows has their columns checked.
+    One text, or one span, serves all rows. A call that `stores` its rows has their columns checked.
     """
     lists = {name: values for name, values in beside.items() if values is not None}
     columns = {name: column for name, option in _BESIDE.items() if (column := getattr(options, option))}
     for name in lists.keys() & columns.keys():
         raise HookscopeError(f"Give either {name} or {_BESIDE[name]}=, and not both.")
+    for_all = {name: lists.pop(name) for name in list(lists) if _serves_all_rows(name, lists[name])}
     chooser, in_files = _Chooser(options), isinstance(data, Path) or (isinstance(data, str) and names_data(data))
-    if not in_files and (options.format or options.encoding):
-        raise HookscopeError("format= and encoding= are for files. Give a pathlib.Path, or leave them out.")
+    if not in_files and (options.format or options.encoding or options.quoting):
+        raise HookscopeError("format=, encoding= and quoting= are for files. Give a pathlib.Path, or leave them out.")
     folders: list[Path | None] = [None]  # the last is that of the file being read
     rows = read_records(
         [data] if isinstance(data, str) and not in_files else data,
@@ -42,6 +44,7 @@ def read_prompts(data: Any, options: Options, stores: bool = False, **beside: It
         list(columns.values()),
         options.format,
         encoding=options.encoding,
+        quoting=options.quoting,
         on_file=lambda file: folders.append(
             Path(file.path).parent if "local" in getattr(file.system, "protocol", ()) else None
         ),
@@ -57,6 +60,7 @@ def read_prompts(data: Any, options: Options, stores: bool = False, **beside: It
                 f"Row {number}: {ended[0]} ends after {number} rows, and {longer} goes on. Give lists of one length."
             )
         place, row = placed  # type: ignore[misc]
+        given |= for_all
         settings = row if isinstance(row, Mapping) else {}
         for name, column in columns.items():
             given[name] = _beside(settings, name, column, place)
@@ -79,10 +83,15 @@ def read_prompts(data: Any, options: Options, stores: bool = False, **beside: It
             )
 
 
+def _serves_all_rows(name: str, value: Any) -> bool:
+    is_pair = isinstance(value, tuple | list) and [isinstance(one, Integral) for one in value] == [True, True]
+    return name != "records" and isinstance(value, str) or name == "spans" and is_pair
+
+
 def _entries(values: Any, name: str) -> Iterable[Any]:
     if not isinstance(values, Iterable) or hasattr(values, "columns"):
         raise HookscopeError(f"{name} is a list with an entry for each row, not {values!r:.60}.")
-    return [values] if isinstance(values, str | Mapping) else values
+    return [values] if isinstance(values, Mapping) else values
 
 
 def _beside(row: Mapping[str, Any], name: str, column: str, place: str) -> Any:

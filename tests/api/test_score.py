@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -14,6 +16,7 @@ from support import (
     tiny,
     tokens_through,
 )
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hookscope
 from hookscope import HookscopeError
@@ -134,3 +137,30 @@ def test_an_answer_that_joins_the_last_word_is_refused(model, tokenizer):
         hookscope.score(model, ["gave it to"], [" Mary"], against=["John"], tokenizer=tokenizer)
     hookscope.score(model, ["to ", "to:", "首都是", "in 19"], ["Mary", "Mary", "北京", "84"], tokenizer=tokenizer)
     hookscope.score(model, ["to"], ["Mary"], chat=True, tokenizer=tokenizer)
+
+
+def test_one_text_serves_all_rows(model, tokenizer):
+    def by_hand(answer):
+        ids = tokenizer.encode(answer, add_special_tokens=False)
+        return np.array([logprobs_of(model, tokenizer.encode(prompt), ids).sum() for prompt in "ab"])
+
+    scores = hookscope.score(model, ["a", "b"], " c", against=" d", tokenizer=tokenizer)
+    assert scores.logprob == pytest.approx(by_hand(" c"), abs=EXACT)
+    assert scores.difference == pytest.approx(by_hand(" c") - by_hand(" d"), abs=EXACT)
+    for span in "c", (2, 3):
+        acts = hookscope.extract(model, ["ac", "bcd"], tokens="span", spans=span, tokenizer=tokenizer)
+        assert tokenizer.decode(acts.token_ids) == "cc"
+
+
+def test_a_loaded_models_tokenizer_is_looked_up_once(saved, tokenizer):
+    model, real = AutoModelForCausalLM.from_pretrained(saved), AutoTokenizer.from_pretrained
+    expected = logprobs_of(model, tokenizer.encode("a"), tokenizer.encode(" c", add_special_tokens=False))
+    with mock.patch.object(AutoTokenizer, "from_pretrained", wraps=real) as looked_up:
+        for _ in range(2):
+            assert hookscope.score(model, ["a"], [" c"]).per_token[0] == pytest.approx(expected, abs=EXACT)
+    assert looked_up.call_count == 1
+
+
+def test_a_chat_for_a_base_model_names_the_remedy(model):
+    with pytest.raises(HookscopeError, match="no chat template.*tokenizer="):
+        hookscope.score(model, [[{"role": "user", "content": "a"}]], ["b"], tokenizer=byte_tokenizer(chat=False))
