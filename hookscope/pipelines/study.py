@@ -105,8 +105,6 @@ def run_study(
     templates: Any = {} if conditions is None else conditions
     design = Design(sample(pool, limit, seed), pool, templates, system, distractors, seed, _origin(tasks))
     design.check()
-    if context_column is None and pool[0].found_in.context is None:
-        design.refuse_unused_passages()
     if causal and len({task.cluster for task in design.tasks}) < 2:
         raise HookscopeError("--causal takes its mean shifts from other passages' tasks. Give at least two.")
 

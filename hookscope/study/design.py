@@ -2,12 +2,10 @@
 
 import hashlib
 import json
-import shlex
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from hookscope.core.errors import HookscopeError
 from hookscope.core.records import Record
 from hookscope.store.shards import as_stored
 from hookscope.study.controls import Controls, choose_controls, choose_distractors
@@ -15,11 +13,10 @@ from hookscope.study.stored import Expected
 from hookscope.study.templates import check_templates, messages_for
 from hookscope.tasks.tasks import DEFAULT_CONTEXT, Task
 from hookscope.text.message_formats import Messages
-from hookscope.text.templates import Template, as_chat, fields_of
+from hookscope.text.templates import Template, as_chat
 
 BUILT_IN = ("bare", "context", "control", "control2")
 PLACES = ("first", "middle", "last")  # of the context among its distractors
-_PASSAGE_CHARACTERS = 80  # on average, from which on a column may hold passages
 
 
 @dataclass
@@ -70,18 +67,6 @@ class Design:
 
     def check(self) -> None:
         check_templates(self.templates, BUILT_IN + PLACES if self.distractors else BUILT_IN, self.tasks)
-
-    def refuse_unused_passages(self) -> None:
-        """For a file in which no context was found. Its passages may only go by a name that is not known."""
-        used = {"control", "rivals", *(field for one in self.templates.values() for field in fields_of(one))}
-        for column in dict.fromkeys(column for task in self.pool for column in task.columns if column not in used):
-            sizes = [size for task in self.pool if (size := _prose_length(task.columns.get(column)))]
-            if sizes and sum(sizes) >= _PASSAGE_CHARACTERS * len(sizes):
-                raise HookscopeError(
-                    f"{self.pool[0].place}: no column is named as a context, but {column!r} holds long texts. If those "
-                    f"are the passages, give --context-column {shlex.quote(column)} (context_column=). If there are "
-                    "none, give --context-column ''."
-                )
 
     @cached_property
     def trials(self) -> list[Trial]:
@@ -145,11 +130,3 @@ class Design:
 def _as_given(task: Task) -> Record:
     plain = {task.found_in.prompt: task.prompt, task.found_in.context: task.context, task.found_in.answer: task.answer}
     return as_stored({name: value for name, value in task.as_given.items() if value != plain[name]})
-
-
-def _prose_length(value: Any) -> int:
-    """The characters of all texts in a cell. An address or a hash is none."""
-    if isinstance(value, str):
-        return len(value) if " " in value.strip() or not value.isascii() else 0
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return sum(map(_prose_length, inner))

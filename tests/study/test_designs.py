@@ -60,18 +60,12 @@ def test_braces_that_are_meant_reach_the_model(run):
     assert texts(run(TASKS[:2], conditions={"x": typed}))["x"] == expected
 
 
-def test_passages_under_an_unknown_name_are_not_replaced(run):
-    bare = [{"task": task["task"], "prompt": task["prompt"], "url": "x" * 200} for task in TASKS[:2]]
-    tasks = [task | {"evidence": [{"text": "It is old. " * 9}]} for task in bare]
-    with pytest.raises(HookscopeError, match="--context-column evidence .*--context-column ''"):
-        run(tasks)
-    assert texts(run(tasks, context_column="evidence"))["context"].startswith("It is old.")
-    for given, more in (
-        (bare, {}),
-        (tasks, {"context_column": ""}),
-        (tasks, {"conditions": {"x": "{evidence}{prompt}"}}),
-    ):
-        assert texts(run(given, overwrite=True, **more))["context"].startswith("You are a careful assistant.")
+@pytest.mark.parametrize("column", ["Correct Answers", "Incorrect Answers", "evidence"])
+def test_a_long_column_is_a_context_only_if_it_is_named_as_one(run, column):
+    long = " ".join(["It is old."] * 9)
+    tasks = [{"task": task["task"], "prompt": task["prompt"], "answer": "20", column: long} for task in TASKS[:2]]
+    assert texts(run(tasks))["context"].startswith("You are a careful assistant.")
+    assert texts(run(tasks, context_column=column, overwrite=True))["context"].startswith(long)
 
 
 @pytest.mark.parametrize(("asked", "dtype"), [(None, "float32"), ("auto", "bfloat16")])
