@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from hookscope.core.errors import first_line, listing
+from hookscope.text.surrogates import without_escaped_halves
 
 Message = dict[str, Any]  # has `role`, and `content` as text; a tool call's `arguments` are a dict
 Messages = list[Message]
@@ -287,7 +288,7 @@ def parsed(value: Any) -> Any:
     """Logs hold arguments and tools as JSON in a text. Any other text stays as it is."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
-            return json.loads(value)
+            return json.loads(without_escaped_halves(value))
     return value
 
 

@@ -12,7 +12,6 @@ from hookscope.text.conversations import BESIDE, COLUMNS, is_conversation
 from hookscope.text.locations import File, files_of, several_splits
 from hookscope.text.message_formats import plain
 from hookscope.text.readers import are_columns, explained, fold, parse_json, read_values, rows_of_columns
-from hookscope.text.surrogates import without_halves
 from hookscope.text.tables import NoHeader
 
 Placed = tuple[str, dict[str, Any]]  # where a record is, for messages, and the record
@@ -35,7 +34,7 @@ def read_records(
     `flag` is the one by which the user can name another column.
     """
     if not isinstance(data, str | Path):
-        for number, row in enumerate(map(without_halves, rows_in(data))):
+        for number, row in enumerate(rows_in(data)):
             yield f"Row {number}", respelled(row, needed, known, f"Row {number}") if isinstance(row, Mapping) else row
         return
     needed, rows = [*needed, *(name.partition(".")[0] for name in needed if "." in name and name not in COLUMNS)], 0

@@ -166,5 +166,5 @@ def test_a_question_file_is_held_only_up_to_a_limit(tmp_path, monkeypatch, read)
 def test_half_an_emoji_in_a_task(tmp_path):
     rows = [{"question": "Why \ud83d", "ctxs": [{"text": "So \ud83d"}], "answers": '["\\ude00 A"]'}]
     (tmp_path / "a.json").write_text(json.dumps(rows))
-    for (task,) in read_tasks(rows), read_tasks(tmp_path / "a.json"):
-        assert (task.prompt, task.context, task.answers) == ("Why \ufffd", "So \ufffd", ["\ufffd A"])
+    (task,) = read_tasks(tmp_path / "a.json")
+    assert (task.prompt, task.context, task.answers) == ("Why \ufffd", "So \ufffd", ["\ufffd A"])

@@ -131,9 +131,6 @@ def test_half_an_emoji_becomes_the_replacement_character(read):
     written = json.dumps(rows)  # Python's parser joins the pairs, and leaves the halves
     expected = json.loads(re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(json.loads(written), ensure_ascii=False)))
     assert read("a.json", written) == read("a.jsonl", "\n".join(map(json.dumps, rows))) == expected
-    for data in rows, pd.DataFrame({"prompt": [row["prompt"] for row in rows]}, dtype=object):
-        assert [one.value for one in read_prompts(data, Options())] == [row["prompt"] for row in expected]
-    assert [one.record for one in read_prompts(rows, Options())] == expected and json.dumps(rows) == written
 
 
 def test_half_an_emoji_in_a_cell(read):
@@ -142,8 +139,18 @@ def test_half_an_emoji_in_a_cell(read):
     assert read("a.xlsx", workbook([["prompt"], ["_xD83D__xDE00_ cut _xD83D_"]])) == [{"prompt": "😀 cut \ufffd"}]
 
 
+def test_half_an_emoji_in_a_calls_arguments(model, tokenizer):
+    def ids(text):
+        call = {"function": {"name": "f", "arguments": json.dumps({"q": text})}}
+        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        return hookscope.extract(model, [chat], tokenizer=tokenizer, tokens="all").token_ids.tolist()
+
+    assert ids("cut \ud83d") == ids("cut \ufffd")
+
+
 def test_half_an_emoji_reaches_the_model_and_the_run(model, tokenizer, tmp_path):
-    acts = hookscope.extract(model, ["cut \ud83d"], tokenizer=tokenizer, tokens="all", out=tmp_path)
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "cut \ud83d"}))
+    acts = hookscope.extract(model, path, tokenizer=tokenizer, tokens="all", out=tmp_path / "run")
     assert acts.token_ids.tolist() == tokenizer.encode("cut \ufffd") and acts.rows[0]["prompt"] == "cut \ufffd"
 
 
