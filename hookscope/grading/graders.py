@@ -10,13 +10,18 @@ from hookscope.grading.doubt import answers_with, hedges
 from hookscope.grading.final_number import final_numbers
 from hookscope.grading.mentions import names, names_another
 from hookscope.grading.statements import AskedFor, Statement, content, declared, finished, first_answer, statements
-from hookscope.grading.wording import as_number, contains, numbers_in, plain, with_numbers
+from hookscope.grading.wording import as_number, contains, plain, with_numbers
 
 Outcome = Literal["right", "wrong", "unclear"]
 
 _OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
 # In a reply that is still on its way, "the result is" names a step, and "the answer to 'What is" repeats the question.
-_NO_MARK = re.compile(r"\bresult\b|\banswer(?= to [^.:=\n]*?\b(?:wh\w+|how)\b)", re.IGNORECASE)
+# A number that starts a line of a list is no answer either.
+_NO_MARK = re.compile(
+    r"\bresult\b|\banswer(?= to [^.:=\n]*?\b(?:wh\w+|how)\b)|^\d\.(?= )", re.IGNORECASE | re.MULTILINE
+)
+# A number before any word, which is not the start of a sum that still lacks its result.
+_OPENING_NUMBER = re.compile(r"(?:about|approximately|exactly|[a-z] =)?[^a-z]*\d[^-+*/×÷=a-z]*+(?:[a-z]|$)")
 _OPENING_LETTER = re.compile(r"\W*(?:option |choice )?\(?([a-z])(?:[).:,}]|\s*$|(?<![ai]) | (?:because|since|is)\b)")
 
 
@@ -55,7 +60,7 @@ def grade(
     for answer in answers if kept else ():
         name, case = grader or default_grader(answer), _Grading(kept, answer, AskedFor(question), rivals)
         name = "choice" if name == "contains" and re.fullmatch("[A-Zai]", answer) else name
-        found.add(_cut_off(case, name) if cut_off else GRADERS[name](case))
+        found.add(_cut_off(replace(case, reply=first_answer(reply)), name) if cut_off else GRADERS[name](case))
     return "right" if "right" in found else "wrong" if found == {"wrong"} else "unclear"
 
 
@@ -63,11 +68,12 @@ def _cut_off(case: _Grading, grader: str) -> Outcome:
     """A cut-off reply is right or wrong by a number or letter that it marks, or right by a finished sentence's text."""
     if case.reply.rstrip(",:")[-1:].isdigit():  # more digits might have followed
         case = replace(case, reply=case.reply.rstrip("0123456789.,:"))
-    judge, by_marks = GRADERS[grader], replace(case, reply=_NO_MARK.sub("it", case.reply))
+    judge, marked = GRADERS[grader], declared(by_marks := _NO_MARK.sub("it", case.reply))
     if grader in ("number", "approx"):
-        return judge(by_marks) if any(map(numbers_in, map(with_numbers, declared(by_marks.reply)))) else "unclear"
-    if grader == "choice" and any(map(_OPENING_LETTER.match, declared(by_marks.reply))):
-        return judge(by_marks)
+        given = next((text for text in marked if _OPENING_NUMBER.match(with_numbers(text))), None)
+        return judge(replace(case, reply=f"Answer: {given}")) if given else "unclear"
+    if grader == "choice" and any(_OPENING_LETTER.match(re.sub(r" [-(]", ",", text)) for text in marked):
+        return judge(replace(case, reply=by_marks))
     by_text = (_option_text if grader == "choice" else judge)(replace(case, reply=finished(case.reply)))
     return "right" if by_text == judge(case) == "right" else "unclear"  # the unfinished rest may take the answer back
 

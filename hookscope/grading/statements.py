@@ -147,7 +147,8 @@ def statements(reply: str, question: AskedFor) -> list[Statement]:
 
 def finished(reply: str) -> str:
     """Return a reply that was cut off, up to the end of its last finished sentence or line."""
-    return reply[: max((end.start() for end in _SENTENCE_END.finditer(f"{reply} ")), default=0)]
+    ends = _SENTENCE_END.finditer(f"{reply.replace('**', '  ')} ")
+    return reply[: max((end.start() for end in ends), default=0)]
 
 
 def declared(reply: str) -> list[str]:

@@ -238,6 +238,27 @@ def test_a_cut_off_reply_counts_by_a_marked_answer_or_a_finished_sentence(grader
     assert grade(reply, [answer], grader, question, cut_off=True) == outcome
 
 
+@pytest.mark.parametrize(
+    "answer, reply, outcome",
+    [
+        ("7", "Answer: If 7 ovens bake 7 loaves in 7 minutes, then", "unclear"),
+        ("1", "Let's solve it.\n\n#### Step 1: Find the rate\nEach oven bakes", "unclear"),
+        ("7", "Answer:\n1. First we find the rate of one", "unclear"),
+        ("7", "The answer is found by dividing 50 by 7, which", "unclear"),
+        ("7", "The answer is 49 / 7 =", "unclear"),
+        ("7", "The answer is 49 / 7 = 7 minutes, since", "right"),
+        ("7", "The answer is about seven minutes. Now", "right"),
+        ("7", "The answer is $-3, since", "wrong"),
+        ("A", "The answer is A (a wren), since", "right"),
+        ("A", "The answer is A - a wren, which", "right"),
+        ("Lima", "**Lima.** It is", "right"),
+        ("Lima", "Lima\n", "right"),
+    ],
+)
+def test_only_what_directly_follows_a_mark_is_a_cut_off_replys_answer(answer, reply, outcome):
+    assert grade(reply, [answer], question="What is it?", cut_off=True) == outcome
+
+
 DOCUMENTS = "The ferry carries 120 people. The shop belongs to Marta Quill. Is it open? Most come for the puffins."
 
 
