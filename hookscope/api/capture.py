@@ -136,7 +136,7 @@ class Recorder:
         self._lengths: list[int] = []
         self._digest = b""
         self._ids: np.ndarray | None = None  # of the tokens that are being read
-        self._inputs: list[str] | None = None  # each row's hash, where its ids are all of its input
+        self._inputs: list[str] | None = None  # each row's hash, unless a part of its input is in a cache
         self._edits: list[str] = []  # all that some pass ran under
         self._growing, self._generation = GenerationBuffer(), cast(Generation | None, None)
         self._lock = threading.Lock()  # a streamer's reader is often another thread
@@ -166,14 +166,16 @@ class Recorder:
         self._buffers = Buffers(int(self._offsets[-1]))
         wanted = [path[start:stop] for path, (start, stop) in zip(paths, ranges)]
         self._ids = found.ids.ravel()[np.concatenate(wanted)] if self._tokens.ragged and found.ids is not None else None
-        self._inputs, self._generation = None, found.generation
-        sees = hasattr(getattr(self._stack.model, "config", None), "vision_config")
-        if found.ids is not None and not (generated or found.cached or sees):
-            prompts = (found.ids.ravel()[path] for path in paths)
-            self._inputs = [
-                Row(number=0, prompt_length=len(ids), ids=ids, wanted=read).input_hash()
-                for ids, read in zip(prompts, ranges)
-            ]
+        self._generation = found.generation
+        if not found.step:
+            self._inputs = (
+                None
+                if found.inputs is None
+                else [
+                    Row(number=0, prompt_length=len(path), ids=found.inputs.ravel()[path], wanted=read).input_hash()
+                    for path, read in zip(paths, ranges)
+                ]
+            )
         return Read(self._keys, Pick.of(wanted, self._offsets[:-1], self._tokens.pooled), self._buffers)
 
     def _note_edits(self) -> None:
@@ -219,6 +221,7 @@ class Recorder:
             return
         self.drop_unfinished()
         self._note_edits()
+        self._inputs = [row.input_hash() for row in rows]
         self._lengths, self._generation, self._driven = [len(row.ids) for row in rows], None, True
         self._autocast, self._digest = fingerprints.autocast_dtype(input_device(self._stack)), ids_digest(rows).encode()
         self._why_none = "generate has made no token yet."

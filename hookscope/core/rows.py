@@ -32,9 +32,11 @@ class Row(RowInfo):
         return slice(*self.wanted) if self.scattered is None else self.scattered
 
     def input_hash(self) -> str:
-        """Equal for rows that give the model the same input, and are read at the same tokens."""
+        """Equal for rows that give the model the same input, are read at the same tokens and have the same answers."""
         read = self.wanted if self.scattered is None else self.scattered
-        numbers = np.concatenate([self.ids, [-1], read]).astype("<i4")
+        numbers = np.concatenate([self.ids, [-1], read, self.answer, self.rival.answer if self.rival else ()]).astype(
+            "<i4"
+        )
         return xxhash.xxh3_64_hexdigest(numbers.tobytes() + (self.images.digest.encode() if self.images else b""))
 
     def want(self, tokens: np.ndarray) -> None:

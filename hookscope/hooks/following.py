@@ -17,7 +17,7 @@ from hookscope.core.overrides import replaced
 from hookscope.hooks.changes import ModelChanges
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.model_lock import ModelLock
-from hookscope.hooks.passes import Generation, History, Pass, read_pass
+from hookscope.hooks.passes import Generation, History, Pass, read_pass, token_inputs
 from hookscope.hooks.step import Read, Step
 from hookscope.hooks.taps import Taps
 from hookscope.model import compat
@@ -200,6 +200,8 @@ class Follower:
             [*self._frames, kwargs], (batch, tokens), cached, history if cached else None, self._generation
         )
         found.gradients = self._gradients
+        if self._listeners and not cached:
+            found.inputs = token_inputs(found, self._frames[0], stream_in(args, kwargs))
         if cache is not None:
             self._histories = {key: entry for key, entry in self._histories.items() if entry[0]() is not None}
             self._histories[id(cache)] = weakref.ref(cache), found.history

@@ -79,6 +79,7 @@ class Pass:
     step: int = 0  # within the generation
     repeats: int = 1  # batch rows for each prompt: beams, or several return sequences
     gradients: bool = False
+    inputs: np.ndarray | None = None  # [batch, tokens]: for a capture, numbers that are equal where the input is
 
     @property
     def real(self) -> np.ndarray:
@@ -130,6 +131,14 @@ def read_pass(
         if generation.prompt is not None:
             found.repeats = max(1, shape[0] // len(generation.prompt))
     return found
+
+
+def token_inputs(found: Pass, arguments: dict[str, Any], stream: Tensor) -> np.ndarray:
+    """The ids. Where the call has embeddings or pixels, a sum of the bits of what each token brings to the blocks."""
+    tensors = [one for name, one in arguments.items() if isinstance(one, Tensor) and name != "attention_mask"]
+    if found.ids is not None and not any(one.is_floating_point() for one in tensors):
+        return found.ids
+    return stream.detach().contiguous().view(torch.int16).sum(-1, dtype=torch.int32).cpu().numpy()
 
 
 def _first_history(

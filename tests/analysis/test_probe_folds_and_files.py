@@ -30,15 +30,31 @@ def test_repeated_rows_share_a_fold(tmp_path):
     assert_grouped_as(hookscope.load(tmp_path / "turned"), "original")
 
 
-@pytest.mark.parametrize("given", ["input_ids", "inputs_embeds"])
-def test_repeated_rows_of_a_capture_share_a_fold(model, given):
-    """Embeddings leave no hash of the input, as runs from before 0.3.0 have none."""
-    ids = padded(PROMPTS * 5)["input_ids"]
-    with torch.no_grad(), hookscope.capture(model) as cap:
-        for batch in ids.split(33):
-            model(**{given: batch if given == "input_ids" else model.model.embed_tokens(batch)})
+@pytest.mark.parametrize("given", ["input_ids", "inputs_embeds", "generated"])
+def test_repeated_rows_of_a_capture_share_a_fold(given):
+    model, ids = tiny().bfloat16(), padded(PROMPTS * 5)["input_ids"]
+    with torch.no_grad(), hookscope.capture(model, tokens="generated" if given == "generated" else "last") as cap:
+        for n, batch in enumerate(ids.split(33)):  # with other padding in each, copies differ by rounding
+            mask, batch = (torch.nn.functional.pad(one, (n, 0)) for one in (torch.ones_like(batch), batch))
+            if given == "generated":
+                model.generate(batch, attention_mask=mask, max_new_tokens=2, eos_token_id=None)
+            else:
+                model(
+                    **{given: batch if given == "input_ids" else model.model.embed_tokens(batch)}, attention_mask=mask
+                )
         cap.annotate(COPIES)
     assert_grouped_as(cap.activations, "original")
+
+
+def test_a_run_without_hashes_knows_repeated_rows_by_their_states(model, monkeypatch):
+    """As one from before 0.3.0."""
+    monkeypatch.setattr("hookscope.analysis.folds.input_hashes", lambda _: None)
+    assert_grouped_as(hookscope.extract(model, PROMPTS * 5, records=COPIES, shard_rows=33), "original")
+
+
+def test_gradients_against_other_rivals_are_other_rows(model):
+    acts = hookscope.gradients(model, PROMPTS[:1] * 12, [[20]] * 12, [[n] for n in range(30, 42)], layers=3)
+    assert hookscope.probe(acts, [0, 1] * 6).scores.n[0] == 12
 
 
 def test_the_variants_of_an_item_share_a_fold(model):
