@@ -268,13 +268,19 @@ def _give_jobs(pool: ThreadPool, method: Callable[..., Any], /, func: Any, *args
 
 
 def _create_task(loop: Any, create_task: Callable[..., asyncio.Task], /, *args: Any, **keywords: Any) -> asyncio.Task:
-    """A task runs in a copy of the current context, or in the one that it is given."""
-    given = keywords.get("context")
-    if not (work := _Work.started_under(_scopes.get() if given is None else given.get(_scopes, frozenset()))).scopes:
+    """A task runs in a copy of the current context, or in the one that it is given.
+
+    A loop that is not running yet is about to be run by the calling code, as by `asyncio.Runner`, so its task is that
+    code's own work, whatever its context.
+    """
+    given, scopes = keywords.get("context"), _scopes.get()
+    if given is not None:
+        scopes = given.get(_scopes, frozenset()) | (frozenset() if loop.is_running() else scopes)
+    if not (work := _Work.started_under(scopes)).scopes:
         return create_task(loop, *args, **keywords)
     try:
         if given is not None:
-            loop.call_soon(_work.set, work, context=given)
+            loop.call_soon(lambda: (_scopes.set(work.scopes), _work.set(work)), context=given)
         with _holds(_work, work):
             task = create_task(loop, *args, **keywords)
     except (RuntimeError, TypeError):  # the loop is closed, or this is no coroutine

@@ -248,6 +248,17 @@ def test_a_jobs_own_context_wins(model):
         assert found == pytest.approx([steered_by_hand(model, n) for n in (0, 1)], abs=EXACT)
 
 
+def test_a_runner_from_before_the_block_runs_edited_within_it(model):
+    async def main():
+        return by_forward(model)
+
+    with asyncio.Runner() as runner:
+        with steering(model):
+            found = [runner.run(main())]
+        found.append(runner.run(main()))
+    assert found == pytest.approx([steered_by_hand(model, n) for n in (1, 0)], abs=EXACT)
+
+
 def test_a_task_that_outlives_its_block_hands_its_one_call_to_a_worker(model, run_sync):
     async def twice(found):
         for _ in range(2):
