@@ -48,11 +48,8 @@ class Adapter:
         self.resize_embeddings(model)
         with compat.adapter_reports() as reports:
             adapted = PeftModel.from_pretrained(model, str(self.folder)).eval()
-        # PEFT stores a resized module twice, and a classifier's head comes after all states.
-        spare = {"modules_to_save", *(_HEADS if self.settings.get("task_type") in _CLASSIFYING else ())}
         for report in reports:
-            left_over = [key for key in report.unexpected_keys if spare.isdisjoint(key.split("."))]
-            require_whole_adapter(self.folder, left_over, report.missing_keys)
+            require_whole_adapter(self.folder, adapted, report.unexpected_keys, report.missing_keys)
         return adapted
 
     @cached_property
@@ -67,9 +64,12 @@ class Adapter:
         return {name.removeprefix("base_model.model."): shape for name, shape in shapes.items()}
 
 
-def require_whole_adapter(name: str | Path, left_over: list[str], missing: list[str]) -> None:
+def require_whole_adapter(name: str | Path, model: Any, unexpected: list[str], missing: list[str]) -> None:
     """PEFT and transformers go on without such weights, and would give other states under the adapter's name."""
-    if left_over or missing:
+    # PEFT stores a resized module twice, and a classifier's head comes after all states.
+    classifies = any(config.task_type in _CLASSIFYING for config in model.peft_config.values())
+    spare = {"modules_to_save", *(_HEADS if classifies else ())}
+    if (left_over := [key for key in unexpected if spare.isdisjoint(key.split("."))]) or missing:
         what = "has weights that find no module" if left_over else "lacks weights that its config names"
         raise HookscopeError(
             f"The adapter in {name} {what} ({listing(sorted(left_over or missing), 2)}). Check that its base model is "

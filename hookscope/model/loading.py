@@ -109,16 +109,16 @@ class ModelSource:
             tokenizer = self._looked_up(transformers.AutoTokenizer, name, hub)
         added = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else ()
         if len(tokenizer) <= len(added) + 1:  # transformers makes an empty one without files
-            del _tokenizers[self.outline.model]
             raise HookscopeError(f"{name} has no tokenizer files. Save the tokenizer beside the model, or pass ids.")
         return tokenizer
 
     def _looked_up(self, kind: Any, name: str | Path, hub: dict[str, Any]) -> Any:
-        """Load a tokenizer or a processor, once for as long as the model lives."""
-        known = _tokenizers.setdefault(self.outline.model, {})
-        if (kind, name) not in known:
-            known[kind, name] = kind.from_pretrained(name, **hub)
-        return known[kind, name]
+        """Load a tokenizer or a processor, once for as long as the model lives and a folder's files stay the same."""
+        files = [(path.name, path.stat().st_mtime_ns) for path in Path(name).glob("*") if path.is_file()]
+        known, key = _tokenizers.setdefault(self.outline.model, {}), (kind, name, *hub.items(), *sorted(files))
+        if key not in known:
+            known[key] = kind.from_pretrained(name, **hub)
+        return known[key]
 
     @property
     def image_token(self) -> int | None:
@@ -191,7 +191,7 @@ class ModelSource:
         if options.stream_weights:
             streaming.release_after_blocks(find_stack(model, options.blocks))
         if compat.has_loaded_adapter(model):  # one that lies beside its base
-            adapters.require_whole_adapter(self._name, report["unexpected_keys"], report["missing_keys"])
+            adapters.require_whole_adapter(self._name, model, report["unexpected_keys"], report["missing_keys"])
         _guard_missing_weights(find_stack(model, options.blocks), sorted(report["missing_keys"]), self._name)
         if self._adapter and str(self._adapter.folder) != self._name:
             with _explained(self._adapter.folder):

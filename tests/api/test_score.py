@@ -15,6 +15,7 @@ from support import (
     random_ids,
     tiny,
     tokens_through,
+    with_template,
 )
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -159,6 +160,13 @@ def test_a_loaded_models_tokenizer_is_looked_up_once(saved, tokenizer):
         for _ in range(2):
             assert hookscope.score(model, ["a"], [" c"]).per_token[0] == pytest.approx(expected, abs=EXACT)
     assert looked_up.call_count == 1
+
+
+def test_a_tokenizers_folder_that_has_changed_is_read_again(model, tmp_path):
+    for template in "{{ messages[0].content }}", "A: {{ messages[0].content }}":
+        (tokenizer := with_template(template)).save_pretrained(tmp_path)
+        found = hookscope.score(model, ["a"], [[20]], tokenizer=tmp_path, chat=True).per_token[0]
+        assert found == pytest.approx(logprobs_of(model, chat_ids(tokenizer, "a"), [20]), abs=EXACT)
 
 
 def test_a_chat_for_a_base_model_names_the_remedy(model):

@@ -46,7 +46,10 @@ def test_a_lora_on_a_checkpoint_that_also_sees(kind, tokenizer, tmp_path):
 @pytest.mark.parametrize(
     "kind, task", [(AutoModel, "FEATURE_EXTRACTION"), (transformers.AutoModelForSequenceClassification, "SEQ_CLS")]
 )
-def test_a_lora_that_was_trained_without_the_models_head(kind, task, saved, tmp_path):
+@pytest.mark.parametrize("beside_its_base", [False, True])
+def test_a_lora_that_was_trained_without_the_models_head(kind, task, beside_its_base, saved, tmp_path):
+    if beside_its_base:
+        shutil.copytree(saved, tmp_path, dirs_exist_ok=True)
     adapted = tuned(kind.from_pretrained(saved), tmp_path, task)
     assert worst(states(tmp_path), alone(adapted, PROMPTS)) < EXACT
 
