@@ -70,7 +70,8 @@ def _survey(reader: Any, title: str, name: str) -> Merges:
                         raise HookscopeError(
                             f"{name}, row {number} has formulas without stored values, first in the cell "
                             f"{cell.get('r') or f'{get_column_letter(column)}{number}'}. Open the file in a "
-                            "spreadsheet, have it recalculated and save it, or write the values themselves."
+                            "spreadsheet, have it recalculated and save it, or write the values themselves. Text that "
+                            "starts with = is a formula too: save such a table as CSV."
                         )
                 element.clear()
             elif element.tag == _MERGE:
