@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookscope.core.devices import uploaded
 from hookscope.core.errors import HookscopeError
 
 Range = tuple[int, int]  # start and stop, among a row's real tokens
@@ -158,7 +159,7 @@ class Indices:
 
     def on(self, device: torch.device) -> Tensor:
         if device not in self._copies:
-            self._copies[device] = torch.as_tensor(self.values, device=device)
+            self._copies[device] = uploaded(self.values, device)
         return self._copies[device]
 
     def at(self, index: Any) -> Any:
@@ -207,7 +208,7 @@ class Pick:
                 order = np.argsort(self.slots, kind="stable")
                 slots, starts = np.unique(self.slots[order], return_index=True)
                 arrays = [self.index[order], slots, starts.astype(np.int64), self.weights[order]]
-            self._tensors[device] = [torch.as_tensor(array, device=device) for array in arrays]
+            self._tensors[device] = [uploaded(array, device) for array in arrays]
         return self._tensors[device]
 
     def gather(self, flat: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from hookscope.core.devices import uploaded
 from hookscope.core.positions import Path, Pick
 from hookscope.core.rows import Row
 from hookscope.engine.mixers.kernels import widened
@@ -32,7 +32,7 @@ class AnswerMetric:
     def __call__(self, logits: Tensor, places: np.ndarray) -> Tensor:
         terms = self._terms.within(places)
         rows, targets, signs = (
-            torch.as_tensor(values, device=logits.device)
+            uploaded(values, logits.device)
             for values in (terms.index, self._targets[terms.slots].astype(np.int64), self._signs[terms.slots])
         )
         return signs * log_probabilities(logits)[rows, targets]

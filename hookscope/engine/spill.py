@@ -8,9 +8,10 @@ from typing import IO, Self
 import torch
 from torch import Tensor
 
+from hookscope.core.devices import free_bytes
 from hookscope.core.errors import HookscopeError
 
-_ON_CPU, _ON_ACCELERATOR = 48 << 20, 1 << 30
+_ON_CPU = 48 << 20  # on an accelerator the budget is a quarter of what is free
 
 
 class Spill:
@@ -40,8 +41,9 @@ class Spill:
         return key in self._held or key in self._filed
 
     def put(self, key: Hashable, tensor: Tensor) -> None:
-        budget = (_ON_CPU if tensor.is_cpu else _ON_ACCELERATOR) if self._budget is None else self._budget
-        if self._used + tensor.nbytes <= budget:
+        if self._budget is None:
+            self._budget = _ON_CPU if tensor.is_cpu else free_bytes(tensor.device) // 4
+        if self._used + tensor.nbytes <= self._budget:
             self._held[key], self._used = tensor.detach().clone(), self._used + tensor.nbytes
             return
         try:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from hookscope.core.devices import uploaded
 from hookscope.core.overrides import replaced
 from hookscope.core.positions import Indices, Placement
 from hookscope.core.rows import Row
@@ -127,10 +128,10 @@ class TreeDecoder:
     def _keep(self, kept: list[int]) -> None:
         if len(kept) == len(self._rows):
             return
-        for new, old in enumerate(kept):
-            if new != old:
-                for tensor in (tensor for cache in self._caches for tensor in cache.own):
-                    tensor[new, :, : self._width] = tensor[old, :, : self._width]
+        moves = Indices(np.array([(new, old) for new, old in enumerate(kept) if new != old]).T)
+        for tensor in (tensor for cache in self._caches for tensor in cache.own) if moves.values.size else ():
+            new, old = moves.on(tensor.device)
+            tensor[new, :, : self._width] = tensor[old, :, : self._width]
         for state in self._recurrent.values():
             state.keep_rows(kept)
         self._rows, self._shown = [self._rows[n] for n in kept], range(0)
@@ -170,7 +171,7 @@ class TreeDecoder:
             by_row = ~self._sight().allowed(call.rule, edits) * np.float32(_HIDDEN)
             mask = torch.from_numpy(by_row.repeat(key_heads, 0)[:, None, None] if in_one_kernel else by_row)
             dtype = query.dtype if in_one_kernel else torch.promote_types(query.dtype, torch.float32)
-            masks[kind] = mask.to(query.device, dtype, non_blocking=True)
+            masks[kind] = uploaded(mask.to(dtype), query.device)
         (keys, values), mask = cache.seen, masks[kind]
         if in_one_kernel:
             output = scaled_dot_product_attention(_by_key_head(query, key_heads), keys, values, mask, scale=call.scale)

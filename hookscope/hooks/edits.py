@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookscope.core.devices import uploaded
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
 from hookscope.core.positions import OPEN_END, Pick, Placement, Range, RowInfo, Tokens
@@ -191,5 +192,5 @@ class UnitAblation(Edit):
                 f"There is no unit {unit_name(self.layer, max(self.units))!r}: the {self.site} of that block count "
                 f"from 0 to {by_unit.shape[1] - 1}."
             )
-        by_unit[:, self.units] = self.values.to(states.dtype).to(states.device)
+        by_unit[:, uploaded(self.units, states.device)] = uploaded(self.values.to(states.dtype), states.device)
         return states

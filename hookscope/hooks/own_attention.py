@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from hookscope.core.devices import uploaded
 from hookscope.core.errors import HookscopeError
 from hookscope.core.positions import Indices
 from hookscope.hooks.attention_call import AttentionCall, MaskRule, configs_of
@@ -100,7 +101,7 @@ class EditedAttention:
 
         def show(row: int, asking: Tensor, heads: list[int], edited: Tensor) -> None:
             if weights is not None:
-                weights[row, torch.tensor(heads, device=asking.device)[:, None], asking] = edited.to(weights.dtype)
+                weights[row, uploaded(heads, asking.device)[:, None], asking] = edited.to(weights.dtype)
 
         for n in range(batch):
             given, own = (query[n], [key[n]], [value[n]]), n * tokens + np.arange(tokens)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookscope.core.devices import uploaded
 from hookscope.core.positions import Indices
 from hookscope.hooks.attention_call import AttentionCall, MaskRule, probabilities, query_slices, scores
 from hookscope.hooks.placed import LayerEdits
@@ -50,23 +51,23 @@ class Sight:
         `query` is [heads, queries, width]. `keys` come in pieces, each [keys, width] or [queries, keys, width].
         """
         pieces = [scores(call, query.transpose(0, 1), piece).transpose(0, 1) for piece in keys]
-        found, sinks = torch.cat(pieces, -1), None if call.sinks is None else call.sinks[heads]
+        found, sinks = torch.cat(pieces, -1), None if call.sinks is None else _of_heads(call.sinks, heads)
         if not (edits.masks or edits.by_head) and self.bias is None:  # then each query sees itself at least
             return probabilities(found.masked_fill_(~self.allowed(call.rule, edits), -torch.inf), sinks)
         allowed, bias = self.allowed(call.rule, edits), self.bias
         if bias is not None:
-            bias = bias if len(bias) == 1 else bias[heads]
+            bias = bias if len(bias) == 1 else _of_heads(bias, heads)
             allowed = allowed & (bias > torch.finfo(bias.dtype).min / 2)
         allowed = allowed & torch.ones_like(found, dtype=torch.bool)
         for chosen, edit in edits.by_head:
             if not any(acts := [chosen is None or call.first_head + head in chosen for head in heads]):
                 continue
             covered = edit.covers(self.tokens, self.key_positions) & allowed
-            covered = covered if all(acts) else covered & torch.tensor(acts, device=found.device)[:, None, None]
+            covered = covered if all(acts) else covered & uploaded(acts, found.device)[:, None, None]
             if edit.function is None:
                 allowed = allowed & ~covered
             else:
-                found = found.masked_scatter(covered, edit.function(found[covered]))
+                found = _changed_where(covered, found, edit.function)
         found = (found if bias is None else found + bias).masked_fill_(~allowed, -torch.inf)
         blind = found.detach().amax(-1, keepdim=True) == -torch.inf
         return probabilities(found.masked_fill_(blind, 0), sinks) * ~blind
@@ -95,9 +96,8 @@ def patterns(
         sight, own = sight_of(asking), query[:, asking]
         for key_head in dict.fromkeys(head // group for head in heads):
             sharing = [head for head in heads if head // group == key_head]
-            seen = _of_head(keys, key_head, asking)
-            chosen = own[sharing[0] : sharing[-1] + 1] if len(sharing) == group else own[sharing]
-            yield rows, key_head, sharing, sight.weights(call, edits, chosen, seen, sharing)
+            seen = _of_key_head(keys, key_head, asking)
+            yield rows, key_head, sharing, sight.weights(call, edits, _of_heads(own, sharing), seen, sharing)
 
 
 def with_edited_heads(
@@ -122,12 +122,29 @@ def with_edited_heads(
     for rows, key_head, sharing, weights in patterns(call, edits, query, keys, sight_of, places, heads):
         asking, by_query = on_device[rows], weights.transpose(0, 1).to(values[0].dtype)
         shares = by_query.split([piece.shape[-2] for piece in values], -1)
-        mixed = torch.stack([own @ piece for own, piece in zip(shares, _of_head(values, key_head, asking))]).sum(0)
-        output[asking[:, None], torch.tensor(sharing, device=output.device)] = mixed.to(output.dtype)
+        mixed = torch.stack([own @ piece for own, piece in zip(shares, _of_key_head(values, key_head, asking))]).sum(0)
+        output[asking[:, None], uploaded(sharing, output.device)] = mixed.to(output.dtype)
         if shown:
             shown(asking, sharing, weights)
     return output
 
 
-def _of_head(pieces: Sequence[Tensor], key_head: int, asking: Tensor) -> list[Tensor]:
+def _of_key_head(pieces: Sequence[Tensor], key_head: int, asking: Tensor) -> list[Tensor]:
     return [piece[key_head] if piece.ndim == 3 else piece[key_head, asking] for piece in pieces]
+
+
+def _of_heads(by_head: Tensor, heads: list[int]) -> Tensor:
+    together = heads[-1] - heads[0] == len(heads) - 1
+    return by_head[heads[0] : heads[-1] + 1] if together else by_head[uploaded(heads, by_head.device)]
+
+
+def _changed_where(chosen: Tensor, scores: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply a function of each score by itself to the chosen scores.
+
+    To pick them out, the host would have to wait for their number. So on an accelerator the function gets all, with a
+    copy of a chosen one in the place of each other.
+    """
+    if scores.is_cpu:
+        return scores.masked_scatter(chosen, function(scores[chosen]))
+    filler = scores.detach().where(chosen, -torch.inf).amax().nan_to_num(neginf=0)
+    return function(scores.where(chosen, filler).flatten()).view(scores.shape).where(chosen, scores)

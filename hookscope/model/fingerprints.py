@@ -76,10 +76,10 @@ def sampled_weights_digest(model: nn.Module) -> str:
     """Cheap enough for every call, but blind to a small edit, and to split weights."""
     digest = hashlib.sha256()
     split = any(map(dtensors.is_fsdp, model.modules())) or any(map(dtensors.is_split, model.parameters()))
-    for weight in () if split else (part for whole in model.parameters() for part in compat.plain_parts(whole)):
-        if not weight.is_meta:
-            sample = weight.detach().flatten()[:: weight.numel() // 16 + 1]
-            digest.update(sample.cpu().float().numpy().tobytes())
+    weights = [] if split else [part for whole in model.parameters() for part in compat.plain_parts(whole)]
+    samples = [one.detach().flatten()[:: one.numel() // 16 + 1] for one in weights if not one.is_meta]
+    for _, alike in itertools.groupby(samples, lambda one: (one.device, one.dtype)):  # each copy waits for its device
+        digest.update(torch.cat(list(alike)).cpu().float().numpy().tobytes())
     return digest.hexdigest()
 
 

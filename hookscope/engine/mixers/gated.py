@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookscope.core.devices import uploaded
 from hookscope.core.positions import Indices
 from hookscope.engine.kv_cache import KVCache
 from hookscope.engine.mixers import kernels
@@ -77,9 +78,8 @@ class _ScanChunk:
         slope = 1 - (scores.flatten(0, 1) / call.cap) ** 2 if call.cap else None
         keys = torch.arange(scores.shape[-1], device=device)
         queries = keys[self.keys.shape[1] :][rows.start - own.start : rows.stop - own.start]
-        gates = self.owner.gates[variant, self.gated(own, rows)].to(device)[
-            :, self.owner.owners.on(device)[: len(keys)]
-        ]
+        gates = uploaded(self.owner.gates[variant, self.gated(own, rows)], device)
+        gates = gates[:, self.owner.owners.on(device)[: len(keys)]]
         scores += gates.masked_fill_(~Sight(queries, queries, keys).allowed(call.rule, LayerEdits()), -torch.inf)
         return probabilities(scores, call.sinks).flatten(0, 1), slope
 

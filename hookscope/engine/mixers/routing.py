@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from hookscope.core.devices import uploaded
 from hookscope.core.errors import Unsupported
 from hookscope.core.overrides import hooked
 from hookscope.engine.job import HookedModel
@@ -65,7 +66,7 @@ class _PositionCache:
         self._lengths, self._argument = torch.from_numpy(lengths), argument
 
     def pass_to_block(self, block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        self._lengths = self._lengths.to(args[0].device)
+        self._lengths = uploaded(self._lengths, args[0].device)
         return self._argument.put(args, kwargs, self)
 
     def get_seq_length(self, _layer: int = 0) -> Tensor:
