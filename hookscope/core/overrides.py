@@ -1,8 +1,10 @@
 """Change an object for a while, and undo that even if the clean-up itself is interrupted."""
 
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 Undo = Callable[[], object]  # does no harm if it is called twice
@@ -72,6 +74,28 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     with undone_by(_restorer(owner, name)):
         vars(owner)[name] = value
         yield
+
+
+def for_all_threads(change: Callable[[], AbstractContextManager]) -> Callable[[], AbstractContextManager[None]]:
+    """Share a change to the whole process among threads: the first to come makes it, and the last to go undoes it."""
+    lock, users, made = threading.Lock(), set[object](), ExitStack()
+
+    def leave(user: object) -> None:
+        with lock:
+            users.discard(user)
+            if not users:
+                made.close()
+
+    @contextmanager
+    def changed() -> Iterator[None]:
+        with undone_by(partial(leave, user := object())):
+            with lock:
+                if not users:
+                    made.enter_context(change())
+                users.add(user)
+            yield
+
+    return changed
 
 
 def hooked(handle: Any) -> AbstractContextManager[None]:

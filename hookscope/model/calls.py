@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from hookscope.core.devices import uploaded
 from hookscope.core.images import Images
+from hookscope.model import compat
 from hookscope.model.blocks import Stack
 
 
@@ -17,9 +19,9 @@ class Stop(Exception):
 
 
 def input_device(stack: Stack) -> torch.device:
-    """Where the first weights are. accelerate moves the input on where they are offloaded."""
+    """The device on which the model starts to compute. Offloaded weights are brought to it when their turn comes."""
     device = next(stack.model.parameters(), torch.empty(0, device="cpu")).device
-    return torch.device("cpu") if device.type == "meta" else device
+    return compat.execution_device(stack.model) if device.type == "meta" else device
 
 
 def run_model(
@@ -35,9 +37,7 @@ def run_model(
     arrays = {"input_ids": ids, "attention_mask": np.ones(ids.shape) if mask is None else mask}
     if positions is not None:
         arrays["position_ids"] = positions
-    given: dict[str, Any] = {
-        name: torch.tensor(array, dtype=torch.long, device=device) for name, array in arrays.items()
-    }
+    given: dict[str, Any] = {name: uploaded(array.astype(np.int64), device) for name, array in arrays.items()}
     for name, value in images.arguments(ids[0]).items() if images else ():
         floats = isinstance(value, torch.Tensor) and value.is_floating_point()
         given[name] = (

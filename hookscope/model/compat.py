@@ -3,19 +3,18 @@
 import copy
 import inspect
 import math
-import mmap
 import threading
 from collections import ChainMap, OrderedDict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from hookscope.core.overrides import replaced
+from hookscope.core.overrides import for_all_threads, replaced
 from hookscope.model import dtensors
 
 # The names under which models take and return their cache.
@@ -63,7 +62,8 @@ def patched_forwards(model: nn.Module) -> list[Callable[..., Any]]:
         for name in ("forward", "_old_forward"):  # accelerate keeps the one that it wraps under the second
             if name in vars(module):
                 function = unwrapped(vars(module)[name])
-                if function is not unwrapped(type(module).forward) and _is_foreign(function):
+                is_own = function is unwrapped(type(module).forward) or _is_hub_kernel(module, function)
+                if not is_own and _is_foreign(function):
                     patches.append(function)
     return patches
 
@@ -102,6 +102,22 @@ def causal_to_the_end(queries: int, keys: int) -> Tensor:
         bias = Tensor.__new__(CausalBias)
     CausalBias.__init__(bias, CausalVariant.LOWER_RIGHT, queries, keys)
     return bias
+
+
+@for_all_threads
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Keep torch from cuDNN's attention, which it prefers on an H100 or B200.
+
+    That plans each new shape for up to half a second, and under a mask it gives NaN gradients at 64 keys modulo 128
+    (pytorch#196678).
+    """
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -320,31 +336,42 @@ def is_offloaded(module: nn.Module) -> bool:
     return any(weight.is_meta for weight in module.parameters()) or any(map(dtensors.is_fsdp, module.modules()))
 
 
+def execution_device(model: nn.Module) -> torch.device:
+    """The device to which accelerate brings a model's first offloaded weights. A model without any has the CPU."""
+    return next((torch.device(wrapper.execution_device) for _, wrapper in _offloading(model)), torch.device("cpu"))
+
+
+@for_all_threads
+def allocator_cache_kept() -> AbstractContextManager[None]:
+    """accelerate empties torch's cache after each weight that it brings to a device, which waits for the device."""
+    from accelerate.utils import modeling
+
+    return replaced(modeling, "clear_device_cache", lambda *_, **__: None)
+
+
 def _offloading(module: nn.Module | None, recurse: bool = True) -> Iterator[tuple[nn.Module, Any]]:
     for inner in () if module is None else module.modules() if recurse else [module]:
         if getattr(wrapper := getattr(inner, "_hf_hook", None), "offload", False):
             yield inner, wrapper
 
 
-def reader_of_weights(module: nn.Module) -> Callable[[], dict[nn.Module, dict[str, Tensor]]]:
-    """It reads the module's offloaded weights for `weights_held`, and may run in any thread."""
+def offloaded_weights(module: nn.Module) -> list[tuple[nn.Module, str, Mapping[str, Tensor], torch.device]]:
+    """Each weight's module and name, the mapping that reads it to the host, and the device that it is for."""
     from accelerate.utils import named_module_tensors
 
-    def names(inner: nn.Module, wrapper: Any) -> list[str]:
-        return [
-            name for name, _ in named_module_tensors(inner, wrapper.offload_buffers, wrapper.place_submodules, True)
-        ]
+    def on_host(stored: Any) -> Any:
+        stored = copy.copy(stored)
+        if hasattr(stored, "dataset"):
+            stored.dataset = on_host(stored.dataset)
+        elif hasattr(stored, "index"):  # which would read straight to the device
+            stored.device = None
+        return stored
 
-    def read(weight: Tensor, device: Any) -> Tensor:
-        weight = weight.to(device)
-        if weight.is_cpu and weight.is_contiguous():  # it may only be mapped, so touch each page
-            weight.view(-1).view(torch.uint8).numpy()[:: mmap.PAGESIZE].sum()
-        return weight
-
-    wanted = [
-        (inner, hook.weights_map, hook.execution_device, names(inner, hook)) for inner, hook in _offloading(module)
+    return [
+        (inner, name, on_host(hook.weights_map), torch.device(hook.execution_device))
+        for inner, hook in _offloading(module)
+        for name, _ in named_module_tensors(inner, hook.offload_buffers, hook.place_submodules, True)
     ]
-    return lambda: {inner: {name: read(stored[name], to) for name in own} for inner, stored, to, own in wanted}
 
 
 @contextmanager
@@ -361,6 +388,30 @@ def weights_held(
             with replaced(wrapper, "weights_map", ChainMap((read or {}).pop(inner, {}), stored)):
                 wrapper.pre_forward(inner)
             held.enter_context(replaced(wrapper, "offload", False))
+        yield
+
+
+# kernels, which transformers uses to swap in code from the hub
+
+
+def hub_kernels(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """The modules that run a kernel from the hub, each with the attribute that holds it. Some stand for a function."""
+    modules = [one for module in model.modules() for one in (module, *vars(module).get("_kernel_funcs", {}).values())]
+    places = [(module, "_old_forward" if "_old_forward" in vars(module) else "forward") for module in modules]
+    return [(module, name) for module, name in places if _is_hub_kernel(module, unwrapped(vars(module).get(name)))]
+
+
+def _is_hub_kernel(module: nn.Module, function: Any) -> bool:
+    """A kernel is the `forward` of another class, and keeps no state."""
+    return "_kernel_repo" in vars(module) and getattr(function, "__qualname__", "").endswith(".forward")
+
+
+@contextmanager
+def without_hub_kernels(model: nn.Module) -> Iterator[None]:
+    """Have each module run its own code in torch. A kernel may lack a backward pass, and then gives no error."""
+    with ExitStack() as undo:
+        for module, name in hub_kernels(model):
+            undo.enter_context(replaced(module, name, MethodType(type(module).forward, module)))
         yield
 
 

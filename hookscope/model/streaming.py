@@ -1,13 +1,17 @@
 """Leave a model's large weights on disk, to be read when their turn comes."""
 
+import mmap
 import shutil
 import tempfile
-from collections.abc import Generator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.memory import format_bytes, release_freed
@@ -28,7 +32,7 @@ def each_held(blocks: Sequence[nn.Module]) -> Generator[None, None, None]:
 
         def read(n: int) -> Future | None:
             on_disk = n < len(blocks) and any(weight.is_meta for weight in blocks[n].parameters())
-            return reader.submit(compat.reader_of_weights(blocks[n])) if on_disk else None
+            return reader.submit(_reader_of(blocks[n])) if on_disk else None
 
         coming = read(0)
         for n, block in enumerate(blocks):
@@ -38,6 +42,51 @@ def each_held(blocks: Sequence[nn.Module]) -> Generator[None, None, None]:
                 yield
             if streamed:
                 release_freed()
+
+
+def _reader_of(block: nn.Module) -> Callable[[], dict[nn.Module, dict[str, Tensor]]]:
+    """A function that brings the block's offloaded weights to its device, for another thread to run.
+
+    Where the device has streams, the copies run on one of their own, beside the work of the block before. They start
+    once the work that is queued by now is done, since they may take the memory of the weights that it used.
+    """
+    weights = compat.offloaded_weights(block)
+    devices = {device for *_, device in weights if device.type != "cpu" and hasattr(_backend(device), "Stream")}
+    queued = [_backend(device).current_stream(device).record_event() for device in devices]
+
+    def read() -> dict[nn.Module, dict[str, Tensor]]:
+        found: dict[nn.Module, dict[str, Tensor]] = defaultdict(dict)
+        with ExitStack() as streams:
+            for device in devices:
+                streams.enter_context(_backend(device).stream(stream := _copying_stream(device)))
+                streams.callback(stream.synchronize)
+            on_host = [_in_memory(stored[name], device) for _, name, stored, device in weights]
+            for event in queued:
+                event.synchronize()
+            for (module, name, _, device), weight in zip(weights, on_host):
+                found[module][name] = weight.to(device, non_blocking=device in devices)
+        return found
+
+    return read
+
+
+def _backend(device: torch.device) -> Any:
+    return getattr(torch, device.type)
+
+
+@cache
+def _copying_stream(device: torch.device) -> Any:
+    """Always the same, since torch keeps freed memory for the stream that asked for it."""
+    return _backend(device).Stream(device)
+
+
+def _in_memory(weight: Tensor, device: torch.device) -> Tensor:
+    """Read a weight that may only be mapped from its file. For an accelerator it is pinned, to be copied ahead."""
+    if device.type not in ("cpu", "mps") and weight.is_cpu:
+        return weight.pin_memory()
+    if weight.is_cpu and weight.is_contiguous():
+        weight.view(-1).view(torch.uint8).numpy()[:: mmap.PAGESIZE].sum()
+    return weight
 
 
 def device_map(outline: Stack, device: str) -> dict[str, str]:
