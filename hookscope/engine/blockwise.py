@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hookscope.core.devices import uploaded
 from hookscope.core.errors import Unsupported
 from hookscope.core.memory import Heap
 from hookscope.core.sites import ATTENTION, FINAL, RESID
@@ -90,7 +91,7 @@ class Blockwise:
         before: Tree | None = None
         for tree, layers in growing_trees(self._job, self._traits.hand_on):
             if before is not None:
-                self._stream = self._stream[torch.from_numpy(tree.origins(before))]
+                self._stream = self._stream[uploaded(tree.origins(before), self._stream.device)]
             yield from self._run_stage(Stage(self._job, tree, layers, self._sizes), spill)
             before = tree
         self._stream = torch.empty(0)
@@ -101,7 +102,10 @@ class Blockwise:
 
     def _run_stage(self, stage: Stage, spill: Spill | None) -> Iterator[None]:
         chunks, wanted_chunks = self._make_chunks(stage)
-        attention = TreeAttention(stage.tree, stage.ranges, self._sizes.tile, stage.wanted)
+        # Edited heads are computed again over all of a tile's keys, so there tiles stay small.
+        by_masks = all(edit.is_mask(layer) for edit in stage.attention_edits for layer in edit.heads)
+        in_rows = self._model.on_accelerator and by_masks
+        attention = TreeAttention(stage.tree, stage.ranges, self._sizes.tile, stage.wanted, in_rows)
         self._reads = AttentionReads(self._model, self._job, stage.pick) if self._sites.attention_layers else None
         row_ends = [] if self._prefill is None else [int(path[-1:][0]) for path in stage.tree.paths]
         recurrence = None

@@ -16,6 +16,7 @@ from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Sink
 from hookscope.hooks.taps import Taps
 from hookscope.model.blocks import Stack
+from hookscope.model.calls import input_device
 from hookscope.model.spec import ModelSpec
 from hookscope.model.split import Team
 
@@ -36,6 +37,10 @@ class HookedModel:
     @cached_property
     def heads(self) -> int:
         return getattr(self.stack.config, "num_attention_heads", 0)
+
+    @cached_property
+    def on_accelerator(self) -> bool:
+        return input_device(self.stack).type != "cpu"
 
     def all_heads(self, values: Tensor, axis: int) -> Tensor:
         """From the values of the heads that this process holds."""

@@ -8,6 +8,8 @@ ancestors, and the tile's own go after them:
       no mask         masked         masked, or plainly causal
 
 Afterwards only the ancestors of later tokens stay. So the buffer is as long as the longest row, not the tree.
+
+On an accelerator, where each call costs more than a short row does, many short branches make one tile of `WholeRows`.
 """
 
 import itertools
@@ -22,6 +24,7 @@ from torch import Tensor
 from hookscope.core.positions import Indices, Pick, Range
 from hookscope.engine.mixers import kernels
 from hookscope.engine.mixers.reads import AttentionReads
+from hookscope.engine.mixers.whole_rows import WholeRows, batchable
 from hookscope.engine.tree import Tree
 from hookscope.hooks.attention_call import AttentionCall, MaskRule
 from hookscope.hooks.placed import LayerEdits, PlacedAttention
@@ -29,6 +32,7 @@ from hookscope.hooks.sight import Sight, with_edited_heads
 
 _KEYS_AT_ONCE = 1024  # for the explicit kernel
 _KEPT_MASK_KEYS = 256  # a mask over more keys is built again for each block, since it would cost memory
+_KEPT_MASK_BYTES = 256 << 20  # for such masks among branches on an accelerator, where building one costs many calls
 
 
 @dataclass
@@ -43,6 +47,7 @@ class Tile:
     branches: bool
     survivors: Pick | None  # the buffer's places that move afterwards, each with its new place
     wanted: Indices  # among its own tokens
+    whole_rows: WholeRows | None
     masks: dict[tuple, Tensor] = field(default_factory=dict)  # that later blocks can use again
 
     @property
@@ -51,8 +56,12 @@ class Tile:
 
 
 class TreeAttention:
-    def __init__(self, tree: Tree, chunks: Sequence[Range], tile_tokens: int, wanted: np.ndarray) -> None:
-        self._tree, self._tile_tokens, self._wanted = tree, tile_tokens, wanted
+    def __init__(
+        self, tree: Tree, chunks: Sequence[Range], tile_tokens: int, wanted: np.ndarray, in_rows: bool = False
+    ) -> None:
+        """With `in_rows`, short branches run as batches of whole rows."""
+        self._tree, self._tile_tokens, self._wanted, self._in_rows = tree, tile_tokens, wanted, in_rows
+        self._kept_mask_bytes = 0
         self._branch_starts = tree.branch_starts
         self._tiles = {start: list(self._cut(start, stop)) for start, stop in chunks}
         tiles = [tile for chunk in self._tiles.values() for tile in chunk]
@@ -99,18 +108,26 @@ class TreeAttention:
         self._buffers.clear()
         for tile in itertools.chain(*self._tiles.values()):
             tile.masks.clear()
+            if tile.whole_rows:
+                tile.whole_rows.forget()
+        self._kept_mask_bytes = 0
 
     def _cut(self, start: int, stop: int) -> Iterator[Tile]:
         tree, low = self._tree, start
         while low < stop:
             later = self._branch_starts[slice(*np.searchsorted(self._branch_starts, [low + 1, stop]))]
-            high = self._tile_end(low, [*later.tolist(), stop])
+            ends = np.append(later, stop)
+            high = self._tile_end(low, ends.tolist())
+            count = batchable(tree.positions[ends - 1] + 1, ends - low) if self._in_rows else 0
+            in_rows = count > 1 and ends[count - 1] >= high
+            high = int(ends[count - 1]) if in_rows else high
             positions, branches = tree.positions[low:high], bool((later < high).any())
             kept = np.flatnonzero(tree.end[low:high] > high)
             survivors = Pick(positions[0] + kept, positions[kept]) if branches and len(kept) else None
             wanted = Indices(self._wanted[slice(*np.searchsorted(self._wanted, [low, high]))] - low)
             past, common, deepest = int(positions[0]), int(positions.min()), int(positions.max())
-            yield Tile(low, high, past, common, deepest, branches, survivors, wanted)
+            whole_rows = WholeRows(positions, low) if in_rows else None
+            yield Tile(low, high, past, common, deepest, branches, survivors, wanted, whole_rows)
             low = high
 
     def _tile_end(self, low: int, branch_ends: list[int]) -> int:
@@ -141,6 +158,9 @@ class TreeAttention:
     ) -> Tensor:
         """[queries, heads, width], for all of the tile's tokens or the wanted ones."""
         asking = wanted.on(query.device) if wanted else None
+        if tile.whole_rows:
+            output = tile.whole_rows.attend(call, query, keys, values, edits)
+            return output if asking is None else output[asking]
         query = query if asking is None else query[:, asking]
         output = self._by_kernels(call, tile, query.unflatten(0, (len(keys), -1)), keys, values, asking, edits)
         output = output.flatten(0, 1).transpose(0, 1)
@@ -177,8 +197,9 @@ class TreeAttention:
                 return tile.masks[kind]
             own = torch.arange(tile.tokens, device=query.device) if asking is None else asking
             built = self._sight(tile, from_position, own[rows]).mask(rule, edits, query)
-            if built.shape[1] <= _KEPT_MASK_KEYS:
-                tile.masks[kind] = built
+            has_room = tile.branches and not built.is_cpu and self._kept_mask_bytes < _KEPT_MASK_BYTES
+            if built.shape[1] <= _KEPT_MASK_KEYS or has_room:
+                tile.masks[kind], self._kept_mask_bytes = built, self._kept_mask_bytes + built.nbytes
             return built
 
         if not kernels.on_cpu(query) and not call.cap and call.sinks is None:

@@ -1,4 +1,4 @@
-"""Attention of some queries over some keys, in three ways.
+"""Attention of some queries over some keys, by the kernels that each device has.
 
 Heads that share their keys form a group. A query is [key heads, group, queries, width], keys and values are
 [key heads, 1, keys, width], and a mask is [queries, keys], added to the scores.
@@ -11,7 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from hookscope.hooks.attention_call import AttentionCall, grouped_product, query_slices, scores, scores_at_once, widened
+from hookscope.hooks.attention_call import (
+    AttentionCall,
+    grouped_product,
+    probabilities,
+    query_slices,
+    scores,
+    scores_at_once,
+    widened,
+)
 from hookscope.model import compat
 
 
@@ -77,7 +85,7 @@ def accelerator_flash(
     for group in zip(*(tensor.split(heads_at_once) for tensor in (query, keys, values))):
         q, k, v = (_for_each_head(group[0], tensor).contiguous().flatten(0, 1)[None] for tensor in group)
         outputs.append(_in_bounded_calls(q, k, v, mask, causal, call.scale)[0].unflatten(0, group[0].shape[:2]))
-    return torch.cat(outputs)
+    return joined(outputs)
 
 
 def _in_bounded_calls(
@@ -92,7 +100,30 @@ def _in_bounded_calls(
         rows = slice(start, start + step)
         asking = query[:, :, rows].contiguous()  # a Mac's kernels misread strides
         outputs.append(scaled_dot_product_attention(asking, keys, values, mask(rows)[None, None], scale=scale))
-    return torch.cat(outputs, 2)
+    return joined(outputs, 2)
+
+
+def in_rows(call: AttentionCall, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """Attention within each row of a batch. All are [rows, heads, length, width]. Without a mask it is causal."""
+    by_kernel, (rows, heads, length, _) = not call.cap and call.sinks is None, query.shape
+    if by_kernel and is_fused(query):
+        return scaled_dot_product_attention(query, keys, values, mask, is_causal=mask is None, scale=call.scale)
+    mask = query.new_full((1, 1, length, length), -torch.inf).triu_(1) if mask is None else mask
+    outputs = []
+    for own in query_slices(rows, heads * length * length, query):
+        q, k, v = (tensor[own].contiguous() for tensor in (query, keys, values))  # a Mac's kernels misread strides
+        own_mask = mask[own] if len(mask) > 1 else mask
+        if by_kernel:
+            outputs.append(scaled_dot_product_attention(q, k, v, own_mask, scale=call.scale))
+        else:
+            sinks = None if call.sinks is None else call.sinks.repeat(len(q))
+            outputs.append(probabilities(scores(call, q, k).add_(own_mask), sinks).to(v.dtype) @ v)
+    return joined(outputs)
+
+
+def joined(parts: list[Tensor], axis: int = 0) -> Tensor:
+    """`torch.cat`, without the copy where there is only one part."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 
 
 def explicit(

@@ -5,13 +5,17 @@ runs on one unbranched segment after another, each time with a cache that has ju
 copied where the tree forks. Short segments whose state nobody needs afterwards run together, as a padded batch. The
 rest of the block sees the whole chunk.
 
+On an accelerator a call costs more than a few tokens do. So there a short stem gets no call of its own: each of the
+branches that go on from it takes its tokens along into their batch.
+
 Attention that picks its keys by an index runs the same way, with its keys and its index as the state.
 """
 
+import bisect
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -34,7 +38,9 @@ from hookscope.model.compat import RecurrentState
 from hookscope.model.spec import holds_recurrence
 
 _NO_CACHE = "its blocks mix tokens through a state or a convolution that transformers' cache does not carry"
-_SHORT_TOKENS, _BATCH_ROWS = 128, 32  # of segments that run as a batch
+# Segments of up to so many tokens run as a batch of up to so many rows, each padded by up to this share of the longest.
+_ON_CPU, _ON_ACCELERATOR = (128, 32, 0.25), (2048, 256, 0.75)
+_STEM_TOKENS = 32  # the most that a branch takes along
 
 
 class RecurrentModule:
@@ -118,6 +124,13 @@ class Segment:
     starts_branch: bool
     forks_after: bool  # a later branch starts from its last token too
     last: bool  # nothing goes on from its state
+    taken_along: bool = False  # it is a short stem, which the branches after it run
+    stem: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # the tokens that it takes along
+
+    @property
+    def tokens(self) -> np.ndarray:
+        """Those that its call runs."""
+        return np.append(self.stem, np.arange(self.low, self.high))
 
     def __len__(self) -> int:
         return self.high - self.low
@@ -131,18 +144,48 @@ class Batch:
     tokens: Indices  # [segments, longest], in the chunk
 
 
-def _batches(segments: list[Segment], doubting: bool) -> Iterator[Batch]:
-    """Of a chunk's short last segments, those of like length. A test input has few, so there any will do."""
+def _take_stems_along(segments: list[Segment], tree: Tree, keep: Collection[int]) -> None:
+    """Mark the parts of the tree that lie whole in this chunk, and have only a few tokens before each last segment."""
+    lows, first = [one.low for one in segments], 0
+    while first < len(segments):
+        root, end = segments[first], tree.end[segments[first].low]
+        part = segments[first : bisect.bisect_left(lows, end)]
+        fits = end <= segments[-1].high and all(
+            len(one) <= _ON_ACCELERATOR[0] - _STEM_TOKENS
+            if one.last
+            else one.position + len(one) - root.position <= _STEM_TOKENS and one.high - 1 not in keep
+            for one in part
+        )
+        path = np.empty(0, np.int64)
+        for one in part if fits else ():
+            one.stem, one.taken_along = path[: one.position - root.position], not one.last
+            path = one.tokens
+        first += len(part) if fits else 1
+
+
+def _batches(segments: list[Segment], limits: tuple[int, int, float], doubting: bool) -> Iterator[Batch]:
+    """Batch a chunk's short last segments by their length. A test input has few, so there any will do."""
+    most_tokens, most_rows, padding = limits
     for fresh in (True, False):
-        todo = [one for one in segments if one.last and len(one) <= _SHORT_TOKENS and (one.position == 0) == fresh]
-        todo.sort(key=len, reverse=True)
+        todo = [one for one in segments if one.last and len(one) <= most_tokens]
+        todo = sorted(
+            (one for one in todo if (one.position == len(one.stem)) == fresh), key=lambda one: -len(one.tokens)
+        )
         while todo:
-            longest = len(todo[0])
-            chosen = [one for one in todo[:_BATCH_ROWS] if doubting or len(one) >= 0.75 * longest - 4]
+            longest = len(todo[0].tokens)
+            chosen = [one for one in todo[:most_rows] if doubting or len(one.tokens) >= (1 - padding) * longest - 4]
             todo = todo[len(chosen) :]
-            if len(chosen) > 1:
-                tokens = np.stack([np.minimum(one.low + np.arange(longest), one.high - 1) for one in chosen])
+            if len(chosen) > 1 or len(chosen[0].stem):
+                tokens = np.stack([one.tokens.take(np.arange(longest), mode="clip") for one in chosen])
                 yield Batch(chosen, Indices(tokens - segments[0].low))
+
+
+def _output_places(segments: list[Segment], batches: list[Batch]) -> Indices:
+    """For each token of a chunk, a place of its result: among those of the single calls, and then the batches'."""
+    start, batched = segments[0].low, {one.low for batch in batches for one in batch.segments}
+    ran = [one.tokens - start for one in segments if not (one.taken_along or one.low in batched)]
+    tokens = np.concatenate([*ran, *(batch.tokens.values.ravel() for batch in batches)])
+    return Indices(np.unique(tokens, return_index=True)[1])  # a token's first place, since padding repeats it
 
 
 class TreeRecurrence:
@@ -168,7 +211,12 @@ class TreeRecurrence:
             ]
             for start, stop in chunks
         }
-        self._batches = {start: list(_batches(segments, doubting)) for start, segments in self._segments.items()}
+        limits, self._batches = _ON_ACCELERATOR if model.on_accelerator else _ON_CPU, dict[int, list[Batch]]()
+        for start, segments in self._segments.items():
+            if model.on_accelerator and not model.spec.indexed_blocks:
+                _take_stems_along(segments, tree, keep)
+            self._batches[start] = list(_batches(segments, limits, doubting))
+        self._places: dict[int, Indices] = {}
 
     @contextmanager
     def serving(self, modules: Sequence[RecurrentModule], start: int) -> Iterator[None]:
@@ -185,22 +233,26 @@ class TreeRecurrence:
         segments, batches = self._segments[start], self._batches[start] if module.takes_batches else []
         batched = {segment.low for batch in batches for segment in batch.segments}
         waiting: dict[int, RecurrentState] = {}
-        outputs: dict[int, Tensor] = {}
+        outputs: list[Tensor] = []
 
         def run(own: list[Segment], take: Callable[[Tensor], Tensor], state: RecurrentState) -> Any:
             own_args, own_kwargs = map_token_tensors((args, kwargs), segments[-1].high - start, take)
             call = partial(module.call, forward, own_args, own_kwargs)
+            goes_on = own[0].position > len(own[0].stem)
             with handled_by(self._model, _refuse_attention):
-                output = _call_doubting(call, state) if self._doubting and own[0].position else call(state)
-            if first_output(output).shape[:2] != (len(own), len(own[0])):
+                output = _call_doubting(call, state) if self._doubting and goes_on else call(state)
+            if first_output(output).shape[:2] != (len(own), len(own[0].tokens)):
                 raise Unsupported(_NO_CACHE)
-            outputs.update({one.low: row[: len(one)] for one, row in zip(own, first_output(output))})
+            outputs.append(first_output(output).flatten(0, 1))
             return output
 
         for segment in segments:
             state = self._state_before(module, segment)
             if segment.low in batched:
                 waiting[segment.low] = state
+                continue
+            if segment.taken_along:  # so those after it start from the state before it
+                self._current[module] = self._at_forks[module][segment.position + len(segment)] = state
                 continue
             state = self._current[module] = state.copy() if segment.starts_branch else state
             output = run([segment], partial(_columns, segment.low - start, segment.high - start), state)
@@ -211,7 +263,12 @@ class TreeRecurrence:
         for batch in batches:
             state = RecurrentState.joined([waiting.pop(segment.low) for segment in batch.segments])
             output = run(batch.segments, partial(_as_rows, batch.tokens), state)
-        return with_stream_out(output, torch.cat([outputs[segment.low] for segment in segments])[None])
+        joined = torch.cat(outputs)
+        if batches:
+            if start not in self._places:
+                self._places[start] = _output_places(segments, batches)
+            joined = joined.index_select(0, self._places[start].on(joined.device))
+        return with_stream_out(output, joined[None])
 
     def _state_before(self, module: RecurrentModule, segment: Segment) -> RecurrentState:
         """At the start of a branch, its siblings have the same one."""
