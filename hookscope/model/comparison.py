@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hookscope.core.devices import uploaded
 from hookscope.core.overrides import hooked
 from hookscope.model import compat, fingerprints
 from hookscope.model.blocks import Stack, stream_in, with_stream_in
@@ -18,6 +21,7 @@ _HALF_PRECISION = {torch.bfloat16: 0.05, torch.float16: 0.01}
 # Where rounding tips a choice, of an expert or of one of few quantised values, the model is this far from itself.
 COARSE = 0.25
 _TIMES_A_NUDGE = _TIMES_FOR_A_GRADIENT = 5
+_NUDGES_OF_EXPERTS = 16
 
 Vectors = Mapping[Any, Tensor]  # each is [vectors, width]
 
@@ -53,28 +57,39 @@ def distance(
     In half precision, batching alone moves single vectors by some percent, and on real work some models make much more
     of it. So where `plain` can run again, it does before a result is called wrong, with the last bit of the embeddings
     changed: an error may be some times what that does. Where it cannot, half precision is held to the mean error.
+
+    In a mixture of experts, rounding may tip the choice of an expert, which can move a vector by any amount. So there
+    the bits are changed in several ways, and each vector is compared with the nearest of those results.
     """
     expected, allowed = plain() if callable(plain) else plain, allowed or tolerance(stack)
-    summary = Tensor.max if callable(plain) or allowed == EXACT else Tensor.mean
+    summary: Any = Tensor.max if callable(plain) or allowed == EXACT else Tensor.mean
 
-    def largest(given: Vectors) -> tuple[float, Any]:
-        errors = {key: float(summary(_errors(given[key], wanted))) for key, wanted in expected.items()}  # type: ignore[operator]
-        where = max(errors, key=errors.__getitem__)
-        return max(team_of(stack).gathered((errors[where], where)), key=lambda found: found[0])
+    def errors_of(given: Vectors, wanted: Vectors) -> dict[Any, Tensor]:
+        return {key: _errors(given[key], vectors) for key, vectors in wanted.items()}
 
-    def nudge(_block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    def largest(errors: dict[Any, Tensor]) -> tuple[float, Any]:
+        where = max(errors, key=lambda key: summary(errors[key]))
+        return max(team_of(stack).gathered((float(summary(errors[where])), where)), key=lambda found: found[0])
+
+    def nudge(seed: int, _block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         state = stream_in(args, kwargs)
         step = max(torch.finfo(dtype).eps for dtype in (state.dtype, *_dtypes(stack)) if dtype.itemsize > 1)
-        signs = torch.arange(state.shape[-1], device=state.device) % 2 * 2 - 1
+        signs = uploaded(np.random.default_rng(seed).choice([-1, 1], state.shape[-1]), state.device)
         return with_stream_in(args, kwargs, state + state * signs * step)
 
-    error, where = largest(found)
-    if callable(plain):
-        if allowed > EXACT and any("expert" in name for block in stack.blocks for name, _ in block.named_modules()):
-            allowed = COARSE
+    error, where = largest(errors := errors_of(found, expected))
+    if not callable(plain):
+        return Distance(error, allowed, where)
+    tips = allowed > EXACT and any("expert" in name for block in stack.blocks for name, _ in block.named_modules())
+    allowed = COARSE if tips else allowed
+    for seed in range(_NUDGES_OF_EXPERTS if tips else 1):
         if error > allowed:
-            with hooked(stack.blocks[0].register_forward_pre_hook(nudge, with_kwargs=True)):
-                allowed = max(allowed, min(_TIMES_A_NUDGE * largest(plain())[0], 1))
+            with hooked(stack.blocks[0].register_forward_pre_hook(partial(nudge, seed), with_kwargs=True)):
+                nudged = plain()
+            allowed = max(allowed, min(_TIMES_A_NUDGE * largest(errors_of(nudged, expected))[0], 1))
+            if tips:
+                errors = {key: errors[key].minimum(own) for key, own in errors_of(found, nudged).items()}
+                error, where = largest(errors)
     return Distance(error, allowed, where)
 
 
