@@ -281,8 +281,8 @@ def write_lines(path, rows):
     return path
 
 
-def two_processes(*words, count=2, program=("-m", "hookscope")):
-    """Run the command line, or another program, under torchrun. Gives its standard output."""
+def two_processes(*words, count=2, program=("-m", "hookscope"), fails=False):
+    """Run the command line, or another program, under torchrun. Gives standard output, or error where it is to fail."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = [
@@ -298,10 +298,10 @@ def two_processes(*words, count=2, program=("-m", "hookscope")):
         capture_output=True,
         text=True,
         timeout=300,
-        env=os.environ | {"PYTHONPATH": str(Path(__file__).parent)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[:2]))},
     )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    assert bool(done.returncode) == fails, done.stderr
+    return done.stderr if fails else done.stdout
 
 
 def gemma4(**overrides):

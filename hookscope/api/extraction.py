@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hookscope.api.spool import Spool, ids_digest
 from hookscope.api.windows import Window, tokens_in, windows_of_grown
+from hookscope.core.devices import uploaded
 from hookscope.core.errors import HookscopeError, redone_if_disproved
 from hookscope.core.grouping import in_groups
 from hookscope.core.hashing import value_hash
@@ -21,7 +22,7 @@ from hookscope.core.progress import bar
 from hookscope.core.records import Record
 from hookscope.core.rows import Row
 from hookscope.core.sites import ATTENTION, site_names
-from hookscope.engine.engine import Engine, distrust
+from hookscope.engine.engine import Engine
 from hookscope.engine.gradients import AUTOGRAD, Gradients
 from hookscope.engine.job import Advance, Readout
 from hookscope.engine.proof import BLOCK_WISE, PADDED, Proof
@@ -101,8 +102,8 @@ def run_extraction(
             writer.checked(described | {"tokens": encoder.tokens.name})
 
         def extract() -> Activations | None:
-            distrust(source.stack, writer.disproof if writer else None)
-            with Engine.on(source.stack, options.plan, options.chunk_tokens) as engine:
+            plan = writer.plan_to_take(options.plan) if writer else options.plan
+            with Engine.on(source.stack, plan, options.chunk_tokens) as engine:
                 sites = Sites(source.stack, options.sites, options.layers)
                 proof = engine.proof(sites)
                 runner: Engine | Gradients = (
@@ -272,9 +273,12 @@ class _FileSink:
         self._file, self._first, self._offsets, self._first_row = file, first, offsets, first_row
 
     def put(self, key: Key, pick: Pick, flat: Tensor) -> None:
-        order, flat = np.argsort(pick.slots), flat.cpu()
+        order, index = np.argsort(pick.slots), pick.index
+        if not flat.is_cpu:  # only the wanted tokens leave the device, and each of them once
+            tokens, index = np.unique(index, return_inverse=True)
+            flat = flat[uploaded(tokens, flat.device)].cpu()
         for run in np.split(order, np.flatnonzero(np.diff(pick.slots[order]) != 1) + 1):
-            values, slots = flat[pick.index[run]], pick.slots[run]
+            values, slots = flat[index[run]], pick.slots[run]
             if message := first_non_finite(key, values, slots, self._offsets, self._first_row):
                 raise HookscopeError(message)
             self._file.write(key, self._first + int(slots[0]), values)

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from hookscope.api.watching import OnToken, Watchers
+from hookscope.core.devices import uploaded
 from hookscope.core.errors import HookscopeError, redone_if_disproved
 from hookscope.core.html import render
 from hookscope.core.keywords import public
@@ -74,6 +75,7 @@ def generate(
     seed: int | None = None,
     probes: Mapping[str, "Probe"] | None = None,
     on_token: OnToken | None = None,
+    batch_size: int | None = None,
     **options: Running,
 ) -> list[Reply]:
     """A reply to each prompt, in their order, as if each had run alone.
@@ -88,9 +90,14 @@ def generate(
     Each of `probes` reads the state that gave each new token, into `Reply.readings`; a probe on stretches reads the
     stretch of states that ends there. `on_token(row, token_id, readings)` is called as each token is made. If it
     returns True, that row ends after the token.
+
+    `batch_size` says how many rows decode together; by default, as many as the device has room for. Where it runs out
+    of memory, the batches are halved.
     """
     settings = Options(chat=chat, **options)
     check_count("max_new_tokens", max_new_tokens)
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
     stops = [stop] if isinstance(stop, str) else list(stop or ())
     if not all(isinstance(text, str) and text for text in stops):
         raise HookscopeError(f"stop= is a text that is not empty, or a list of those, not {stop!r:.80}.")
@@ -113,7 +120,7 @@ def generate(
             bar(settings.progress, "Generating", len(rows), "replies") as advance,
             watchers.watching(rows) as watched,
         ):
-            how = interventions, stops, new_sampler(), advance, watched, watchers.made
+            how = interventions, stops, new_sampler(), advance, watched, watchers.made, batch_size
             return reply_to(engine, found_tokenizer, rows, max_new_tokens, *how)
 
     replies = redone_if_disproved(reply_to_all)
@@ -134,6 +141,7 @@ def reply_to(
     advance: Advance = no_progress,
     watched: Watched | None = None,
     ends_on: Callable[[Row, int], bool] = lambda _row, _token: False,
+    batch_size: int | None = None,
 ) -> list[Reply]:
     readers = {id(row): ReplyReader(tokenizer, row) for row in rows}
 
@@ -141,9 +149,10 @@ def reply_to(
         return ends_on(row, ids[-1]) or (bool(stops) and readers[id(row)].has_reached(stops, ids))
 
     ends, replies = end_tokens(engine.model.stack.model, tokenizer), []
-    for row, found in zip(
-        rows, generate_rows(engine, rows, new_tokens, ends, interventions, choose, has_stopped, advance, watched)
-    ):
+    made = generate_rows(
+        engine, rows, new_tokens, ends, interventions, choose, has_stopped, advance, watched, batch_size
+    )
+    for row, found in zip(rows, made):
         split = readers[id(row)].read(found.ids)
         end = min((split.answer.index(stop) for stop in stops if stop in split.answer), default=None)
         said = split.answer[:end], found.ids, found.cut_off, split.thought, split.unfinished
@@ -175,6 +184,7 @@ def _sampler(temperature: float, top_k: int | None, top_p: float | None, seed: i
     seed = secrets.randbits(63) if seed is None else seed
     check_count("seed", seed, 0)
     generators: dict[int, np.random.Generator] = {}
+    draws: dict[int, float] = {}  # each is kept until it has given a token, since memory may run out before
 
     def sample(logits: Tensor, rows: list[Row]) -> Tensor:
         logits = logits.float() / min(max(temperature, 1e-20), 1e20)  # beyond those, float32 would overflow
@@ -183,11 +193,13 @@ def _sampler(temperature: float, top_k: int | None, top_p: float | None, seed: i
         for row in rows:
             if row.number not in generators:
                 generators[row.number] = np.random.default_rng([seed, row.number])
+            if row.number not in draws:
+                draws[row.number] = generators[row.number].random()
         cumulative = logits.softmax(1).cumsum(1, dtype=torch.float32 if logits.is_mps else torch.float64)
-        draws = torch.tensor([[generators[row.number].random()] for row in rows], dtype=cumulative.dtype, device="cpu")
-        found = torch.searchsorted(
-            cumulative, draws.to(logits.device, non_blocking=True) * cumulative[:, -1:], right=True
-        )
+        shares = torch.tensor([[draws[row.number]] for row in rows], dtype=cumulative.dtype, device="cpu")
+        found = torch.searchsorted(cumulative, uploaded(shares, logits.device) * cumulative[:, -1:], right=True)
+        for row in rows:
+            del draws[row.number]
         return found[:, 0].clamp_(max=logits.shape[1] - 1)
 
     return sample

@@ -15,7 +15,7 @@ from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.keywords import public
 from hookscope.core.options import Opening, Options, check_count
 from hookscope.engine.engine import Engine
-from hookscope.engine.logprobs import distributions
+from hookscope.engine.logprobs import distributions, not_finite
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, ModelSource
 from hookscope.store.activations import Activations, last_vectors, require_run, require_states
@@ -113,7 +113,7 @@ def logit_lens(
             found[layer] = _read_layer(engine, states, followed, top)
             followed = found[layer][0][:, 0] if followed is None else followed
             if keep_logits:
-                logits.insert(0, engine.head.logits(states).cpu())
+                logits.insert(0, torch.cat(list(engine.head.in_slices(states, lambda found, _: found.cpu()))))
     top_ids, top_logprobs, logprob, rank = (np.stack(parts, 1) for parts in zip(*(found[layer] for layer in layers)))
     tokenizer = None
     with suppress(HookscopeError):  # then tokens stay ids
@@ -124,18 +124,17 @@ def logit_lens(
 
 def _read_layer(engine: Engine, states: torch.Tensor, followed: np.ndarray | None, top: int) -> list[np.ndarray]:
     """The top tokens and their log-probabilities, then the followed token's and its rank."""
-    parts, done = [], 0
-    for logprobs in distributions(engine, states):
+
+    def read(logprobs: torch.Tensor, rows: slice) -> list[np.ndarray]:
         best = logprobs.topk(min(top, logprobs.shape[1]))
-        tokens = best.indices[:, :1]
-        if followed is not None:
-            tokens = torch.from_numpy(followed[done : done + len(logprobs), None]).to(tokens)
+        tokens = best.indices[:, :1] if followed is None else torch.from_numpy(followed[rows, None]).to(best.indices)
         own = logprobs.gather(1, tokens)
-        parts.append(
-            [part.cpu().numpy() for part in (best.indices, best.values, own[:, 0], 1 + (logprobs > own).sum(1))]
-        )
-        done += len(logprobs)
-    return [np.concatenate(column) for column in zip(*parts)]
+        return [part.cpu().numpy() for part in (best.indices, best.values, own[:, 0], 1 + (logprobs > own).sum(1))]
+
+    columns = [np.concatenate(column) for column in zip(*distributions(engine, states, read))]
+    if (undefined := np.isnan(columns[2])).any():
+        raise not_finite(int(undefined.argmax()))
+    return columns
 
 
 def _first_tokens(source: ModelSource, answers: Iterable[Any], rows: int) -> np.ndarray:

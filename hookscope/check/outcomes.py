@@ -8,11 +8,11 @@ import torch
 import transformers
 
 from hookscope.check.trials import TRIALS, Subject
-from hookscope.core.errors import Disproved, HookscopeError, HookscopeWarning, first_line
+from hookscope.core.errors import Disproved, DisprovedWarning, HookscopeError, HookscopeWarning, OutOfStep, first_line
 from hookscope.engine.engine import Engine
-from hookscope.engine.spot_checks import DisprovedWarning
 from hookscope.hooks.sites import Sites
 from hookscope.model import compat, quantisers
+from hookscope.model.calls import input_device
 from hookscope.model.comparison import COARSE, EXACT, Distance, distance
 from hookscope.model.split import team_of
 
@@ -40,14 +40,14 @@ def described(subject: Subject) -> list[tuple[str, str]]:
     stack = subject.stack
     with Engine.on(stack, subject.options["plan"]) as engine:
         proof = engine.proof(Sites(stack))
-    devices = {weight.device for weight in stack.model.parameters()}
+    devices = {input_device(stack), *(weight.device for weight in stack.model.parameters())}
     places = [f"{one} ({torch.cuda.get_device_name(one)})" if one.type == "cuda" else str(one) for one in devices]
     kind = str(proof.dtype).removeprefix("torch.") + (", quantised" if quantisers.has_quantised_blocks(stack) else "")
     if team_of(stack).groups:
         kind += f", split over {len(team_of(stack).gathered(None))} processes,"
     return [
         ("Model", subject.source.about["name"]),
-        ("Set-up", f"{kind} on {', '.join(sorted(places)).replace('meta', 'disk')}"),
+        ("Set-up", f"{kind} on {', '.join(sorted(places)).replace('meta', 'offloaded')}"),
         ("Attention", compat.attention_implementation(stack.config) or "the model's own"),
         ("Versions", f"torch {torch.__version__}, transformers {transformers.__version__}"),
         ("Plan", f"{proof.plan}: {proof.reason}"),
@@ -63,10 +63,12 @@ def outcomes(subject: Subject) -> Iterator[Outcome]:
                 outcome.result, outcome.detail = _judged(distances)
                 if any(one.allowed > 2 * COARSE for one in distances):
                     outcome.warnings.append(_SENSITIVE)
+            except OutOfStep:
+                raise
             except HookscopeError as refusal:
                 outcome.result, outcome.detail = "refused", str(refusal)
-            except Disproved:
-                pass  # which its warning tells below
+            except Disproved as failure:
+                outcome.result, outcome.detail = "WRONG", str(failure)
             except Exception as error:  # the other calls may still work
                 outcome.result = "refused" if compat.is_out_of_memory(error) else "FAILED"
                 outcome.detail = f"{type(error).__name__}: {first_line(error)}"

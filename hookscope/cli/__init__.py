@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 from hookscope.cli.parser import build_parser
-from hookscope.core.errors import HookscopeError, HookscopeWarning
+from hookscope.core.errors import HookscopeError, HookscopeWarning, OutOfStep
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,12 +22,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in sys.stdout, sys.stderr:  # a terminal in cp1252 lacks some signs
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)  # it warns of the offloading that we ask for
+    logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)  # the summary says where the weights are
     from hookscope.cli import commands, questions
-    from hookscope.cli.printing import printable
+    from hookscope.cli.printing import printable, weights_shown
 
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), weights_shown():
             show = warnings.showwarning
             warnings.showwarning = lambda message, category, *where: (  # type: ignore[assignment]
                 print(f"warning: {message}", file=sys.stderr)
@@ -36,7 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             )
             getattr(questions if args.command in ("study", "attribute") else commands, args.command)(args)
     except HookscopeError as error:
-        print(f"error: {printable(error)}", file=sys.stderr)
+        print(f"error: {printable(error)}", file=sys.stderr, flush=True)
+        if isinstance(error, OutOfStep):  # a clean exit would wait for the other processes, which wait for this one
+            os._exit(1)
         return 1
     except KeyboardInterrupt:
         print("Stopped. Finished work is kept, and the same command goes on from there.", file=sys.stderr)

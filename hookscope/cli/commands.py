@@ -257,6 +257,7 @@ def _summary(folder: Path, manifest: Any) -> list[tuple[str, Any]]:
         ("Vectors", f"{precision(manifest)}, tokens: {manifest['tokens']}"),
         ("Size", f"{format_bytes(sum(sizes))} in {len(sizes):,} {'shard' if len(sizes) == 1 else 'shards'}"),
         ("Plan", f"{plan.get('name')}: {plan.get('reason')}"),
+        *([("In doubt", f"it went on although {plan['failed_check']}")] if "failed_check" in plan else []),
         *([("As text", f"{as_text} (the chat template has no place for that)")] if as_text else []),
     ]
 

@@ -1,7 +1,11 @@
 """What the commands print."""
 
+import logging
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 from typing import Any
 
 from rich.console import Console
@@ -35,3 +39,17 @@ def show_findings(findings: Iterable[Any]) -> None:
 
 def part_done(args: Any) -> list[tuple[str, str]]:
     return [("Part", f"{args.part[0]}/{args.part[1]} is done. {args.out} is complete once all the others are.")]
+
+
+@contextmanager
+def weights_shown() -> Iterator[None]:
+    """End a command's summary with where each model's weights were, as the loader has logged it."""
+    logger, handler = logging.getLogger("hookscope.weights"), BufferingHandler(sys.maxsize)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+    for record in handler.buffer:
+        show([("Weights", record.getMessage())])

@@ -1,7 +1,7 @@
 """What hookscope raises and warns."""
 
+import warnings
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -15,14 +15,28 @@ class HookscopeWarning(UserWarning):
     """The result is right but took a slower way, or is that of a pass which the caller ran, with a flaw of its own."""
 
 
+class OutOfStep(HookscopeError):
+    """One process of a split model has failed in the middle of their work. It can tell no other, and has to exit."""
+
+
 class Disproved(Exception):
     """The block-wise plan has given a wrong number, so all that it gave before is in doubt. The message says how."""
 
 
+class DisprovedWarning(HookscopeWarning):
+    """The block-wise plan has failed on real work, and the call starts again on the padded plan."""
+
+
 def redone_if_disproved(work: Callable[[], T]) -> T:
     """`work` opens an engine, and keeps nothing from an earlier try. The second time it gets the padded plan."""
-    with suppress(Disproved):
+    try:
         return work()
+    except Disproved as failure:
+        message = (
+            f"On this device {failure}, so hookscope does all of this call's work again on the padded plan, and keeps "
+            "to that. Please run `hookscope check`, and report what it prints."
+        )
+    warnings.warn(message, DisprovedWarning, stacklevel=2)
     return work()
 
 

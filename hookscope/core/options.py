@@ -13,6 +13,7 @@ DTYPES = ("float32", "bfloat16", "float16", "float64")
 FORMATS = ("txt", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "xlsx")
 MAX_NEW_TOKENS = 96
 FALSE_ALARMS = 0.01
+UNCHECKED = "block-wise, unchecked"  # the plan of a run that its user lets go on after a failed check of real work
 METHODS = ("auto", "delete", "estimate", "knock-out")  # of attribution
 
 

@@ -11,11 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
 from hookscope.core.memory import release_freed
 from hookscope.core.positions import Pick, Range
 from hookscope.core.sites import FINAL, RESID
 from hookscope.engine.bypass import Bypass
+from hookscope.engine.differences import agrees_with_differences
 from hookscope.engine.engine import Engine
 from hookscope.engine.linear import fastest_linear
 from hookscope.engine.metrics import Metric
@@ -31,20 +33,25 @@ from hookscope.model.head import head_weights_held
 
 # From a block's number, the number of its call, the chunk's first token and the call: [tokens, heads, width].
 Attend = Callable[[int, int, int, AttentionCall], Tensor]
-_LOGIT_ROWS = 32
+_LOGIT_ROWS = 32  # on a CPU
 
 
 def passes_gradients(engine: Engine) -> bool:
-    stack, ids = engine.model.stack, sample_rows(engine.model)[0].ids[None]
-    with differentiating():
-        return engine.remembered("passes gradients", lambda: quantisers.passes_gradients(stack, ids))
+    """Whether autograd is right on this model. A kernel without a backward pass makes it wrong in silence."""
+    model, ids = engine.model, sample_rows(engine.model)[0].ids
+
+    def find_out() -> bool:
+        return quantisers.passes_gradients(model.stack, ids[None]) and agrees_with_differences(model, ids)
+
+    with differentiating(engine):
+        return engine.remembered("passes gradients", find_out)
 
 
 def obstacle(engine: Engine) -> str | None:
     """Why a model's blocks cannot be differentiated one at a time."""
     proof = engine.proof(engine.last_layer)
     if not passes_gradients(engine):
-        return "its quantised layers pass no gradient"
+        return "some of its layers pass no gradient, or a wrong one"
     if proof.plan != BLOCK_WISE:
         return proof.reason
     if engine.model.spec.recurrent or engine.model.spec.indexed_blocks:
@@ -54,10 +61,17 @@ def obstacle(engine: Engine) -> str | None:
     return None
 
 
+def not_finite(other_method: str) -> HookscopeError:
+    return HookscopeError(
+        f"A gradient is not finite (NaN or infinity). Check the model's weights and any edit; float16 overflows on "
+        f"large values. {other_method} needs no gradient."
+    )
+
+
 @contextmanager
-def differentiating() -> Iterator[None]:
+def differentiating(engine: Engine) -> Iterator[None]:
     """Whatever the caller has turned off. Tensors that are made within can join a graph, once that is enabled."""
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), compat.without_hub_kernels(engine.model.stack.model):
         yield
 
 
@@ -79,7 +93,7 @@ class Zeros:
 class Backward:
     """Some tokens' way up through the blocks, and a gradient's way down, for a model without an `obstacle`.
 
-    with differentiating(), Spill() as spill:
+    with differentiating(engine), Spill() as spill:
         backward = Backward(engine, ids, positions, chunks, attend, spill)
         backward.down(backward.from_head(tokens, metric), read)
 
@@ -129,8 +143,11 @@ class Backward:
         wanted: list[Key] = [key for key in (last, final) if read and key in read.keys]
         gradients = {key: torch.zeros_like(self._last) for key in (None, *wanted)}
         edits = [edit for edit in self._edits if edit.key == last]
+        step = _LOGIT_ROWS
+        if self._model.on_accelerator:  # no more than a chunk, so that halving the chunk also makes room here
+            step = min(self._engine.head.rows_at_once, max(stop - start for start, stop in self._chunks))
         with head_weights_held(self._model.stack), torch.enable_grad():
-            for places in np.split(np.arange(len(tokens)), range(_LOGIT_ROWS, len(tokens), _LOGIT_ROWS)):
+            for places in np.split(np.arange(len(tokens)), range(step, len(tokens), step)):
                 own, everyone = tokens[places], np.arange(len(places))
                 states, taps = self._last[own].requires_grad_(), Zeros(wanted, Pick(everyone, everyone))
                 before = Step((len(own), 1), edits=[*(edit.within(own) for edit in edits), *taps.edits])

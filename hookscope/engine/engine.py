@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from hookscope.core.errors import Disproved, HookscopeError, HookscopeWarning, Unsupported
 from hookscope.core.grouping import in_groups
 from hookscope.core.layers import Key
+from hookscope.core.options import UNCHECKED
 from hookscope.core.overrides import hooked, replaced
 from hookscope.core.positions import slot_offsets
 from hookscope.core.rows import Row
@@ -24,8 +25,8 @@ from hookscope.engine.kv_cache import KVCache
 from hookscope.engine.padded import run_padded
 from hookscope.engine.proof import BLOCK_WISE, COUPLED, PADDED, Proof, prove, sample_rows
 from hookscope.engine.spill import Spill
-from hookscope.engine.spot_checks import DisprovedWarning, SpotChecks
-from hookscope.engine.stages import Sizes
+from hookscope.engine.spot_checks import SpotChecks
+from hookscope.engine.stages import LEAST_CHUNK, Sizes
 from hookscope.engine.tree import split_by_size
 from hookscope.hooks.harness import Harness, active_interventions
 from hookscope.hooks.interventions import Intervention, IsRandom
@@ -37,6 +38,7 @@ from hookscope.model.blocks import Stack
 from hookscope.model.calls import input_device, logits_in, run_model
 from hookscope.model.comparison import distance
 from hookscope.model.head import Head, no_head
+from hookscope.model.room import halved_to_fit
 from hookscope.model.spec import ModelSpec, refuse_learnt_tokens
 from hookscope.model.split import refuse_mixed_precision, team_of
 from hookscope.model.streaming import tokens_at_once
@@ -65,7 +67,7 @@ class Engine:
         self._spot_checks: SpotChecks = self._facts.setdefault(SpotChecks, SpotChecks())
         self._past: KVCache | None = None
         self._plans_run: set[str] = set()
-        self._why_padded = "it was asked for" if plan == PADDED else _disproved.get(stack.blocks[0])
+        self._why_padded = {PADDED: "it was asked for", UNCHECKED: None}.get(plan, _disproved.get(stack.blocks[0]))
         edited = {key: name for one in active_interventions(stack) for key, name in one.targets.items()}
         self._edited = Sites.of(stack, {key: name for key, name in edited.items() if name or key[0] == FINAL})
         self._why_padded = self._why_padded or self._against_edits()
@@ -107,7 +109,7 @@ class Engine:
     def proof(self, sites: Sites) -> Proof:
         prepare_reads(self._harness, self.model.stack, sites.targets)
         proof = self.remembered(tuple(sites.keys), lambda: prove(self.model, sites, self._why_padded))
-        if self._plan == BLOCK_WISE and proof.plan != BLOCK_WISE:
+        if self._plan in (BLOCK_WISE, UNCHECKED) and proof.plan != BLOCK_WISE:
             raise HookscopeError(f"This model cannot take the block-wise plan: {proof.reason}. Use plan auto.")
         if proof.couples_tokens and not self._facts.get(COUPLED):
             self._facts[COUPLED] = True
@@ -192,18 +194,21 @@ class Engine:
 
         For runs up to the last layer, on a model whose blocks hand on nothing but the stream and have no state.
         """
-        budget = 0 if len(row.ids) > _LONG_PAST and input_device(self.model.stack).type == "cpu" else None
+        budget = 0 if len(row.ids) > _LONG_PAST and not self.model.on_accelerator else None
         with Spill(budget) as spill, replaced(self, "_past", past := KVCache(row, spill)):
             yield past
 
     def prefill(
         self, rows: list[Row], sites: Sites, interventions: Sequence[Intervention]
     ) -> tuple[dict[Key, Tensor], Prefill]:
-        """`states` on the block-wise plan as one tree, and all that decoding needs of it."""
+        """`states` on the block-wise plan as one tree, and all that decoding needs of it.
+
+        Where several rows run out of memory, it is for the caller to give fewer.
+        """
         buffers, kept, traits = Buffers(len(rows)), Prefill(), self.proof(sites).traits
         job = Job.of(rows, Readout(sites, buffers), interventions)
         self.reset_rope()
-        self._within_memory([job], lambda: self._run_trees([job], traits, kept))
+        self._within_memory([job], lambda: self._run_trees([job], traits, kept), halves=len(rows) == 1)
         return buffers.drain(), kept
 
     @cached_property
@@ -278,40 +283,27 @@ class Engine:
             runs = [Blockwise(self.model, traits, job, self._sizes, prefill) for job in (first, *jobs[1:])]
             run_together(self.model, runs)
 
+        if self._plan == UNCHECKED:
+            return run(jobs[0])
         try:
             self._spot_checks.run(self.model, jobs[0], run)
         except Disproved as failure:
-            distrust(self.model.stack, str(failure))
-            message = (
-                f"On this device {failure}, so hookscope does all of this call's work again on the padded plan, and "
-                "keeps to that. Please run `hookscope check`, and report what it prints."
-            )
-            warnings.warn(message, DisprovedWarning, stacklevel=2)
+            _disproved[self.model.stack.blocks[0]] = str(failure)
             raise
 
-    def _within_memory(self, jobs: list[Job], run: Callable[[], None]) -> None:
+    def _within_memory(self, jobs: list[Job], run: Callable[[], None], halves: bool = True) -> None:
         """Where device memory runs out, halve the chunk and start the job again."""
-        while True:
-            try:
-                return run()
-            except Unsupported as reason:
-                raise HookscopeError(f"On this input {reason}. Use --plan padded (plan='padded').") from None
-            except RuntimeError as error:
-                if not compat.is_out_of_memory(error):
-                    raise
-                if self.model.team.groups:  # the others are waiting in the middle of a block, and cannot be told
-                    raise HookscopeError(
-                        f"One device of a split model ran out of memory, with chunks of {self._sizes.chunk:,} tokens. "
-                        "Give all processes smaller ones, with --chunk-tokens (chunk_tokens=)."
-                    ) from error
-                if self._sizes.chunk <= 16:
-                    raise HookscopeError(
-                        "The device ran out of memory even with small chunks. Use --stream-weights, "
-                        "fewer --shard-rows or shorter prompts."
-                    ) from error
-            self._sizes.chunk //= 2
-            for job in jobs:
+
+        def with_chunk(tokens: int) -> None:
+            for job in jobs if tokens < self._sizes.chunk else ():
                 job.readout.sink.clear()
+            self._sizes.chunk = tokens
+            run()
+
+        try:
+            halved_to_fit(self.model.stack, self._sizes.chunk, with_chunk, LEAST_CHUNK if halves else self._sizes.chunk)
+        except Unsupported as reason:
+            raise HookscopeError(f"On this input {reason}. Use --plan padded (plan='padded').") from None
 
     def _first_right_head(self, heads: list[Head]) -> int:
         """The number of the first head that gives the logits of the plain forward."""
@@ -339,12 +331,6 @@ class Engine:
         )
 
 
-def distrust(stack: Stack, reason: str | None) -> None:
-    """From now on, engines on this model take the padded plan, if there is a reason."""
-    if reason:
-        _disproved[stack.blocks[0]] = reason
-
-
 def _facts_about(stack: Stack) -> dict[Hashable, Any]:
     """Where proofs are kept for the model as it is now. A team proves again unless all its members know the same."""
     facts = _own_facts(stack)
@@ -361,6 +347,7 @@ def _own_facts(stack: Stack) -> dict[Hashable, Any] | None:
     device = input_device(stack)
     state = (
         tuple((id(module), type(module).forward) for module in model.modules()),
+        tuple(compat.unwrapped(vars(module)[name]) for module, name in compat.hub_kernels(model)),
         tuple(stack.names),
         len(team_of(stack).groups),
         frozenset((weight.dtype, weight.device) for weight in model.parameters()),
@@ -373,7 +360,7 @@ def _own_facts(stack: Stack) -> dict[Hashable, Any] | None:
 
 
 def _default_sizes(stack: Stack, chunk: int | None, frugal: bool) -> Sizes:
-    if any(weight.device.type not in ("cpu", "meta") for weight in stack.model.parameters()):
+    if {input_device(stack).type, *(weight.device.type for weight in stack.model.parameters())} - {"cpu", "meta"}:
         return Sizes(chunk or 8192, chunk or 4096, 1024)
     # Wider weights do not stay in a CPU's cache, and need more tokens at once to be worth reading.
     hidden = getattr(stack.config, "hidden_size", 0)

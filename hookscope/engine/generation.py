@@ -1,9 +1,10 @@
 """Generate tokens: choose a decoder that is proven on the model, form batches, and let finished rows leave them."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
 from itertools import chain
@@ -16,7 +17,7 @@ from hookscope.core.errors import HookscopeWarning
 from hookscope.core.rows import Row
 from hookscope.engine.decoders import CacheDecoder, Decoder, RerunDecoder
 from hookscope.engine.engine import Engine
-from hookscope.engine.job import Advance, forks_of, no_progress
+from hookscope.engine.job import Advance, HookedModel, forks_of, no_progress
 from hookscope.engine.logprobs import not_finite
 from hookscope.engine.proof import BLOCK_WISE, PADDED, attempt, sample_rows
 from hookscope.engine.tree import split_by_size
@@ -27,10 +28,12 @@ from hookscope.model import compat, quantisers
 from hookscope.model.calls import logits_in, run_model
 from hookscope.model.comparison import COARSE, distance
 from hookscope.model.head import no_head
+from hookscope.model.room import DeviceFull, free_memory, require_retry
 
-# Generating holds every block's keys and values: for this many tokens in a prefill, and in a batch.
+# Generating holds every block's keys and values. On a CPU that is for this many tokens in a prefill, and in a batch.
 _PREFILL_TOKENS, _BATCH_TOKENS = 8192, 16384
 _BATCH_ROWS, _RECURRENT_ROWS = 128, 32  # a recurrent state is large, and there is one for each row
+_MOST_TOKENS, _MOST_ROWS = 1 << 18, 512  # on an accelerator, however much is free
 
 Choose = Callable[[Tensor, list[Row]], Tensor]  # each row's next token from its logits, on their device
 Batch = tuple[list[int], Decoder]  # the rows' places
@@ -53,6 +56,38 @@ class Generated:
     decoder: str = ""
 
 
+@dataclass
+class BatchLimits:
+    """How much is prefilled as one tree, and how much of that is decoded together."""
+
+    prefill_tokens: int
+    prefill_rows: int | None
+    tokens: int
+    rows: int
+    under_way: int = 0  # the rows of the latest prefill or batch
+
+    @classmethod
+    def of(cls, model: HookedModel, batch_size: int | None = None) -> "BatchLimits":
+        """On an accelerator, half of the free memory is for keys and values, and a quarter for what each row needs."""
+        if batch_size:
+            return cls(sys.maxsize, batch_size, sys.maxsize, batch_size)
+        if (free := free_memory(model.stack)) is None:
+            return cls(_PREFILL_TOKENS, _RECURRENT_ROWS if model.spec.recurrent else None, _BATCH_TOKENS, _BATCH_ROWS)
+        config, depth = model.stack.config, model.stack.depth
+        hidden, heads = getattr(config, "hidden_size", 4096), model.heads or 1
+        width = (getattr(config, "num_key_value_heads", 0) or heads) * (
+            getattr(config, "head_dim", 0) or hidden // heads
+        )
+        tokens = free // 4 // (2 * depth * width * next(model.stack.blocks[0].parameters()).element_size())
+        # Sampling makes several copies of a row's logits. A recurrent state is held twice, in float32.
+        of_row = 32 * (model.spec.vocabulary or 1) + model.spec.recurrent * depth * hidden * 128 * 8
+        tokens, rows = min(tokens, _MOST_TOKENS), int(np.clip(free // 4 // of_row, 1, _MOST_ROWS))
+        return cls(tokens, rows, tokens, rows)
+
+    def halve(self) -> None:
+        self.rows = self.prefill_rows = max(1, self.under_way // 2)
+
+
 def greedy(logits: Tensor, _rows: list[Row]) -> Tensor:
     return logits.argmax(1)
 
@@ -67,10 +102,12 @@ def generate_rows(
     is_complete: Callable[[Row, list[int]], bool] = lambda _row, _ids: False,
     advance: Advance = no_progress,
     watched: Watched | None = None,
+    batch_size: int | None = None,
 ) -> list[Generated]:
     """`is_complete` may end a row on what it has so far. `advance` counts finished rows.
 
     `watched` gets a report of each step, with the tokens that went in, before `is_complete` sees those that come out.
+    Where memory runs out, the unfinished rows go on from the tokens that they have, in batches of half the size.
     """
     watched = watched or Watched()
     context = engine.model.spec.context_length
@@ -88,31 +125,59 @@ def generate_rows(
         return not result.cut_off
 
     team = engine.model.team
-    engine.model.require_same_rows(rows, limits, list(end_tokens))
+    engine.model.require_same_rows(rows, limits, list(end_tokens), batch_size)
     calls_back = any(team.gathered(watched.calls_back))  # a row that the user's code ends in one process ends in all
     engine.prepare(interventions)
-    for way, (live, decoder) in _batches(engine, rows, limits, interventions, watched):
-        logits, tokens = decoder.start(), np.array([rows[place].ids[-1] for place in live])
-        for place in live:
-            results[place].plan = {Way.TREE: BLOCK_WISE, Way.RERUN: engine.plan}.get(way, PADDED)
-            results[place].decoder = way.value
-        while True:
-            chosen = team.agreed_tensor(choose(logits, [rows[place] for place in live]))
-            given, tokens = tokens, chosen.masked_fill(logits.amax(1).isnan(), -1).cpu().numpy()  # the step's one wait
-            if tokens.min() < 0:
-                raise not_finite(rows[live[tokens.argmin()]])
-            if watched.sites:
-                watched.report([rows[place] for place in live], given, watched.states)
-            with engine.model_released() if watched.calls_back else nullcontext():
-                going_on = [goes_on(place, token) for place, token in zip(live, tokens.tolist())]
-            kept = _compacted(np.all(team.gathered(going_on), 0).tolist() if calls_back else going_on)
-            advance(len(live) - len(kept))
-            if not kept:
-                break
-            live, tokens = [live[n] for n in kept], tokens[kept]
-            logits = decoder.advance(kept, tokens)
-        del decoder  # before the next one takes its memory
+    unfinished, sizes = set(range(len(rows))), BatchLimits.of(engine.model, batch_size)
+
+    def steps(places: list[int]) -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
+        """For each step, its rows' places and the tokens that went in and came out. The `unfinished` then go on."""
+        so_far = [_continued(rows[place], results[place].ids) for place in places]
+        left = [limits[place] - len(results[place].ids) for place in places]
+        for way, (batch, decoder) in _batches(engine, so_far, left, interventions, watched, sizes):
+            live, tokens = [places[n] for n in batch], np.array([so_far[n].ids[-1] for n in batch])
+            logits = decoder.start()
+            for place in live:
+                results[place].plan = {Way.TREE: BLOCK_WISE, Way.RERUN: engine.plan}.get(way, PADDED)
+                results[place].decoder = way.value
+            while True:
+                undefined = logits.amax(1).isnan()  # first, since nothing may run out of memory after a draw
+                chosen = team.agreed_tensor(choose(logits, [rows[place] for place in live]))
+                given, tokens = tokens, chosen.masked_fill_(undefined, -1).cpu().numpy()  # the step's one wait
+                yield live, given, tokens
+                if not (kept := _compacted([place in unfinished for place in live])):
+                    break
+                live, tokens = [live[n] for n in kept], tokens[kept]
+                logits = decoder.advance(kept, tokens)
+            del decoder  # before the next one takes its memory
+
+    def steps_within_memory() -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
+        while unfinished:
+            try:
+                yield from steps(sorted(unfinished))
+            except (RuntimeError, DeviceFull) as error:
+                require_retry(engine.model.stack, error, can_shrink=sizes.under_way > 1)
+                sizes.halve()
+
+    for live, given, tokens in steps_within_memory():
+        if tokens.min() < 0:
+            raise not_finite(rows[live[tokens.argmin()]].number)
+        if watched.sites:
+            watched.report([rows[place] for place in live], given, watched.states)
+        with engine.model_released() if watched.calls_back else nullcontext():
+            going_on = [goes_on(place, token) for place, token in zip(live, tokens.tolist())]
+        going_on = np.all(team.gathered(going_on), 0).tolist() if calls_back else going_on
+        unfinished -= {place for place, goes in zip(live, going_on) if not goes}
+        advance(going_on.count(False))
     return results
+
+
+def _continued(row: Row, tokens: list[int]) -> Row:
+    """The row with the tokens that it has generated so far."""
+    length = len(row.ids) + len(tokens)
+    return (
+        replace(row, ids=np.append(row.ids, np.array(tokens, np.int32)), wanted=(length - 1, length)) if tokens else row
+    )
 
 
 def _compacted(going_on: list[bool]) -> list[int]:
@@ -123,7 +188,12 @@ def _compacted(going_on: list[bool]) -> list[int]:
 
 
 def _batches(
-    engine: Engine, rows: list[Row], limits: list[int], interventions: Sequence[Intervention], watched: Watched
+    engine: Engine,
+    rows: list[Row],
+    limits: list[int],
+    interventions: Sequence[Intervention],
+    watched: Watched,
+    sizes: BatchLimits,
 ) -> Iterator[tuple[Way, Batch]]:
     """Rows that will pass the length at which rotary tables change run alone, as they would in transformers.
 
@@ -146,7 +216,8 @@ def _batches(
             room = max(limits[n] for n in places)
             left = set(places)
             with suppress(IsRandom):
-                for batch, decoder in _batches_of(way, engine, [rows[n] for n in places], room, interventions, watched):
+                own = [rows[n] for n in places]
+                for batch, decoder in _batches_of(way, engine, own, room, interventions, watched, sizes):
                     left -= {places[n] for n in batch}
                     yield way, ([places[n] for n in batch], decoder)
                     del decoder
@@ -160,19 +231,19 @@ def _batches_of(
     room: int,
     interventions: Sequence[Intervention],
     watched: Watched,
+    sizes: BatchLimits,
     least_saved: int | None = None,
 ) -> Iterator[Batch]:
     if way is not Way.TREE:
         decoder = RerunDecoder if way is Way.RERUN else CacheDecoder
-        for batch in _by_length([len(row.ids) + room for row in rows], 1 if way is Way.CACHE_ALONE else _BATCH_ROWS):
+        for batch in _by_length([len(row.ids) + room for row in rows], sizes, alone=way is Way.CACHE_ALONE):
             yield batch, decoder(engine, [rows[n] for n in batch], interventions, watched)
         return
-    most_rows = _RECURRENT_ROWS if engine.model.spec.recurrent else None
-    for group in split_by_size(rows, forks_of(rows, interventions), _PREFILL_TOKENS, most_rows):
-        own = [rows[n] for n in group]
+    for group in split_by_size(rows, forks_of(rows, interventions), sizes.prefill_tokens, sizes.prefill_rows):
+        own, sizes.under_way = [rows[n] for n in group], len(group)
         states, prefill = engine.prefill(own, engine.with_last_layer(watched.sites), interventions)
         shared = shared_length(prefill, range(len(own)), least_saved)
-        for batch in _by_length([len(row.ids) - shared + room for row in own], _BATCH_ROWS):
+        for batch in _by_length([len(row.ids) - shared + room for row in own], sizes):
             watched.states = {key: values[batch] for key, values in states.items()}
             chosen, last = [own[n] for n in batch], watched.states[engine.last_layer.keys[0]]
             start = prefill, batch, last, room, shared_length(prefill, batch, least_saved)
@@ -180,10 +251,10 @@ def _batches_of(
         del prefill
 
 
-def _by_length(lengths: list[int], most_rows: int) -> Iterator[list[int]]:
+def _by_length(lengths: list[int], sizes: BatchLimits, alone: bool = False) -> Iterator[list[int]]:
     order = sorted(range(len(lengths)), key=lambda n: -lengths[n])
     while order:
-        count = min(most_rows, max(1, _BATCH_TOKENS // lengths[order[0]]))
+        count = sizes.under_way = 1 if alone else min(sizes.rows, max(1, sizes.tokens // lengths[order[0]]), len(order))
         yield order[:count]
         order = order[count:]
 
@@ -206,7 +277,8 @@ def _works(engine: Engine, way: Way) -> bool:
 
     def compare() -> str | None:
         found, expected = [], []
-        ways = (_batches_of(way, engine, rows, len(added), (), Watched(), saved) for saved in (None, 0))
+        sizes = BatchLimits.of(model, len(rows))
+        ways = (_batches_of(way, engine, rows, len(added), (), Watched(), sizes, saved) for saved in (None, 0))
         for live, decoder in chain(*ways) if way is Way.TREE else next(ways):  # with shared keys held once, and without
             found.append(decoder.start())
             expected += [plain[n][0, -3] for n in live]  # type: ignore[index]

@@ -62,7 +62,10 @@ def estimate(
         drops[gradient.device][variant, tokens] += by_head.sum(0)
 
     odds = _up_and_down(engine, past, spans, gates, record, interventions)
-    return GradientEstimate(odds, np.sum([own.cpu().double().numpy() for own in drops.values()], 0).swapaxes(1, 2))
+    total = np.sum([own.cpu().double().numpy() for own in drops.values()], 0).swapaxes(1, 2)
+    if np.isnan(odds).any() or not np.isfinite(total).all():
+        raise backward.not_finite("method='delete' (--method delete)")
+    return GradientEstimate(odds, total)
 
 
 def obstacle(engine: Engine, interventions: Sequence[Intervention]) -> str | None:
@@ -100,7 +103,7 @@ def _up_and_down(
         odds[variant[places], tokens[places]] = terms.detach().cpu().numpy()
         return terms
 
-    with differentiating(), Spill() as spill:
+    with differentiating(engine), Spill() as spill:
         attend, chunks = GatedAttention(past, spans, gates, first, record), np.multiply(ranges, variants).tolist()
         way = Backward(engine, row.ids[first + tokens], first + tokens, chunks, attend, spill, edits)
         way.down(way.from_head(np.arange(len(tokens)), metric))
@@ -132,7 +135,7 @@ def beside_autograd(engine: Engine) -> tuple[Tensor, Tensor]:
             call.query = call.query.detach().requires_grad_()
         return plain_attention(call, call.key, call.value, mask)
 
-    with differentiating(), attention_routed(model), handled_by(model, attend):
+    with differentiating(engine), attention_routed(model), handled_by(model, attend):
         logits = logits_in(run_model(model.stack, row.ids[None], positions=np.arange(len(row.ids))[None]))
         assert logits is not None
         expected = torch.autograd.grad(log_odds(logits[0, -3:], row.answer).sum(), gates[::-1][:count])

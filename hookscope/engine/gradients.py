@@ -22,7 +22,7 @@ from hookscope.engine.metrics import AnswerMetric
 from hookscope.engine.mixers.differentiable import ChunkedAttention
 from hookscope.engine.proof import BLOCK_WISE, attempt, sample_rows
 from hookscope.engine.spill import Spill
-from hookscope.engine.stages import even_ranges
+from hookscope.engine.stages import LEAST_CHUNK, even_ranges
 from hookscope.engine.tree import Tree
 from hookscope.hooks.attention_edits import AttentionEdit
 from hookscope.hooks.interventions import Fork, Intervention, IsRandom, place_all
@@ -30,9 +30,10 @@ from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers, Read, Step
 from hookscope.model import compat
 from hookscope.model.blocks import Stack
-from hookscope.model.calls import Argument, input_device, logits_in, run_model
+from hookscope.model.calls import Argument, logits_in, run_model
 from hookscope.model.comparison import gradient_distance
 from hookscope.model.head import no_head
+from hookscope.model.room import free_memory, halved_to_fit
 
 AUTOGRAD = "autograd"
 _COST = "Plain autograd holds a whole row's graph, so its memory grows with both the length and the depth."
@@ -48,15 +49,16 @@ class Gradients:
             raise HookscopeError("The site 'attention' has no gradient. For the heads' outputs, use the site 'heads'.")
         if any(weight.is_inference() for weight in stack.model.parameters()):
             raise HookscopeError("This model was loaded under torch.inference_mode(). Load it outside that.")
-        self._engine, self._chunk = engine, chunk_tokens or (512 if input_device(stack).type == "cpu" else 4096)
+        self._engine, self._chunk = engine, chunk_tokens or _default_chunk(stack)
         proof = engine.proof(sites)
         engine.require_effect(sites)
         if not passes_gradients(engine):
             raise HookscopeError(
-                "This model's quantised layers pass no gradient, or a wrong one. Load it unquantised, or with only its "
-                "weights quantised by torchao. For trace, method='patch' needs no gradient."
+                "Some of this model's layers pass no gradient, or a wrong one: quantised ones, or a kernel without a "
+                "backward pass. Load it without those, or with only its weights quantised by torchao. For trace, "
+                "method='patch' needs no gradient."
             )
-        with differentiating():
+        with differentiating(engine):
             reason = proof.reason if proof.plan != BLOCK_WISE else obstacle(engine)
             reason = reason or engine.remembered("backward", lambda: attempt(self._against_autograd))
         self.plan = AUTOGRAD if reason else BLOCK_WISE
@@ -90,12 +92,20 @@ class Gradients:
         if any(length > _WORTH_A_WARNING for length, slow in zip(lengths, plain) if slow):
             reason = self.reason if self.plan == AUTOGRAD else f"its rotary tables change with the length. {_COST}"
             warnings.warn(f"This model takes plain autograd, since {reason}", HookscopeWarning, stacklevel=2)
-        with differentiating():
-            for n in np.flatnonzero(plain).tolist():
-                self._by_autograd(job.only([n]))
-            self._engine.reset_rope()
-            for pack in _packs(rows, np.flatnonzero(np.logical_not(plain)).tolist(), self._chunk):
-                self._block_wise(job.only(pack), self._chunk)
+        stack, in_chunks = self._engine.model.stack, np.flatnonzero(np.logical_not(plain)).tolist()
+
+        def with_chunk(tokens: int) -> None:
+            if tokens < self._chunk:
+                job.readout.sink.clear()
+            self._chunk = tokens
+            with differentiating(self._engine):
+                for n in np.flatnonzero(plain).tolist():
+                    self._by_autograd(job.only([n]))
+                self._engine.reset_rope()
+                for pack in _packs(rows, in_chunks, tokens):
+                    self._block_wise(job.only(pack), tokens)
+
+        halved_to_fit(stack, self._chunk, with_chunk, LEAST_CHUNK if in_chunks else self._chunk)
 
     def _block_wise(self, job: Job, chunk: int) -> None:
         """Each row needs a gradient of its own, so rows share nothing but with their rivals."""
@@ -153,6 +163,16 @@ class Gradients:
         self._by_autograd(Job.of([row], Readout(sites, expected)))
         ours, theirs = (buffers.drain()[sites.keys[0]] for buffers in (found, expected))
         return gradient_distance(model.stack, ours, theirs).objection
+
+
+def _default_chunk(stack: Stack) -> int:
+    """On an accelerator, a block's graph may take half of the free memory. It has about 48 float32 vectors a token.
+
+    Beyond 4,096 tokens nothing is gained, since the rows of a chunk attend under one mask.
+    """
+    if (free := free_memory(stack)) is None:
+        return 512
+    return int(np.clip(free // 2 // (48 * 4 * getattr(stack.config, "hidden_size", 4096)), 4 * LEAST_CHUNK, 4096))
 
 
 def _lies_after(intervention: Intervention, sites: Sites, stack: Stack) -> bool:

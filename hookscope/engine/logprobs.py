@@ -1,12 +1,14 @@
 """The log-probabilities of given answers. The head runs at the answers' tokens only, a slice at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hookscope.core.devices import uploaded
 from hookscope.core.errors import HookscopeError
 from hookscope.core.memory import release_freed
 from hookscope.core.rows import Row
@@ -17,6 +19,7 @@ from hookscope.engine.tree import sort_keys
 from hookscope.hooks.interventions import Intervention
 from hookscope.model.head import head_weights_held
 
+T = TypeVar("T")
 _STATES_AT_ONCE = 16384
 
 
@@ -52,7 +55,7 @@ def score_rows(
         cuts = np.cumsum([len(row.answer) for row in chosen])[:-1]
         for n, own_logprobs, own_best in zip(group, np.split(logprobs, cuts), np.split(best, cuts)):
             if np.isnan(own_logprobs).any():
-                raise not_finite(sides[n])
+                raise not_finite(sides[n].number)
             per_token[n], greedy[n] = own_logprobs, own_best.all()
     own, apart = [values[:, 0].copy() for values in per_token[: len(rows)]], iter(per_token[len(rows) :])
     totals, answers = np.array([values.sum() for values in own]), [row.answer.tolist() for row in rows]
@@ -65,30 +68,29 @@ def score_rows(
     return scores
 
 
-def distributions(engine: Engine, states: Tensor) -> Iterator[Tensor]:
-    """The next token's log-probabilities after each of the last layer's `states`, some rows at a time."""
+def distributions(engine: Engine, states: Tensor, read: Callable[[Tensor, slice], T]) -> Iterator[T]:
+    """Give what `read` makes of the next token's log-probabilities after last-layer `states`, a slice at a time."""
     head = engine.head
     with head_weights_held(engine.model.stack):
-        for logits in head.slices(states):
-            yield log_probabilities(logits)
+        yield from head.in_slices(states, lambda logits, rows: read(log_probabilities(logits), rows))
 
 
-def not_finite(row: Row) -> HookscopeError:
+def not_finite(row: int) -> HookscopeError:
     return HookscopeError(
-        f"Row {row.number} has logits that are not finite. Check the model's weights and any edit; float16 overflows "
+        f"Row {row} has logits that are not finite. Check the model's weights and any edit; float16 overflows "
         "on large activations."
     )
 
 
 def _at_targets(engine: Engine, states: Tensor, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The log-probabilities of `targets`, [states, 2], and whether each state's first is the likeliest token."""
-    logprobs, best, done = [], [], 0
-    for found in distributions(engine, states):
-        wanted = torch.from_numpy(targets[done : done + len(found)]).to(found.device, torch.long)
-        logprobs.append(found.gather(1, wanted).cpu())
-        best.append((found.argmax(1) == wanted[:, 0]).cpu())
-        done += len(found)
-    return torch.cat(logprobs).double().numpy(), torch.cat(best).numpy()
+
+    def read(found: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        wanted = uploaded(targets[rows].astype(np.int64), found.device)
+        return found.gather(1, wanted), found.argmax(1) == wanted[:, 0]
+
+    logprobs, best = (torch.cat(parts).cpu() for parts in zip(*distributions(engine, states, read)))
+    return logprobs.double().numpy(), best.numpy()
 
 
 def _groups(rows: Sequence[Row]) -> Iterator[list[int]]:

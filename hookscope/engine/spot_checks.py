@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hookscope.core.errors import Disproved, HookscopeWarning
+from hookscope.core.errors import Disproved
 from hookscope.core.layers import Key
 from hookscope.core.positions import Pick, slot_offsets
 from hookscope.engine.job import HookedModel, Job
@@ -27,10 +27,6 @@ _SHARE_OF_TIME = 0.05
 _PROVEN_TOKENS = 32  # a job of this size has no shape that the proof lacks
 _SHORT_TOKENS = 1024
 _MOST_VECTORS = 1024  # of a row, since they are held twice
-
-
-class DisprovedWarning(HookscopeWarning):
-    """The block-wise plan has failed on real work, and the call starts again on the padded plan."""
 
 
 class SpotChecks:

@@ -17,6 +17,7 @@ from hookscope.engine.tree import Tree
 from hookscope.hooks.interventions import place_all
 from hookscope.hooks.placed import PlacedEdit
 
+LEAST_CHUNK = 16  # tokens. Where memory runs out, a chunk is halved down to this
 _LONG_ROW = 512  # tokens. Shorter rows need so little memory that small chunks would only cost time
 
 

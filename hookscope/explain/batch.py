@@ -12,10 +12,9 @@ import msgspec
 
 from hookscope.api.generate import end_tokens
 from hookscope.api.spool import ids_digest
-from hookscope.core.errors import HookscopeError, redone_if_disproved
+from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Options
 from hookscope.core.progress import Advance
-from hookscope.engine.engine import distrust
 from hookscope.explain.explainer import Explainer, NothingToExplain
 from hookscope.explain.question import Question
 from hookscope.explain.result import Attribution
@@ -87,12 +86,12 @@ def attribute_tasks(
         command=command,
     )
     run.checked(msgspec.to_builtins(setup))
-    return redone_if_disproved(partial(_explain_all, source, explainer, tasks, setup, run, options.progress))
+    return _explain_all(explainer, run.plan_to_take(options.plan), tasks, setup, run, options.progress)
 
 
 def _explain_all(
-    source: ModelSource,
     explainer: Explainer,
+    plan: str,
     tasks: Sequence[Task],
     setup: AttributionSetup,
     run: AttributionFolder,
@@ -100,8 +99,7 @@ def _explain_all(
 ) -> bool:
     @cache
     def load() -> None:
-        distrust(source.stack, run.disproof)
-        loaded.enter_context(explainer.running())
+        loaded.enter_context(explainer.running(plan))
 
     def explain(number: int, advance: Advance) -> None:
         load()

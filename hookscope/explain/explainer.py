@@ -107,8 +107,10 @@ class Explainer:
         return conversation.before_reply(place, self.encoder.template.opening)
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        with Engine.on(self._source.stack, self._options.plan, self._options.chunk_tokens, frugal=False) as engine:
+    def running(self, plan: str | None = None) -> Iterator[None]:
+        """Hold the engine within. `plan` is that of a stored run, in the place of the options' own."""
+        options = self._options
+        with Engine.on(self._source.stack, plan or options.plan, options.chunk_tokens, frugal=False) as engine:
             self._engine = engine
             if self._by_layer:
                 self._require_by_layer(self._against_knock_out())

@@ -13,7 +13,9 @@ from hookscope.hooks.following import Follower
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.model_lock import ModelLock
 from hookscope.hooks.taps import Taps
+from hookscope.model import compat
 from hookscope.model.blocks import Stack
+from hookscope.model.room import advice_where_full
 from hookscope.model.split import fsdp_taken_over, team_of
 
 _users_lock = threading.Lock()
@@ -82,6 +84,9 @@ class Harness:
                 if module.training:
                     undo.enter_context(replaced(module, "training", False))
             undo.enter_context(fsdp_taken_over(stack))
+            undo.enter_context(compat.without_cudnn_attention())
+            undo.enter_context(compat.allocator_cache_kept())
+            undo.enter_context(advice_where_full(stack))
             yield
 
 

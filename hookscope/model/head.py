@@ -1,20 +1,24 @@
 """From the last layer's states to logits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
 
+from hookscope.core.devices import uploaded
 from hookscope.core.errors import HookscopeError
 from hookscope.core.overrides import hooked, replaced
 from hookscope.model import compat
 from hookscope.model.blocks import Stack, stream_in, stream_out, with_stream_out
 from hookscope.model.calls import logits_in, run_model
+from hookscope.model.room import free_memory, halved_to_fit
 
-_LOGITS_AT_ONCE = 1 << 22  # numbers
+T = TypeVar("T")
+_LOGITS_ON_CPU, _MOST_LOGITS = 1 << 22, 1 << 27  # numbers
+_BYTES_A_LOGIT = 32  # with the copies that are made of it, and as much again to spare
 
 
 class Head:
@@ -31,14 +35,30 @@ class Head:
 
         With `entry`, the states are that module's output, and not the last block's.
         """
-        self._stack, self._block_returns = stack, block_returns
+        self._stack, self._vocabulary, self._block_returns = stack, vocabulary, block_returns
         self.entry = stack.blocks[-1] if entry is None else entry
-        self._rows_at_once = max(32, _LOGITS_AT_ONCE // (vocabulary or _LOGITS_AT_ONCE))
 
-    def slices(self, states: Tensor) -> Iterator[Tensor]:
-        """The logits of `states`, [n, hidden], some rows at a time: never all of n × vocabulary."""
-        for part in states.split(self._rows_at_once):
-            yield self.logits(part)
+    @cached_property
+    def rows_at_once(self) -> int:
+        free = free_memory(self._stack)
+        logits = _LOGITS_ON_CPU if free is None else min(_MOST_LOGITS, free // _BYTES_A_LOGIT)
+        return max(32, logits // (self._vocabulary or logits))
+
+    def in_slices(self, states: Tensor, read: Callable[[Tensor, slice], T]) -> Iterator[T]:
+        """Give what `read` makes of the logits of some of `states`, [n, hidden], at a time, and of their place.
+
+        So all of n × vocabulary is never held. Where the device runs out of memory, the slices are halved.
+        """
+
+        def read_next(count: int) -> tuple[int, T]:
+            self.rows_at_once = self.rows_at_once if count == wanted else count
+            return count, read(self.logits(states[done : done + count]), slice(done, done + count))
+
+        done = 0
+        while wanted := min(self.rows_at_once, len(states) - done):
+            count, result = halved_to_fit(self._stack, wanted, read_next)
+            done += count
+            yield result
 
     def logits(self, states: Tensor) -> Tensor:
         """[n, vocabulary] from [n, hidden]."""
@@ -47,7 +67,7 @@ class Head:
             return with_stream_out(block_return, stream_in(args, kwargs))
 
         def insert_states(_block: nn.Module, _args: tuple, output: Any) -> Any:
-            return with_stream_out(output, states[:, None].to(stream_out(output).device))
+            return with_stream_out(output, uploaded(states[:, None], stream_out(output).device))
 
         with ExitStack() as undo:
             for block, block_return in zip(self._stack.blocks, self._block_returns):

@@ -1,8 +1,10 @@
 """Open a model: its shape and tokenizer at once, its weights only when the input has passed."""
 
+import logging
 import struct
 import tempfile
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
@@ -16,11 +18,13 @@ from safetensors import SafetensorError
 from torch import nn
 
 from hookscope.core import edit_scope
-from hookscope.core.errors import HookscopeError, first_line, listing
+from hookscope.core.errors import HookscopeError, OutOfStep, first_line, listing
 from hookscope.core.hashing import value_hash
+from hookscope.core.memory import format_bytes
 from hookscope.core.options import Options
 from hookscope.model import adapters, compat, fingerprints, quantisers, streaming
 from hookscope.model.blocks import Stack, find_stack
+from hookscope.model.room import DeviceFull
 from hookscope.model.spec import ModelSpec, named_special_ids
 from hookscope.model.split import Team, split_settings, team_of
 from hookscope.model.tokenizers import special_ids, tokenizer_of
@@ -167,6 +171,7 @@ class ModelSource:
         quantised = getattr(getattr(self.outline.model, "config", None), "quantization_config", None)
         dtype = loading_dtype(options, bool(quantised))
         extra: dict[str, Any] = {"dtype": dtype if dtype == "auto" else getattr(torch, dtype)}
+        extra["use_kernels"] = False  # transformers would swap in code from the hub, which may lack a backward pass
         if getattr(self.outline.config, "attn_logit_softcapping", None):
             extra["attn_implementation"] = "eager"  # the only one that caps everywhere
         spill = None
@@ -181,7 +186,7 @@ class ModelSource:
             streaming.check_room(self.outline, dtype)
             extra["device_map"] = streaming.device_map(self.outline, self._device)
         with (
-            _explained(self._gguf or self._name),
+            _explained(self._gguf or self._name, self._is_to_be_split),
             compat.checkpoints_unmapped() if options.stream_weights else nullcontext(),
             torch.device("cpu"),  # transformers would take torch's default device for the one that is asked for
         ):
@@ -190,6 +195,7 @@ class ModelSource:
             weakref.finalize(model, spill.cleanup)
         if options.stream_weights:
             streaming.release_after_blocks(find_stack(model, options.blocks))
+        _log_placement(model)
         if compat.has_loaded_adapter(model):  # one that lies beside its base
             adapters.require_whole_adapter(self._name, model, report["unexpected_keys"], report["missing_keys"])
         _guard_missing_weights(find_stack(model, options.blocks), sorted(report["missing_keys"]), self._name)
@@ -254,6 +260,17 @@ def _refuse_edited(name: str) -> None:
         )
 
 
+def _log_placement(model: Any) -> None:
+    """Say where the weights are, unless all are on the CPU. The command line shows that in its summary."""
+    places, sizes = getattr(model, "hf_device_map", None) or {}, Counter[str]()
+    for weight_name, weight in model.named_parameters():
+        homes = (place for module, place in places.items() if f"{weight_name}.".startswith(f"{module}.".lstrip(".")))
+        sizes[str(next(homes, "disk") if weight.is_meta else weight.device)] += weight.nbytes
+    if set(sizes) != {"cpu"}:
+        where = ", ".join(f"{format_bytes(size)} on {place}" for place, size in sizes.items())
+        logging.getLogger("hookscope.weights").info(where)
+
+
 def _guard_missing_weights(stack: Stack, missing: list[str], name: str) -> None:
     """transformers fills in random weights. Outside the blocks that matters only if their module comes to run."""
 
@@ -296,10 +313,15 @@ def _model_class(config: Any) -> Any:
 
 
 @contextmanager
-def _explained(name: str | Path) -> Iterator[None]:
+def _explained(name: str | Path, is_split: bool = False) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ImportError, RuntimeError, TypeError, SafetensorError, struct.error) as error:
+        if compat.is_out_of_memory(error):
+            raise (OutOfStep if is_split else DeviceFull)(
+                f"Cannot load {name}: the device ran out of memory. Use --stream-weights (stream_weights=True) or a "
+                "smaller --dtype, or give it more devices: without --device it is spread over all."
+            ) from error
         remedy = "Give a model's name on the Hugging Face hub, or a folder written by save_pretrained."
         if "trust_remote_code" in str(error):
             remedy = "It needs its own code: read that, then pass --trust-remote-code (trust_remote_code=True)."

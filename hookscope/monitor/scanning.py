@@ -21,7 +21,7 @@ from hookscope.core.options import FALSE_ALARMS, Options
 from hookscope.core.positions import Tokens
 from hookscope.core.progress import Advance, bar
 from hookscope.core.sites import ATTENTION
-from hookscope.engine.engine import Engine, distrust
+from hookscope.engine.engine import Engine
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.model_lock import ModelLock
 from hookscope.hooks.sites import Sites
@@ -128,6 +128,8 @@ class Scanner:
 
         self._source.team.require_same(lambda: digest(setup["pieces"]), "rows")
 
+        self._plan_to_take = folder.plan_to_take(self._options.plan) if folder else self._options.plan
+
         def attempt() -> Scan | None:
             self._running.close()
             vars(self).pop("_engine", None)
@@ -198,8 +200,7 @@ class Scanner:
     def _engine(self) -> Engine:
         source, options = self._source, self._options
         require_fit(self._probe, source.identity, self._encoder.tokens.name)
-        distrust(source.stack, self._folder.disproof if self._folder else None)
-        return self._running.enter_context(Engine.on(source.stack, options.plan, options.chunk_tokens))
+        return self._running.enter_context(Engine.on(source.stack, self._plan_to_take, options.chunk_tokens))
 
     def _plan(self) -> dict[str, str]:
         proof = self._engine.proof(Sites(self._source.stack, self._probe.site, [self._probe.layer]))
@@ -245,7 +246,7 @@ class Scanner:
     def _on_disk(self, folder: ScanFolder, setup: ScanSetup, stored: ScanSetup | None) -> Scan | None:
         if self._source.came_loaded:
             setup = setup | {"signature": signature(self._engine, self._probe.layer, self._interventions)}
-        started = folder.start(setup | {"plan": stored["plan"] if stored and not folder.disproof else self._plan()})
+        started = folder.start(setup | {"plan": stored["plan"] if stored and not folder.starts_anew else self._plan()})
         setup = setup | cast(Any, {name: started[name] for name in ("plan", "signature") if name in started})
 
         def compute(jobs: list[_Job], advance: Advance) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from hookscope.core.errors import HookscopeError
+from hookscope.core.errors import HookscopeError, OutOfStep
 from hookscope.model.split import Team, launched_rank
 
 T = TypeVar("T")
@@ -72,6 +72,8 @@ class Processes:
 def each_of(gathered: Callable[[Any], list[Any]], work: Callable[[], T]) -> T:
     try:
         result = work()
+    except OutOfStep:
+        raise
     except HookscopeError as error:
         gathered(str(error))
         raise
@@ -108,6 +110,11 @@ def launched_processes(
     state = PartialState(cpu=device == "cpu" or accelerator is None or on_mac, timeout=timedelta(days=14))
     own = device if on_mac else "cpu" if state.device.type == "cpu" else str(state.device)
     rank, size = state.process_index, state.num_processes
+    if (rank, size) != launched_rank():  # without LOCAL_RANK, accelerate takes a process on an accelerator to be alone
+        raise HookscopeError(
+            "RANK and WORLD_SIZE say that this is one of several processes, but no LOCAL_RANK says which device is its "
+            "own. Set that too, as torchrun does; or unset those two, and share out the work with --part I/N."
+        )
     yield Processes(rank, size, own, lambda value: gather_object([value]), copy=Share(rank, size), part=part)
     if ours and ends_group:
         state.destroy_process_group()

@@ -17,6 +17,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from hookscope.core.errors import Disproved, HookscopeError, listing
 from hookscope.core.grouping import in_groups
 from hookscope.core.hashing import UNHASHABLE
+from hookscope.core.options import UNCHECKED
 from hookscope.core.progress import Advance, bar
 from hookscope.store.distributed import Processes, Share, each_of
 from hookscope.store.files import (
@@ -31,8 +32,9 @@ from hookscope.store.files import (
 from hookscope.store.locks import LOCK, OF_PARTS, OF_PROCESSES, FolderLocks
 
 START_ANEW = "Choose another folder, or start anew with --overwrite (overwrite=True)."
-# Each says how the block-wise plan has failed: the first until its results are dropped, the second from then on.
-IN_DOUBT, DISPROVED = "in-doubt.json", "disproved.json"
+# Each says how the block-wise plan has failed a check. With the first the run stops, until its user chooses a plan. It
+# then becomes the second where the run starts anew on the padded plan, and the third where it goes on as it is.
+IN_DOUBT, DISPROVED, OVERRULED = "in-doubt.json", "disproved.json", "overruled.json"
 _PIECES_AT_ONCE = 200  # each may have a file open
 _GRACE = 10.0  # seconds for which a part waits for another to show up, before it does that one's work
 
@@ -73,7 +75,7 @@ class RunFolder(ABC):
         self.folder, self.processes = Path(folder).expanduser(), processes or Processes()
         self._overwrite, self._resume = overwrite, resume
         self._locks = FolderLocks(self.folder)
-        self._disproof: str | None = None
+        self._goes_on_as_it_is = False
 
     def __enter__(self) -> Self:
         return self
@@ -182,8 +184,8 @@ class RunFolder(ABC):
         """Compute and store the unfinished pieces that fall to this process, and wait for the others.
 
         `size` is that of all pieces, and `compute` gets the jobs of up to `at_once` of it together. Gives the number
-        of pieces, or None while other parts have some to do. If any process meets `Disproved`, all raise it, and the
-        next `start` drops the pieces.
+        of pieces, or None while other parts have some to do. If any process meets `Disproved`, the run is marked
+        as in doubt, and all stop with an error.
         """
         processes, own = self.processes, self.processes.part or Share()
         with bar(progress and processes.leads, title, size, unit) as advance:
@@ -209,7 +211,6 @@ class RunFolder(ABC):
         advance: Advance,
     ) -> int:
         processes, count = self.processes, 0
-        known = processes.team.agreed(self.disproof)
 
         def unfinished() -> Iterator[Piece]:
             nonlocal count
@@ -226,7 +227,7 @@ class RunFolder(ABC):
                 try:
                     for group in in_groups(unfinished(), lambda piece: piece.size, at_once, _PIECES_AT_ONCE):
                         each_of(processes.team.gathered, partial(compute, [piece.job for piece in group], advance))
-                        if processes.part and (news := processes.team.agreed(self.disproof)) != known:
+                        if processes.part and (news := processes.team.agreed(self._note(IN_DOUBT))):
                             raise Disproved(news)  # as another part has found
                 except Disproved as failure:
                     write_json(self.folder / IN_DOUBT, str(failure))
@@ -234,8 +235,7 @@ class RunFolder(ABC):
             return None
 
         if disproof := next(filter(None, processes.gathered(processes.each(compute_all))), None):
-            self._disproof = disproof
-            raise Disproved(disproof)
+            raise _in_doubt(self.folder, disproof)
         return count
 
     def _has_taken_over(self, part: Share, pieces: Iterable[Piece], deadline: float) -> bool:
@@ -264,11 +264,30 @@ class RunFolder(ABC):
             for path in self._files(PARTIAL):
                 path.unlink(missing_ok=True)
 
+    def plan_to_take(self, asked: str) -> str:
+        """The plan for this run's engine, from the one that the user asked for. Call it before `start`.
+
+        After a failed check of real work, the user has to name a plan. The run then keeps to the padded one, or goes on
+        block-wise without such checks for as long as that is asked for.
+        """
+        if asked == "auto" and (doubt := self._note(IN_DOUBT)):
+            raise _in_doubt(self.folder, doubt)
+        self._goes_on_as_it_is = asked == "block-wise" and bool(self._note(IN_DOUBT) or self._note(OVERRULED))
+        if self._goes_on_as_it_is:
+            return UNCHECKED
+        return "padded" if asked == "auto" and self._note(DISPROVED) else asked
+
     @property
-    def disproof(self) -> str | None:
-        """How the block-wise plan has failed in this run, if it has. The run then keeps to the padded one."""
-        names = [] if self._overwrite else [name for name in (IN_DOUBT, DISPROVED) if name in names_in(self.folder)]
-        return self._disproof or next((read_json(self.folder / name, str) for name in names), None)
+    def starts_anew(self) -> bool:
+        """Whether `start` will drop the pieces that the folder has."""
+        return self._overwrite or (not self._goes_on_as_it_is and (self.folder / IN_DOUBT).exists())
+
+    def _note(self, name: str) -> str | None:
+        """What one of the files about a failed check says, if the run that goes on has it."""
+        with suppress(DamagedFile):  # another part has just renamed it
+            if not self._overwrite and name in names_in(self.folder):
+                return read_json(self.folder / name, str)
+        return None
 
     def lock(self) -> None:
         """Each process holds its own lock, or each part. The first makes sure that no other command lives on."""
@@ -293,17 +312,22 @@ class RunFolder(ABC):
                 f"{self.folder} has lost its {self.SETUP}, and its other files do not show that this command made "
                 f"them. {START_ANEW}"
             )
-        in_doubt = (self.folder / IN_DOUBT).exists()
+        if self._goes_on_as_it_is and self._note(IN_DOUBT):
+            (self.folder / IN_DOUBT).replace(self.folder / OVERRULED)
+        anew = self.starts_anew
         self._remove_half_written()
-        for path in self.own_files() if self._overwrite or in_doubt else []:
-            path.unlink()
-        setup = self._to_store(None if in_doubt else stored, wanted)
+        for path in [*self.own_files(), self.folder / OVERRULED] if anew else []:
+            path.unlink(missing_ok=True)
+        setup = self._to_store(None if anew else stored, wanted)
+        if overruled := self._note(OVERRULED):
+            setup = setup | {"plan": setup.get("plan", {}) | {"failed_check": overruled}}
         if setup != stored:
             write_json(self.folder / self.SETUP, setup)
-        if in_doubt:
+        if self._overwrite:
+            for name in IN_DOUBT, DISPROVED:
+                (self.folder / name).unlink(missing_ok=True)
+        elif anew:
             (self.folder / IN_DOUBT).replace(self.folder / DISPROVED)
-        if self._overwrite and not self._disproof:
-            (self.folder / DISPROVED).unlink(missing_ok=True)
         return setup
 
     def _readable(self) -> Any:
@@ -339,10 +363,15 @@ def whole(result: T | None) -> T:
 
 def require_trusted(folder: Path) -> None:
     if IN_DOUBT in names_in(folder):
-        raise HookscopeError(
-            f"The block-wise plan proved wrong while {folder} was written, so its numbers are in doubt. Run its "
-            "command again, which computes them anew."
-        )
+        raise _in_doubt(folder, read_json(folder / IN_DOUBT, str))
+
+
+def _in_doubt(folder: Path, failure: str) -> HookscopeError:
+    return HookscopeError(
+        f"The run in {folder} has stopped, and its numbers are in doubt: on the block-wise plan {failure}. Nothing was "
+        "deleted. Repeat its command with --plan padded (plan='padded') to compute it anew. Or, if rounding explains "
+        "that, with --plan block-wise to go on as it is, which the run records. `hookscope check` helps to tell."
+    )
 
 
 def digest(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -57,10 +58,11 @@ class CausalTest:
         row = self._rows[n]
         variants = [row.variant(number) for number in range(1 + len(self._layers) * len(EDITS))]
         states = self._engine.last_states(variants, edits)
-        target = next(distributions(self._engine, self._context[n, -1:].to(states.dtype)))[0].cpu().double()
+        on_host = partial(distributions, self._engine, read=lambda logprobs, _: logprobs.cpu())
+        target = next(on_host(self._context[n, -1:].to(states.dtype)))[0].double()
 
         kl, logprob = np.zeros(len(variants)), np.zeros(len(variants))
-        found = (one for part in distributions(self._engine, states) for one in part.cpu())
+        found = (one for part in on_host(states) for one in part)
         for (variant, step), distribution in zip(np.ndindex(len(variants), len(row.answer)), found):
             if step == 0:
                 kl[variant] = max(0.0, float((target.exp() * (target - distribution)).nan_to_num(0).sum()))

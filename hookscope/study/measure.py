@@ -12,7 +12,7 @@ import msgspec
 
 from hookscope.api.extraction import run_extraction
 from hookscope.api.generate import end_tokens, reply_to
-from hookscope.core.errors import HookscopeError, first_line, redone_if_disproved
+from hookscope.core.errors import HookscopeError, first_line
 from hookscope.core.options import Options
 from hookscope.core.progress import Advance
 from hookscope.core.rows import Row
@@ -96,7 +96,7 @@ class Measurement:
 
     def run(self) -> None:
         """The replies are graded once more at the end, so that all marks of a resumed study come from one grader."""
-        redone_if_disproved(self._run)
+        self._run()
         self._processes.led(self._grade)
 
     def _grade(self) -> None:
@@ -116,8 +116,9 @@ class Measurement:
                 **self._design.about(), chat=self._chat, command=settings.command, end_tokens=self._ends
             )
             write_json(self._folder / "study.json", msgspec.to_builtins(setup))
+        plan = self._writer.plan_to_take(options.plan)
         try:
-            with Engine.on(self._source.stack, options.plan, options.chunk_tokens, frugal=False) as engine:
+            with Engine.on(self._source.stack, plan, options.chunk_tokens, frugal=False) as engine:
                 self._answer(engine, {(row.task, row.condition): row for row in answers.rows})
                 if settings.causal:
                     self._edit(engine, acts.sites.get("resid", acts.layers))

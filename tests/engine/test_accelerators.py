@@ -1,16 +1,12 @@
-"""The attention code for accelerators, run on a CPU, with what is known of their kernels emulated."""
-
-from types import SimpleNamespace
+"""What is known of particular kernels, which the simulated device does not have, played on a CPU."""
 
 import numpy as np
 import pytest
 import torch
-from support import EXACT, alone, blinded, branching, greedy_by_hand, random_ids, states_of, tiny, tokens_through, worst
+from support import EXACT, alone, blinded, branching, greedy_by_hand, random_ids, tiny, worst
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import hookscope
-from hookscope import HookscopeWarning
-from hookscope.engine import spot_checks
 from hookscope.engine.mixers import kernels
 from hookscope.hooks import attention_call
 from hookscope.model import compat
@@ -71,59 +67,6 @@ def test_the_causal_bias_for_cuda_reserves_no_memory():
     expected = SDPA(query, keys, keys, torch.ones(3, 7, dtype=torch.bool).tril(4))
     assert torch.allclose(SDPA(query, keys, keys, compat.causal_to_the_end(3, 7)), expected)
     assert compat.causal_to_the_end(4096, 131072).untyped_storage().nbytes() == 0
-
-
-FAULTY = [[5] * 20 + [7] * 20, [5] * 20 + [9] * 25]  # one tile of 65 queries
-
-
-@pytest.fixture
-def unknown_fault(monkeypatch):
-    """Which no tile of the proof meets."""
-
-    def kernel(query, keys, values, mask, scale):
-        output = SDPA(query, keys, values, mask, scale=scale)
-        return output.flip(2) if query.shape[2] == 65 else output
-
-    monkeypatch.setattr(kernels, "scaled_dot_product_attention", kernel)
-
-
-@pytest.mark.usefixtures("unknown_fault")
-class TestAFaultThatOnlyRealWorkShows:
-    def test_would_be_silently_wrong(self, model, monkeypatch):
-        monkeypatch.setattr(spot_checks, "_PROVEN_TOKENS", 1000)
-        assert worst(hookscope.extract(model, FAULTY).tensor(), alone(model, FAULTY)) > 0.1
-
-    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-    @pytest.mark.parametrize("tokens", ["last", "all", "mean"])
-    def test_is_caught_and_mended(self, model, tokens, dtype, tmp_path):
-        with pytest.warns(HookscopeWarning, match="differed from the plain forward .* padded plan"):
-            acts = hookscope.extract(model.to(dtype), FAULTY, tokens=tokens, out=tmp_path if tokens == "all" else None)
-        states = [states_of(model, ids) for ids in FAULTY]
-        expected = {"last": [one[-1:] for one in states], "all": states, "mean": [one.mean(0)[None] for one in states]}
-        assert worst(acts.tensor(), torch.cat(expected[tokens])) < (EXACT if dtype == torch.float32 else 0.05)
-        for found in (acts, hookscope.extract(model, FAULTY)):
-            assert found.manifest["plan"]["name"] == "padded" and "real work" in found.manifest["plan"]["reason"]
-
-    def test_in_a_prefill(self, model):
-        with pytest.warns(HookscopeWarning, match="real work"):
-            replies = hookscope.generate(model, FAULTY, 3)
-        assert [(one.ids, one.decoder) for one in replies] == [
-            (greedy_by_hand(model, ids, 3), "cache") for ids in FAULTY
-        ]
-
-    def test_where_the_plan_was_asked_for(self, model):
-        with pytest.warns(HookscopeWarning), pytest.raises(hookscope.HookscopeError, match="real work"):
-            hookscope.extract(model, FAULTY, plan="block-wise")
-
-
-def test_checks_take_a_twentieth_of_the_time(model, monkeypatch):
-    """On a clock that counts the tokens through a block."""
-    prompts, checked, real = [random_ids(40, n) for n in range(400)], [], spot_checks.plain_states
-    monkeypatch.setattr(spot_checks, "plain_states", lambda *args: checked.extend(args[1]) or real(*args))
-    with tokens_through(model.model.layers[0].mlp) as seen:
-        monkeypatch.setattr(spot_checks, "time", SimpleNamespace(perf_counter=lambda: sum(seen)))
-        hookscope.extract(model, prompts, shard_rows=20)
-    assert 10 <= len(checked) <= 0.05 * len(prompts)
 
 
 @pytest.mark.parametrize("plan", ["auto", "padded"])

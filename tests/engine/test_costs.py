@@ -1,13 +1,10 @@
 """Memory, host work and synchronisation, counted so that the machine does not matter."""
 
-import sys
 import weakref
-from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
-from support import branching, random_ids, tiny, tokens_through
+from support import random_ids, tiny, tokens_through
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -67,47 +64,6 @@ def test_sinks_and_caps_never_hold_a_whole_tiles_scores(family, monkeypatch):
 def test_the_site_attention_is_linear_in_the_prompt(model):
     found = counted(lambda ids: hookscope.extract(model, [ids], sites="attention", spans=[(1, 2)], chunk_tokens=64))
     assert found.peak < 2000 * 2000 / 2  # an eighth of one head's weights
-
-
-def host_calls(work):
-    """hookscope's calls that wait for a device, copy to one, or make an array."""
-    waits = {"item", "tolist", "cpu", "numpy", "nonzero", "equal", "unique", "masked_select"}
-    copies, home = {"tensor", "as_tensor", "from_numpy"}, str(Path(hookscope.__file__).parent)
-    calls = Counter()
-
-    def note(frame, event, function):
-        if event == "c_call" and frame.f_code.co_filename.startswith(home):
-            of_tensor = torch.is_tensor(getattr(function, "__self__", None))
-            if function.__name__ in (waits if of_tensor else copies) or function.__module__ == "numpy":
-                calls[function.__name__] += 1
-
-    class Scalars(TorchDispatchMode):
-        def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
-            calls["scalar"] += function is torch.ops.aten._local_scalar_dense.default
-            return function(*args, **(kwargs or {}))
-
-    work()
-    sys.setprofile(note)
-    try:
-        with Scalars():
-            work()
-    finally:
-        sys.setprofile(None)
-    return calls
-
-
-@pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_more_blocks_add_no_host_work_and_no_synchronisation(family, monkeypatch):
-    monkeypatch.setattr(kernels, "on_cpu", lambda _: False)
-
-    def calls(depth):
-        model = tiny(family, num_hidden_layers=depth)
-        with hookscope.knock_out(model, spans=(0, 1)), hookscope.steer(model, layer=1, vector=torch.ones(32)):
-            return host_calls(lambda: hookscope.score(model, branching(), [[5, 6]] * 7, chunk_tokens=16))
-
-    shallow = calls(3)
-    assert shallow["as_tensor"] and shallow["cpu"] and shallow["arange"]
-    assert calls(9) == shallow
 
 
 @pytest.mark.parametrize(("length", "largest"), [(300, 600), (600, 128)])

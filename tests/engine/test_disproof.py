@@ -1,4 +1,4 @@
-"""The block-wise plan proves wrong in the middle of a call: nothing that it gave may stay."""
+"""The block-wise plan proves wrong in the middle of a call: nothing that it gave passes for right."""
 
 import itertools
 
@@ -10,7 +10,6 @@ from hookscope import HookscopeError, HookscopeWarning
 from hookscope.core.errors import Disproved
 from hookscope.engine.mixers import kernels
 from hookscope.engine.spot_checks import SpotChecks
-from hookscope.store.writer import RunWriter
 
 PROMPTS = [random_ids(40, n) for n in range(6)]
 
@@ -39,28 +38,50 @@ def disproved():
     return pytest.warns(HookscopeWarning, match="real work differed")
 
 
-@pytest.mark.parametrize("stored", [False, True])
-def test_earlier_shards_are_computed_again(model, stored, tmp_path):
+def stopped():
+    return pytest.raises(HookscopeError, match="in doubt.*real work differed.*--plan padded.*--plan block-wise")
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*") if "doubt" not in path.name}
+
+
+def test_a_call_in_memory_does_its_work_again(model):
     with disproved():
-        acts = hookscope.extract(model, PROMPTS, shard_rows=2, out=tmp_path if stored else None)
+        acts = hookscope.extract(model, PROMPTS, shard_rows=2)
     assert worst(acts.tensor(), alone(model, PROMPTS)) < EXACT and acts.manifest["plan"]["name"] == "padded"
 
 
-def test_a_run_that_is_killed_in_doubt_does_not_open_and_resumes_right(model, saved, tmp_path, monkeypatch):
-    starts, real = itertools.count(), RunWriter._begin
+def test_a_stored_run_stops_whole_and_starts_anew_only_on_request(model, saved, tmp_path):
+    def extract(**options):  # which loads the model anew, so that it would pass the proof
+        return hookscope.extract(saved, PROMPTS, shard_rows=2, out=tmp_path, **options)
 
-    def begin(*args):
-        if next(starts) == 1:
-            raise KeyboardInterrupt
-        return real(*args)
+    with stopped():
+        extract()
+    kept = files_in(tmp_path)
+    for again in extract, lambda: hookscope.load(tmp_path, partial=True):
+        with stopped():
+            again()
+    assert "shard-000000.safetensors" in kept and files_in(tmp_path) == kept
+    acts = extract(plan="padded")
+    assert worst(acts.tensor(), alone(model, PROMPTS)) < EXACT and acts.manifest["plan"]["name"] == "padded"
+    (tmp_path / "shard-000001.safetensors").unlink()
+    assert worst(extract().tensor(), alone(model, PROMPTS)) < EXACT  # the run keeps to the padded plan
 
-    monkeypatch.setattr(RunWriter, "_begin", begin)
-    with disproved(), pytest.raises(KeyboardInterrupt):
-        hookscope.extract(saved, PROMPTS, shard_rows=2, out=tmp_path)
-    with pytest.raises(HookscopeError, match="in doubt"):
-        hookscope.load(tmp_path)
-    acts = hookscope.extract(saved, PROMPTS, shard_rows=2, out=tmp_path)  # loaded anew, so it would pass the proof
-    assert worst(acts.tensor(), alone(model, PROMPTS)) < EXACT
+
+def test_a_stored_run_goes_on_as_it_is_on_request(model, cli, tmp_path):
+    with stopped():
+        hookscope.extract(model, PROMPTS, shard_rows=2, out=tmp_path)
+    first = (tmp_path / "shard-000000.safetensors").read_bytes()
+    for _ in range(2):
+        acts = hookscope.extract(model, PROMPTS, shard_rows=2, out=tmp_path, plan="block-wise")
+        assert worst(acts.tensor()[2:], alone(model, PROMPTS[2:])) < EXACT  # the fault is in the checked work alone
+        assert (tmp_path / "shard-000000.safetensors").read_bytes() == first
+        assert acts.manifest["plan"]["name"] == "block-wise" and "differed" in acts.manifest["plan"]["failed_check"]
+        assert "it went on although a row" in cli("inspect", tmp_path)
+        (tmp_path / "shard-000002.safetensors").unlink()
+    acts = hookscope.extract(model, PROMPTS, out=tmp_path, overwrite=True)
+    assert "failed_check" not in acts.manifest["plan"] and not (tmp_path / "overruled.json").exists()
 
 
 def test_scores(model):
@@ -86,8 +107,9 @@ def test_tokens_that_were_handed_out_cannot_be_taken_back(model, monkeypatch, la
 
 def test_a_study(model, tokenizer, tmp_path):
     asked = {"tokenizer": tokenizer, "max_new_tokens": 2, "report": False, "shard_rows": 4}
-    with disproved():
-        found = hookscope.run_study(model, TASKS[:4], out=tmp_path / "found", **asked)
+    with stopped():
+        hookscope.run_study(model, TASKS[:4], out=tmp_path / "found", **asked)
+    found = hookscope.run_study(model, TASKS[:4], out=tmp_path / "found", plan="padded", **asked)
     expected = hookscope.run_study(model, TASKS[:4], out=tmp_path / "expected", plan="padded", **asked)
     assert found.answers.logprob.tolist() == pytest.approx(expected.answers.logprob.tolist(), abs=EXACT)
     assert worst(*(hookscope.load(tmp_path / name).tensor() for name in ("found", "expected"))) < EXACT

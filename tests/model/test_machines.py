@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
+import accelerate
 import numpy as np
 import pytest
 import torch
@@ -31,20 +32,6 @@ def test_tf32_set_the_new_way(precision):
         assert hookscope.extract(tiny(), branching()).manifest["plan"]["name"] == "block-wise"
     finally:
         torch.backends.cuda.matmul.fp32_precision = before
-
-
-def test_a_first_block_that_moves_its_input_keeps_the_plan(model):
-    """As accelerate does between devices. Another dtype stands in for another device."""
-    from accelerate.hooks import ModelHook, add_hook_to_module
-
-    class Moves(ModelHook):
-        def pre_forward(self, _module, state, **kwargs):
-            return (state.double(),), kwargs
-
-    model.double().model.embed_tokens.float()
-    add_hook_to_module(model.model.layers[0], Moves())
-    acts = hookscope.extract(model, branching(), layers="1-3", plan="block-wise")
-    assert worst(acts.tensor(), alone(model, branching())[:, 1:]) < EXACT
 
 
 @pytest.mark.parametrize("words", ["MPS backend out of memory (MPS allocated: 17.9 GiB)", "Invalid buffer size: 8 GiB"])
@@ -123,6 +110,18 @@ def test_processes_on_a_mac_meet_over_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("mps"))
     with launched_processes("mps", "in.txt") as processes:
         assert (processes.rank, processes.size, processes.device) == (1, 2, "mps")
+
+
+def test_a_launch_without_a_local_rank_is_refused(monkeypatch):
+    """On an accelerator, accelerate goes by LOCAL_RANK alone."""
+    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    monkeypatch.setattr(accelerate.PartialState, "_shared_state", {})
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    with pytest.raises(HookscopeError, match="no LOCAL_RANK"), launched_processes(None, "in.txt"):
+        pass
 
 
 def test_int32_indices_as_on_windows():

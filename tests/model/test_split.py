@@ -39,3 +39,25 @@ def test_what_cannot_be_split_is_refused(cli, saved, tmp_path, monkeypatch):
     assert "Rows" in cli(*words)
     monkeypatch.setenv("RANK", "0")
     assert "without MASTER_ADDR" in cli(*words, fails=True)
+
+
+SECOND_RUNS_OUT = """
+import os, sys, torch
+from hookscope.cli import main
+
+def silu(states, inplace=False):
+    if os.environ["RANK"] == "1" and states.shape[1] > 40:
+        raise torch.OutOfMemoryError
+    return states * states.sigmoid()
+
+torch.nn.functional.silu = silu
+sys.exit(main())
+"""
+
+
+def test_a_process_that_runs_out_of_memory_says_so_and_exits(saved, tmp_path):
+    (program := tmp_path / "program.py").write_text(SECOND_RUNS_OUT)
+    (tmp_path / "in.txt").write_text("a" * 50)
+    words = "capture", tmp_path / "in.txt", "--model", saved, "--out", tmp_path / "run", "--tensor-parallel", 2
+    said = two_processes(*words, "--device", "cpu", program=[program], fails=True)
+    assert "error: One device of a split model ran out of memory" in said and "--chunk-tokens" in said
