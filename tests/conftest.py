@@ -12,6 +12,8 @@ from hookscope.model.compat import kernels_compiled_on_use
 # Tiny models lose time on more threads, and only equal numbers of them give equal bits.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+# These need a device. Without one, `test_simulated_device.py` runs them in a process that has the simulated one.
+collect_ignore = [] if torch.accelerator.is_available() and not torch.backends.mps.is_available() else ["on_device"]
 
 
 @pytest.fixture(scope="session", autouse=True)
