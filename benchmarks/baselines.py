@@ -29,7 +29,8 @@ def pad(prompts: Prompts, side: str = "right") -> dict[str, Tensor]:
 @contextmanager
 def last_tokens(model: Any, prompts: Prompts) -> Iterator[list[Tensor]]:
     """Plain hooks that keep each row's last real token of a batch that is padded on the right."""
-    states, last = list[Tensor](), (range(len(prompts)), [len(ids) - 1 for ids in prompts])
+    states = list[Tensor]()
+    last = tuple(torch.tensor([range(len(prompts)), [len(ids) - 1 for ids in prompts]], device=model.device))
     with ExitStack() as hooks:
         for module in (model.model.embed_tokens, *model.model.layers):
             hooks.enter_context(module.register_forward_hook(lambda _m, _a, output: states.append(output[last])))
@@ -60,7 +61,7 @@ def states_in_batches(model: Any, prompts: Prompts, size: int, cache: Any = None
     for numbers in sorted_batches(prompts, size):
         batch = [prompts[n] for n in numbers]
         with last_tokens(model, batch) as states:
-            model.model(pad(batch)["input_ids"], **for_batch(cache, len(batch)))
+            model.model(pad(batch)["input_ids"].to(model.device), **for_batch(cache, len(batch)))
         found.update(zip(numbers, torch.stack(states, 1)))
     return torch.stack([found[n] for n in range(len(prompts))])
 

@@ -23,7 +23,8 @@ Times = dict[str, list[float]]
 Runs = Mapping[str, Callable[[], Any]]
 
 _HERE = Path(__file__).resolve().parent
-os.environ["PYTHONPATH"] = os.pathsep.join([str(_HERE), str(_HERE.parent)])  # for measurements in other processes
+_PATHS: list[str | Path] = [_HERE, _HERE.parent, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(path).resolve()) for path in _PATHS)  # for other processes
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
