@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
@@ -40,6 +40,8 @@ def each_held(blocks: Sequence[nn.Module]) -> Generator[None, None, None]:
             with compat.weights_held(block, read=coming.result() if coming else None):
                 coming = read(n + 1)
                 yield
+                # The block's work may still be queued, so the next one's weights must not get this one's memory.
+                wait([coming] if coming else [])
             if streamed:
                 release_freed()
 
