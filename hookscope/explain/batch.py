@@ -64,6 +64,8 @@ def attribute_tasks(
     # Every task is checked before the weights are loaded.
     prompts = [_digest(explainer, task, settings) for task in tasks]
     texts = [(task.name, task.prompt, _context_of(task), task.answers, task.grader) for task in tasks]
+    # After a failed check the user names another plan, and it is still the same run.
+    earlier = run.checked({}) if run.has_failed_a_check else None
     setup = AttributionSetup(
         model=source.exact_about,
         dtype=options.dtype,
@@ -73,7 +75,7 @@ def attribute_tasks(
             "max_length": options.max_length,
             "truncate": options.truncate,
             **({"control_tokens": True} if options.control_tokens else {}),
-            "plan": options.plan,
+            "plan": earlier["running"]["plan"] if earlier else options.plan,
             "blocks": source.outline.names[0],
             "precision": loading_dtype(options),
             "end tokens": end_tokens(source.outline.model, source.tokenizer),

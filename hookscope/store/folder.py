@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypedDict, TypeVar
 
 from hookscope.core.errors import Disproved, HookscopeError, listing
 from hookscope.core.grouping import in_groups
@@ -41,6 +41,13 @@ _GRACE = 10.0  # seconds for which a part waits for another to show up, before i
 T = TypeVar("T")
 Setup = Mapping[str, Any]  # as JSON holds it
 Changes = dict[str, str]  # each setting that differs, with its old and new value if those say anything
+
+
+class Doubt(TypedDict):
+    """How the block-wise plan failed a check of real work, and which plan that command had asked for."""
+
+    failure: str
+    plan: str
 
 
 @dataclass
@@ -75,7 +82,7 @@ class RunFolder(ABC):
         self.folder, self.processes = Path(folder).expanduser(), processes or Processes()
         self._overwrite, self._resume = overwrite, resume
         self._locks = FolderLocks(self.folder)
-        self._goes_on_as_it_is = False
+        self._goes_on_as_it_is, self._asked = False, "auto"
 
     def __enter__(self) -> Self:
         return self
@@ -222,16 +229,17 @@ class RunFolder(ABC):
                 else:
                     yield piece
 
-        def compute_all() -> str | None:
+        def compute_all() -> Doubt | None:
             with writes_discarded(not processes.leads_team):
                 try:
                     for group in in_groups(unfinished(), lambda piece: piece.size, at_once, _PIECES_AT_ONCE):
                         each_of(processes.team.gathered, partial(compute, [piece.job for piece in group], advance))
                         if processes.part and (news := processes.team.agreed(self._note(IN_DOUBT))):
-                            raise Disproved(news)  # as another part has found
+                            return news  # which another part has found
                 except Disproved as failure:
-                    write_json(self.folder / IN_DOUBT, str(failure))
-                    return str(failure)
+                    doubt = Doubt(failure=str(failure), plan=self._asked)
+                    write_json(self.folder / IN_DOUBT, doubt)
+                    return doubt
             return None
 
         if disproof := next(filter(None, processes.gathered(processes.each(compute_all))), None):
@@ -270,23 +278,34 @@ class RunFolder(ABC):
         After a failed check of real work, the user has to name a plan. The run then keeps to the padded one, or goes on
         block-wise without such checks for as long as that is asked for.
         """
-        if asked == "auto" and (doubt := self._note(IN_DOUBT)):
+        self._asked = asked
+        if asked != "padded" and (doubt := self._note(IN_DOUBT)) and asked in ("auto", doubt["plan"]):
             raise _in_doubt(self.folder, doubt)
+        other = {"block-wise": DISPROVED, "padded": OVERRULED}.get(asked)
+        if other and self._note(other) and not self._note(IN_DOUBT):
+            raise HookscopeError(
+                f"After a failed check, the run in {self.folder} went on with another plan than {asked}. Leave the "
+                "plan out, or start anew with --overwrite (overwrite=True)."
+            )
         self._goes_on_as_it_is = asked == "block-wise" and bool(self._note(IN_DOUBT) or self._note(OVERRULED))
         if self._goes_on_as_it_is:
             return UNCHECKED
         return "padded" if asked == "auto" and self._note(DISPROVED) else asked
 
     @property
+    def has_failed_a_check(self) -> bool:
+        return any(map(self._note, (IN_DOUBT, DISPROVED, OVERRULED)))
+
+    @property
     def starts_anew(self) -> bool:
         """Whether `start` will drop the pieces that the folder has."""
         return self._overwrite or (not self._goes_on_as_it_is and (self.folder / IN_DOUBT).exists())
 
-    def _note(self, name: str) -> str | None:
+    def _note(self, name: str) -> Doubt | None:
         """What one of the files about a failed check says, if the run that goes on has it."""
         with suppress(DamagedFile):  # another part has just renamed it
             if not self._overwrite and name in names_in(self.folder):
-                return read_json(self.folder / name, str)
+                return read_json(self.folder / name, Doubt)
         return None
 
     def lock(self) -> None:
@@ -320,7 +339,7 @@ class RunFolder(ABC):
             path.unlink(missing_ok=True)
         setup = self._to_store(None if anew else stored, wanted)
         if overruled := self._note(OVERRULED):
-            setup = setup | {"plan": setup.get("plan", {}) | {"failed_check": overruled}}
+            setup = setup | {"plan": setup.get("plan", {}) | {"failed_check": overruled["failure"]}}
         if setup != stored:
             write_json(self.folder / self.SETUP, setup)
         if self._overwrite:
@@ -363,14 +382,16 @@ def whole(result: T | None) -> T:
 
 def require_trusted(folder: Path) -> None:
     if IN_DOUBT in names_in(folder):
-        raise _in_doubt(folder, read_json(folder / IN_DOUBT, str))
+        raise _in_doubt(folder, read_json(folder / IN_DOUBT, Doubt))
 
 
-def _in_doubt(folder: Path, failure: str) -> HookscopeError:
+def _in_doubt(folder: Path, doubt: Doubt) -> HookscopeError:
+    # A command that is merely repeated, as by a scheduler, must not make the user's decision.
+    how = "with --plan block-wise" if doubt["plan"] == "auto" else f"after renaming {IN_DOUBT} to {OVERRULED},"
     return HookscopeError(
-        f"The run in {folder} has stopped, and its numbers are in doubt: on the block-wise plan {failure}. Nothing was "
-        "deleted. Repeat its command with --plan padded (plan='padded') to compute it anew. Or, if rounding explains "
-        "that, with --plan block-wise to go on as it is, which the run records. `hookscope check` helps to tell."
+        f"The run in {folder} has stopped, and its numbers are in doubt: on the block-wise plan {doubt['failure']}. "
+        "Nothing was deleted. Repeat its command with --plan padded (plan='padded') to compute it anew. Or, if "
+        f"rounding explains that, {how} to go on as it is, which the run records. `hookscope check` helps to tell."
     )
 
 

@@ -1,6 +1,7 @@
 """The block-wise plan proves wrong in the middle of a call: nothing that it gave passes for right."""
 
 import itertools
+import json
 
 import pytest
 from support import EXACT, TASKS, alone, greedy_by_hand, logprobs_of, random_ids, worst
@@ -67,6 +68,8 @@ def test_a_stored_run_stops_whole_and_starts_anew_only_on_request(model, saved, 
     assert worst(acts.tensor(), alone(model, PROMPTS)) < EXACT and acts.manifest["plan"]["name"] == "padded"
     (tmp_path / "shard-000001.safetensors").unlink()
     assert worst(extract().tensor(), alone(model, PROMPTS)) < EXACT  # the run keeps to the padded plan
+    with pytest.raises(HookscopeError, match="another plan than block-wise.*--overwrite"):
+        extract(plan="block-wise")
 
 
 def test_a_stored_run_goes_on_as_it_is_on_request(model, cli, tmp_path):
@@ -80,8 +83,33 @@ def test_a_stored_run_goes_on_as_it_is_on_request(model, cli, tmp_path):
         assert acts.manifest["plan"]["name"] == "block-wise" and "differed" in acts.manifest["plan"]["failed_check"]
         assert "it went on although a row" in cli("inspect", tmp_path)
         (tmp_path / "shard-000002.safetensors").unlink()
+    with pytest.raises(HookscopeError, match="another plan than padded.*--overwrite"):
+        hookscope.extract(model, PROMPTS, shard_rows=2, out=tmp_path, plan="padded")
     acts = hookscope.extract(model, PROMPTS, out=tmp_path, overwrite=True)
     assert "failed_check" not in acts.manifest["plan"] and not (tmp_path / "overruled.json").exists()
+
+
+def test_repeating_a_command_overrules_nothing(saved, tmp_path):
+    def extract():
+        return hookscope.extract(saved, PROMPTS, shard_rows=2, out=tmp_path, plan="block-wise")
+
+    for _ in range(2):
+        with pytest.raises(HookscopeError, match="in doubt.*renaming in-doubt.json to overruled.json"):
+            extract()
+    (tmp_path / "in-doubt.json").rename(tmp_path / "overruled.json")
+    assert "differed" in extract().manifest["plan"]["failed_check"]
+
+
+@pytest.mark.parametrize("plan", ["padded", "block-wise"])
+def test_a_stored_attribution_takes_either_way_on(saved, cli, tmp_path, plan):
+    task = {"question": "How old?", "context": "The owl is 20. The fox is 21. " * 8, "answer": "20"}
+    (tasks := tmp_path / "tasks.jsonl").write_text("".join(json.dumps(task | {"id": n}) + "\n" for n in "ab"))
+    words = "attribute", saved, tasks, "--out", tmp_path / "run", "--explain", "answer", "--max-new-tokens", 2
+    assert "in doubt" in cli(*words, fails=True)
+    cli(*words, "--plan", plan)
+    (last := tmp_path / "run" / "attribution-000001.json").unlink()
+    cli(*words, *(["--plan", plan] if plan == "block-wise" else []))
+    assert json.loads(last.read_text())["found"]
 
 
 def test_scores(model):
