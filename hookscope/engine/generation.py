@@ -84,8 +84,13 @@ class BatchLimits:
         tokens, rows = min(tokens, _MOST_TOKENS), int(np.clip(free // 4 // of_row, 1, _MOST_ROWS))
         return cls(tokens, rows, tokens, rows)
 
-    def halve(self) -> None:
-        self.rows = self.prefill_rows = max(1, self.under_way // 2)
+    def smaller(self, lengths: dict[int, int]) -> list[tuple[list[int], "BatchLimits"]]:
+        """How these rows go on after memory ran out. Long ones part from short ones; those of a like length halve."""
+        longest = max(lengths.values())
+        if short := [place for place, length in lengths.items() if 2 * length <= longest]:
+            return [(short, replace(self)), (sorted(lengths.keys() - short), replace(self))]
+        half = max(1, self.under_way // 2)
+        return [(list(lengths), replace(self, rows=half, prefill_rows=half))]
 
 
 def greedy(logits: Tensor, _rows: list[Row]) -> Tensor:
@@ -107,7 +112,7 @@ def generate_rows(
     """`is_complete` may end a row on what it has so far. `advance` counts finished rows.
 
     `watched` gets a report of each step, with the tokens that went in, before `is_complete` sees those that come out.
-    Where memory runs out, the unfinished rows go on from the tokens that they have, in batches of half the size.
+    Where memory runs out, the unfinished rows go on from the tokens that they have, in smaller batches.
     """
     watched = watched or Watched()
     context = engine.model.spec.context_length
@@ -128,9 +133,9 @@ def generate_rows(
     engine.model.require_same_rows(rows, limits, list(end_tokens), batch_size)
     calls_back = any(team.gathered(watched.calls_back))  # a row that the user's code ends in one process ends in all
     engine.prepare(interventions)
-    unfinished, sizes = set(range(len(rows))), BatchLimits.of(engine.model, batch_size)
+    unfinished = set(range(len(rows)))
 
-    def steps(places: list[int]) -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
+    def steps(places: list[int], sizes: BatchLimits) -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
         """For each step, its rows' places and the tokens that went in and came out. The `unfinished` then go on."""
         so_far = [_continued(rows[place], results[place].ids) for place in places]
         left = [limits[place] - len(results[place].ids) for place in places]
@@ -152,12 +157,14 @@ def generate_rows(
             del decoder  # before the next one takes its memory
 
     def steps_within_memory() -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
-        while unfinished:
+        waiting = [(sorted(unfinished), BatchLimits.of(engine.model, batch_size))]
+        while waiting:
+            places, sizes = waiting.pop()
             try:
-                yield from steps(sorted(unfinished))
+                yield from steps(places, sizes)
             except (RuntimeError, DeviceFull) as error:
                 require_retry(engine.model.stack, error, can_shrink=sizes.under_way > 1)
-                sizes.halve()
+                waiting += sizes.smaller({place: len(rows[place].ids) for place in places if place in unfinished})
 
     for live, given, tokens in steps_within_memory():
         if tokens.min() < 0:

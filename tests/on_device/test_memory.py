@@ -60,6 +60,15 @@ def test_a_full_device_gets_fewer_rows(model, overrated, plan):
     assert memory.failures and [reply.ids for reply in replies] == [greedy_by_hand(tiny(), ids, 3) for ids in PROMPTS]
 
 
+def test_one_long_prompt_leaves_the_others_their_batch(model, overrated, batches):
+    prompts = [[4, *random_ids(1500)], *(random_ids(32, n) for n in range(16))]
+    hookscope.generate(model, prompts[1:2], 2)
+    batches.clear()
+    with overrated.room_for(2_000_000) as memory:
+        hookscope.generate(model, prompts, 2)
+    assert memory.failures and batches == [1, 16]
+
+
 @pytest.mark.parametrize("where", ["softmax", "searchsorted", "silu"])
 def test_replies_go_on_where_memory_ran_out_between_two_tokens(model, where, batches, monkeypatch):
     model.generation_config.eos_token_id = None
@@ -104,7 +113,7 @@ def test_gradients_and_states_take_smaller_chunks(model, overrated):
         assert worst(hookscope.extract(model, PROMPTS).tensor(), alone(tiny(), PROMPTS)) < EXACT and memory.failures
 
 
-@pytest.mark.parametrize("size", [1000, 50_000])
+@pytest.mark.parametrize("size", [1000, 30_000, 50_000])
 def test_where_nothing_fits_the_advice_is_to_stream(model, saved, device, size, overrated):
     long = [random_ids(2000)]
     for call in (
@@ -112,6 +121,7 @@ def test_where_nothing_fits_the_advice_is_to_stream(model, saved, device, size, 
         lambda: hookscope.extract(model, long),
         lambda: hookscope.generate(model, long * 2, 2),
         lambda: hookscope.gradients(model, long, [[20]]),
+        lambda: hookscope.score(model, long, [[20]]),
         lambda: hookscope.extract(model, long, sites="heads"),
     ):
         with overrated.room_for(size), pytest.raises(HookscopeError, match="ran out of memory.*--stream-weights"):
