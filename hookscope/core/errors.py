@@ -53,3 +53,7 @@ def first_line(error: BaseException) -> str:
 
 class Unsupported(Exception):
     """The model does something that a plan cannot follow. The message is the reason."""
+
+
+class DeviceFull(HookscopeError):
+    """Even the smallest batch does not fit."""

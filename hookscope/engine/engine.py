@@ -38,7 +38,7 @@ from hookscope.model.blocks import Stack
 from hookscope.model.calls import input_device, logits_in, run_model
 from hookscope.model.comparison import distance
 from hookscope.model.head import Head, no_head
-from hookscope.model.room import halved_to_fit
+from hookscope.model.room import advice_where_full, halved_to_fit
 from hookscope.model.spec import ModelSpec, refuse_learnt_tokens
 from hookscope.model.split import refuse_mixed_precision, team_of
 from hookscope.model.streaming import tokens_at_once
@@ -137,7 +137,9 @@ class Engine:
         prepare(self._harness, self.model.stack, interventions)
 
     def check_images(self, rows: Sequence[Row], sites: Sites | None = None) -> None:
-        if (self._plan == BLOCK_WISE or (sites and sites.attention_layers)) and any(row.images for row in rows):
+        if (self._plan in (BLOCK_WISE, UNCHECKED) or (sites and sites.attention_layers)) and any(
+            row.images for row in rows
+        ):
             raise HookscopeError("Rows with images take the padded plan, and have no site 'attention'. Leave that out.")
 
     def require_effect(self, sites: Sites) -> None:
@@ -321,7 +323,7 @@ class Engine:
             raise no_head(self.model.stack)
         for number, head in enumerate(heads):
             # These errors mean that the head needs more of its blocks than the stream.
-            with suppress(TypeError, AttributeError, LookupError, RuntimeError):
+            with suppress(TypeError, AttributeError, LookupError, RuntimeError), advice_where_full(self.model.stack):
                 found = {key: head.logits(outputs[head.entry])}
                 if not distance(self.model.stack, found, {key: expected[0]}).is_wrong:
                     return number

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hookscope.core.errors import HookscopeWarning
+from hookscope.core.errors import DeviceFull, HookscopeWarning
 from hookscope.core.rows import Row
 from hookscope.engine.decoders import CacheDecoder, Decoder, RerunDecoder
 from hookscope.engine.engine import Engine
@@ -28,7 +28,7 @@ from hookscope.model import compat, quantisers
 from hookscope.model.calls import logits_in, run_model
 from hookscope.model.comparison import COARSE, distance
 from hookscope.model.head import no_head
-from hookscope.model.room import DeviceFull, free_memory, require_retry
+from hookscope.model.room import free_memory, require_retry
 
 # Generating holds every block's keys and values. On a CPU that is for this many tokens in a prefill, and in a batch.
 _PREFILL_TOKENS, _BATCH_TOKENS = 8192, 16384

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hookscope.api.generate import Reply, reply_to
-from hookscope.core.errors import HookscopeError, listing
+from hookscope.core.errors import DeviceFull, HookscopeError, OutOfStep, listing
 from hookscope.core.options import METHODS, Options, check_count
 from hookscope.engine import gradient_estimate
 from hookscope.engine.engine import Engine
@@ -240,6 +240,8 @@ class Explainer:
     def _against_knock_out(self) -> str | None:
         try:
             self._engine.prepare([KnockOut(spans=(0, 1), heads={1: None})])
+        except (DeviceFull, OutOfStep):
+            raise
         except HookscopeError as refusal:
             return str(refusal).removesuffix(".")
         return None

@@ -2,14 +2,13 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from hookscope.core.errors import HookscopeError, first_line
+from hookscope.core.errors import DeviceFull, HookscopeError, OutOfStep, first_line
 from hookscope.core.layers import Key
 from hookscope.core.positions import Pick, Placement, RowInfo, Tokens
 from hookscope.core.sites import BRANCHES, OF_UNITS, RESID, Site
@@ -80,10 +79,14 @@ def require_effect(harness: Harness, stack: Stack, targets: Mapping[Key, str | N
             continue
         poison, key = _Poison(site=site, layer=layer, module=name, tokens=Tokens("all")), (RESID, layer)
         unused = False
-        with suppress(HookscopeError):  # the model needs more than ids, or the real pass will say what is wrong
+        try:
             found = _last_states(harness, stack, _sample_ids(stack)[:1], [key], [poison])[key]
             if poison.has_acted and found.isfinite().all():  # attention may swallow a NaN, but not without a trace
                 unused = found.allclose(_last_states(harness, stack, _sample_ids(stack)[:1], [key])[key], 1e-3)
+        except (DeviceFull, OutOfStep):
+            raise
+        except HookscopeError:  # the model needs more than ids, or the real pass will say what is wrong
+            pass
         if unused:
             raise HookscopeError(
                 f"The block does not use the {kind[2]} of {name}, so an edit there changes nothing, and its gradient "

@@ -18,13 +18,12 @@ from safetensors import SafetensorError
 from torch import nn
 
 from hookscope.core import edit_scope
-from hookscope.core.errors import HookscopeError, OutOfStep, first_line, listing
+from hookscope.core.errors import DeviceFull, HookscopeError, OutOfStep, first_line, listing
 from hookscope.core.hashing import value_hash
 from hookscope.core.memory import format_bytes
 from hookscope.core.options import Options
 from hookscope.model import adapters, compat, fingerprints, quantisers, streaming
 from hookscope.model.blocks import Stack, find_stack
-from hookscope.model.room import DeviceFull
 from hookscope.model.spec import ModelSpec, named_special_ids
 from hookscope.model.split import Team, split_settings, team_of
 from hookscope.model.tokenizers import special_ids, tokenizer_of

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from hookscope.core.devices import free_bytes
-from hookscope.core.errors import HookscopeError, OutOfStep
+from hookscope.core.errors import DeviceFull, OutOfStep
 from hookscope.model import compat
 from hookscope.model.blocks import Stack
 from hookscope.model.calls import input_device
@@ -13,10 +13,6 @@ from hookscope.model.split import team_of
 
 T = TypeVar("T")
 MORE_ROOM = "Use --stream-weights (stream_weights=True), a smaller dtype or shorter prompts, or free the device."
-
-
-class DeviceFull(HookscopeError):
-    """Even the smallest batch does not fit."""
 
 
 def free_memory(stack: Stack) -> int | None:
