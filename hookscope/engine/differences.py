@@ -55,7 +55,8 @@ def agrees_with_differences(model: HookedModel, ids: np.ndarray) -> bool:
         for size in (step, step / 2)
     )
     at_rest = moved(distance := torch.zeros((), device="cpu", requires_grad=True))
-    (by_autograd,) = torch.autograd.grad(at_rest, distance, coarse)
-    error = (by_autograd - (coarse * fine).sum()).abs() / coarse.square().sum()
+    scale = coarse.abs().max()  # without which the backward pass overflows in float16
+    (by_autograd,) = torch.autograd.grad(at_rest, distance, coarse / scale)
+    error = (by_autograd * scale - (coarse * fine).sum()).abs() / coarse.square().sum()
     doubt = (coarse - fine).norm() / coarse.norm()
     return model.team.agreed(not error > max(_LEAST_ERROR, _TIMES_THE_DOUBT * doubt))
