@@ -12,12 +12,15 @@ model takes a card with 24 GiB. With --tiny, every model is tiny, which tries th
 
 import argparse
 import json
+import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from importlib import metadata
@@ -160,7 +163,9 @@ def gradients(args: argparse.Namespace) -> Results:
                     "plain autograd": plain,
                     "allowed": allowed,
                 }
-    return results | {"passed": all(one["hookscope"] < one["allowed"] for one in results.values())}
+    right = all(one["hookscope"] < one["allowed"] for one in results.values())
+    had_kernels = args.tiny or any(one["modules with a kernel from the hub"] for one in results.values())
+    return results | {"passed": right and had_kernels}
 
 
 STEPS: dict[str, Callable[[argparse.Namespace], Results]] = {
@@ -178,10 +183,14 @@ def in_own_process(step: str, args: argparse.Namespace) -> Results:
     start, words = time.perf_counter(), [sys.executable, __file__, step, "--alone", *["--tiny"] * args.tiny]
     with tempfile.TemporaryDirectory() as folder:
         words += ["--device", args.device, "--out", str(path := Path(folder, "step.json"))]
-        try:
-            errors = subprocess.run(words, capture_output=True, text=True, timeout=SECONDS_A_STEP).stderr
-        except subprocess.TimeoutExpired:
-            errors = "It ran out of time."
+        with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+            try:
+                errors = process.communicate(timeout=SECONDS_A_STEP)[1]
+            except subprocess.TimeoutExpired:
+                errors = "It ran out of time."
+            finally:
+                with suppress(ProcessLookupError):  # with its children, which would keep the device
+                    os.killpg(process.pid, signal.SIGKILL)
         found = json.loads(path.read_text()) if path.exists() else {"passed": False, "error": errors.splitlines()[-30:]}
     return found | {"step seconds": round(time.perf_counter() - start)}
 

@@ -61,7 +61,7 @@ def obstacle(engine: Engine) -> str | None:
     return None
 
 
-def not_finite(other_method: str) -> HookscopeError:
+def gradient_not_finite(other_method: str) -> HookscopeError:
     return HookscopeError(
         f"A gradient is not finite (NaN or infinity). Check the model's weights and any edit; float16 overflows on "
         f"large values. {other_method} needs no gradient."

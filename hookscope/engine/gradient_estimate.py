@@ -64,7 +64,7 @@ def estimate(
     odds = _up_and_down(engine, past, spans, gates, record, interventions)
     total = np.sum([own.cpu().double().numpy() for own in drops.values()], 0).swapaxes(1, 2)
     if np.isnan(odds).any() or not np.isfinite(total).all():
-        raise backward.not_finite("method='delete' (--method delete)")
+        raise backward.gradient_not_finite("method='delete' (--method delete)")
     return GradientEstimate(odds, total)
 
 

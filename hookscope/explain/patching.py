@@ -16,7 +16,7 @@ from hookscope.core.positions import Pick, Range, RowInfo, Tokens
 from hookscope.core.progress import bar
 from hookscope.core.rows import Row
 from hookscope.core.sites import OF_UNITS
-from hookscope.engine.backward import not_finite
+from hookscope.engine.backward import gradient_not_finite
 from hookscope.engine.engine import Engine
 from hookscope.engine.gradients import Gradients
 from hookscope.engine.job import Readout
@@ -186,7 +186,7 @@ class _Products:
         slots, gradients = (tensor.cpu() for tensor in pick.gather(flat))
         products = gradients.float() * self._ways[key][slots]
         if not products.isfinite().all():
-            raise not_finite("method='patch'")
+            raise gradient_not_finite("method='patch'")
         self.values[key][slots] = products.unflatten(1, (-1, self._unit_size)).sum(2)
 
     def clear(self) -> None:
