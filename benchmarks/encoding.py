@@ -8,9 +8,9 @@ from functools import partial
 import timing
 
 from hookscope.core.options import Options
+from hookscope.data.reading import read_prompts
 from hookscope.model.loading import ModelSource
 from hookscope.text.encoding import Encoder
-from hookscope.text.reading import read_prompts
 
 ROWS = 2000
 

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from hookscope.text.records import read_records
+from hookscope.data.records import read_records
 
 _FACTS = [
     (

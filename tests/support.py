@@ -20,8 +20,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from hookscope.core.options import Options
+from hookscope.data.reading import read_prompts
 from hookscope.text.encoding import Encoder
-from hookscope.text.reading import read_prompts
 
 EXACT = 1e-4
 VOCABULARY, HIDDEN, DEPTH = 260, 32, 3

@@ -17,6 +17,7 @@ from hookscope.core.options import Options, Tracing
 from hookscope.core.positions import ROLES, Span, Tokens
 from hookscope.core.progress import bar
 from hookscope.core.sites import ATTENTION, unit_name
+from hookscope.data.reading import read_prompts
 from hookscope.engine.engine import Engine
 from hookscope.engine.job import Patterns, Readout
 from hookscope.hooks import units
@@ -26,7 +27,6 @@ from hookscope.hooks.step import Buffers
 from hookscope.model.loading import Model, ModelSource
 from hookscope.text.decoding import token_pieces, token_ranges
 from hookscope.text.encoding import Encoder
-from hookscope.text.reading import read_prompts
 
 
 @public

@@ -10,10 +10,10 @@ from hookscope.core.layers import Layers
 from hookscope.core.options import Extracting, Options
 from hookscope.core.records import Record
 from hookscope.core.sites import SiteNames
+from hookscope.data.reading import read_prompts
 from hookscope.model.loading import Model, ModelSource
 from hookscope.store.activations import Activations
 from hookscope.store.folder import whole
-from hookscope.text.reading import read_prompts
 
 
 @public

@@ -22,6 +22,7 @@ from hookscope.core.progress import bar
 from hookscope.core.records import Record
 from hookscope.core.rows import Row
 from hookscope.core.sites import ATTENTION, site_names
+from hookscope.data.prompts import Prompt
 from hookscope.engine.engine import Engine
 from hookscope.engine.gradients import AUTOGRAD, Gradients
 from hookscope.engine.job import Advance, Readout
@@ -44,7 +45,6 @@ from hookscope.store.parts import InMemory, Part
 from hookscope.store.shards import SHARD_BYTES, TensorFile, dtype_name, vector_bytes
 from hookscope.store.writer import RunWriter
 from hookscope.text.encoding import Encoder
-from hookscope.text.prompts import Prompt
 
 
 def check_token_choice(options: Options, has_spans: bool) -> None:

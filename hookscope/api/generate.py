@@ -20,6 +20,7 @@ from hookscope.core.keywords import public
 from hookscope.core.options import MAX_NEW_TOKENS, Options, Running, check_count
 from hookscope.core.progress import bar
 from hookscope.core.rows import Row
+from hookscope.data.reading import read_prompts
 from hookscope.engine.engine import Engine
 from hookscope.engine.generation import Choose, generate_rows, greedy
 from hookscope.engine.job import Advance, no_progress
@@ -29,7 +30,6 @@ from hookscope.hooks.interventions import Intervention
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, ModelSource
 from hookscope.text.encoding import Encoder
-from hookscope.text.reading import read_prompts
 from hookscope.text.replies import ReplyReader
 
 if TYPE_CHECKING:

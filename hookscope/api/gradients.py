@@ -13,11 +13,11 @@ from hookscope.core.layers import Layers
 from hookscope.core.options import Differentiating, Options
 from hookscope.core.records import Record
 from hookscope.core.sites import SiteNames
+from hookscope.data.reading import read_prompts
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, ModelSource
 from hookscope.store.activations import Activations
 from hookscope.store.folder import whole
-from hookscope.text.reading import read_prompts
 
 
 @public

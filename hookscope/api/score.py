@@ -7,13 +7,13 @@ from hookscope.core.errors import HookscopeError, redone_if_disproved
 from hookscope.core.keywords import public
 from hookscope.core.options import Options, Scoring
 from hookscope.core.progress import bar
+from hookscope.data.reading import read_prompts
 from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import Scores, score_rows
 from hookscope.hooks.harness import active_interventions
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, ModelSource
 from hookscope.text.encoding import Encoder
-from hookscope.text.reading import read_prompts
 
 
 @public

@@ -11,9 +11,9 @@ import numpy as np
 from hookscope.core.errors import HookscopeError
 from hookscope.core.progress import bar
 from hookscope.core.rows import Row
+from hookscope.data.prompts import Prompt
 from hookscope.store.shards import as_stored, encode_rows
 from hookscope.text.encoding import Encoder
-from hookscope.text.prompts import Prompt
 
 
 class Spool:

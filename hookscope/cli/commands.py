@@ -22,8 +22,8 @@ from hookscope.core.layers import format_layers
 from hookscope.core.memory import format_bytes, peak_resident
 from hookscope.core.options import Options
 from hookscope.core.progress import bar
-from hookscope.text.locations import is_url
-from hookscope.text.reading import read_prompts
+from hookscope.data.locations import is_url
+from hookscope.data.reading import read_prompts
 
 
 def capture(args: Namespace) -> None:

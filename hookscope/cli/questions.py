@@ -11,9 +11,9 @@ from hookscope.cli.parser import chosen_options
 from hookscope.cli.printing import part_done, printable, show, show_findings
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Attributing, Options, options_of
+from hookscope.data.readers import parse_json, read_text
 from hookscope.study import DEFAULT_MODEL
 from hookscope.tasks.columns import Columns
-from hookscope.text.readers import parse_json, read_text
 
 _STUDY_FLAGS = ("max_new_tokens", "limit", "causal", "seed", "format", "system", "distractors", "grader", "report")
 _COLUMN_FLAGS = ("prompt_column", "context_column", "answer_column")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hookscope.chats.conversations import Conversation
 from hookscope.core.positions import Range
 from hookscope.core.rows import Row
 from hookscope.engine.engine import Engine
@@ -12,7 +13,6 @@ from hookscope.engine.logprobs import score_rows
 from hookscope.explain.question import Question
 from hookscope.hooks.attention_edits import KnockOut
 from hookscope.hooks.interventions import Intervention
-from hookscope.text.conversations import Conversation
 
 
 @dataclass(frozen=True)

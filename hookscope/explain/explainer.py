@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from hookscope.api.generate import Reply, reply_to
+from hookscope.chats.conversations import Conversation, is_conversation
 from hookscope.core.errors import DeviceFull, HookscopeError, OutOfStep, listing
 from hookscope.core.options import METHODS, Options, check_count
+from hookscope.data.prompts import Prompt
 from hookscope.engine import gradient_estimate
 from hookscope.engine.engine import Engine
 from hookscope.engine.proof import BLOCK_WISE
@@ -25,11 +27,9 @@ from hookscope.hooks.attention_edits import KnockOut
 from hookscope.hooks.harness import active_interventions
 from hookscope.model.head import require_head
 from hookscope.model.loading import ModelSource
-from hookscope.text.chats import has_template
-from hookscope.text.conversations import Conversation, is_conversation
+from hookscope.text.chat_templates import has_template
 from hookscope.text.decoding import decoded, token_pieces, token_ranges
 from hookscope.text.encoding import Encoder
-from hookscope.text.prompts import Prompt
 from hookscope.text.sentences import checked_language
 from hookscope.text.sources import Context, Sources, with_system
 

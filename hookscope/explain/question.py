@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from hookscope.chats.conversations import Conversation
 from hookscope.core.positions import Range
 from hookscope.core.rows import Row
+from hookscope.data.prompts import Prompt
 from hookscope.text.asking import ask
-from hookscope.text.chats import Place
-from hookscope.text.conversations import Conversation
+from hookscope.text.chat_templates import Place
 from hookscope.text.encoding import Encoder
-from hookscope.text.prompts import Prompt
 from hookscope.text.sources import BLANK_LINE, Context, Sources
 from hookscope.text.texts import Text, common_end, common_start
 

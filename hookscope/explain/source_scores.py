@@ -6,12 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from hookscope.chats.message_formats import Messages
 from hookscope.core.errors import HookscopeError
 from hookscope.core.positions import Range, Span, checked_span
 from hookscope.explain import citations
 from hookscope.explain.citations import Group
-from hookscope.text.chats import Place
-from hookscope.text.message_formats import Messages
+from hookscope.text.chat_templates import Place
 from hookscope.text.sentences import split
 from hookscope.text.sources import BLANK_LINE
 

@@ -15,6 +15,7 @@ from hookscope.core.options import Options, Tracing
 from hookscope.core.positions import Span, Tokens, is_pair
 from hookscope.core.rows import Row
 from hookscope.core.sites import BRANCHES, OF_UNITS, RESID
+from hookscope.data.prompts import Prompt
 from hookscope.engine.engine import Engine
 from hookscope.explain.patching import Pair, Patching
 from hookscope.explain.traced import Trace, largest, mean_over_pairs
@@ -24,7 +25,6 @@ from hookscope.model.head import require_head
 from hookscope.model.loading import Model, ModelSource
 from hookscope.text.decoding import token_labels
 from hookscope.text.encoding import Encoder, require_one_prompt
-from hookscope.text.prompts import Prompt
 
 _SITES, _METHODS = (RESID, *BRANCHES, *OF_UNITS), ("patch", "gradient", "auto")
 _PATCHED_FIRST, _MEASURED_TOP = 12, 10  # cells, by `auto`

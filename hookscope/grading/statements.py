@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from hookscope.chats.thoughts import split_thought
 from hookscope.grading.wording import plain, spaced_words
-from hookscope.text.thoughts import split_thought
 
 Words = tuple[str, ...]
 

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from hookscope.analysis.stretches import scored_passages
+from hookscope.chats.conversations import Conversation, Said
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Options
 from hookscope.core.positions import Range
 from hookscope.core.rows import Row
+from hookscope.data.prompts import Prompt
 from hookscope.hooks.interventions import Intervention
 from hookscope.model.loading import ModelSource
 from hookscope.monitor.stored import Excerpt, ShownText
-from hookscope.text.conversations import Conversation, Said
 from hookscope.text.decoding import decoded
 from hookscope.text.encoding import Encoder
 from hookscope.text.passages import passages_of, source_characters
-from hookscope.text.prompts import Prompt
 from hookscope.text.texts import Ids, Text
 
 _SHORTEST_SECTION = 8

@@ -21,6 +21,7 @@ from hookscope.core.options import FALSE_ALARMS, Options
 from hookscope.core.positions import Tokens
 from hookscope.core.progress import Advance, bar
 from hookscope.core.sites import ATTENTION
+from hookscope.data.prompts import Prompt
 from hookscope.engine.engine import Engine
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.model_lock import ModelLock
@@ -46,7 +47,6 @@ from hookscope.monitor.stored import (
 from hookscope.store.files import write_bytes
 from hookscope.store.folder import Piece, digest
 from hookscope.store.manifest import growth
-from hookscope.text.prompts import Prompt
 
 _Job = tuple[str, int, Window]  # the kind of a piece, its number and its rows
 

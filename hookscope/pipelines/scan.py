@@ -12,6 +12,8 @@ from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.options import Options, Scanning
 from hookscope.core.records import Record
+from hookscope.data.locations import names_data
+from hookscope.data.reading import read_prompts
 from hookscope.model.loading import Model, ModelSource
 from hookscope.monitor.result import Scan, load_scan
 from hookscope.monitor.scanning import Scanner, tokens_to_read
@@ -20,8 +22,6 @@ from hookscope.report.scans import write_scan
 from hookscope.store.distributed import Processes
 from hookscope.store.files import write_json
 from hookscope.store.folder import whole
-from hookscope.text.locations import names_data
-from hookscope.text.reading import read_prompts
 
 
 @public

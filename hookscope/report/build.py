@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hookscope.analysis.projections import MIN_UMAP_ROWS, Projector
+from hookscope.chats.conversations import COLUMNS
 from hookscope.core.progress import bar
 from hookscope.core.records import PREFIX, Record
 from hookscope.explain.views import one_line
@@ -21,7 +22,6 @@ from hookscope.study.curves import Point
 from hookscope.study.findings import all_findings
 from hookscope.study.result import main_points, with_answers
 from hookscope.study.studies import MODELS, Comparison, Study
-from hookscope.text.conversations import COLUMNS
 
 _MAX_POINTS = 2000
 _LEAST_TASKS = 500  # that a study's projections show, however many conditions it has

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from hookscope.core.layers import Key
 from hookscope.core.records import Record
+from hookscope.core.values import plain
 from hookscope.store.files import names_in, reading
 from hookscope.store.manifest import Manifest, ShardEntry
-from hookscope.text.message_formats import plain
 
 DTYPES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64"}
 SHARD_ROWS, SHARD_BYTES = 512, 256 << 20  # where a shard ends, unless the user says otherwise

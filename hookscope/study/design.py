@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from hookscope.chats.message_formats import Messages
 from hookscope.core.records import Record
+from hookscope.data.templates import Template, as_chat
 from hookscope.store.shards import as_stored
 from hookscope.study.controls import Controls, choose_controls, choose_distractors
 from hookscope.study.stored import Expected
 from hookscope.study.templates import check_templates, messages_for
 from hookscope.tasks.tasks import DEFAULT_CONTEXT, Task
-from hookscope.text.message_formats import Messages
-from hookscope.text.templates import Template, as_chat
 
 BUILT_IN = ("bare", "context", "control", "control2")
 PLACES = ("first", "middle", "last")  # of the context among its distractors

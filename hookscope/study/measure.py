@@ -16,6 +16,7 @@ from hookscope.core.errors import HookscopeError, first_line
 from hookscope.core.options import Options
 from hookscope.core.progress import Advance
 from hookscope.core.rows import Row
+from hookscope.data.prompts import Prompt
 from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import score_rows
 from hookscope.hooks.harness import active_interventions
@@ -31,9 +32,8 @@ from hookscope.study.design import Design, Trial
 from hookscope.study.marks import Grader, grade_replies, own_grader_of, refuse_other_marks
 from hookscope.tasks.tasks import refuse_images
 from hookscope.text.asking import ask
-from hookscope.text.chats import has_template
+from hookscope.text.chat_templates import has_template
 from hookscope.text.encoding import Encoder
-from hookscope.text.prompts import Prompt
 
 _ANSWERS_AT_ONCE = 192  # between two saves
 _ANY_ANSWER = "?"  # for a task without one, since edits are measured where an answer would start

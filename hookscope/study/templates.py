@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from hookscope.chats.message_formats import Messages
 from hookscope.core.errors import HookscopeError, listing
+from hookscope.data.templates import Template, as_chat, checked_template, fields_of, fill
 from hookscope.tasks.tasks import Task
-from hookscope.text.message_formats import Messages
-from hookscope.text.templates import Template, as_chat, checked_template, fields_of, fill
 
 
 def check_templates(templates: Any, reserved: tuple[str, ...], tasks: list[Task]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from hookscope.core.errors import HookscopeError, listing
-from hookscope.text.readers import fold, parse_json
+from hookscope.data.readers import fold, parse_json
 
 # For each role: its own name, which wins, and then the names that data sets have for it.
 NAMES = {

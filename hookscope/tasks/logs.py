@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hookscope.chats.conversations import COLUMNS, REQUEST_COLUMN, Conversation, is_conversation, is_request
 from hookscope.core.errors import HookscopeError
+from hookscope.data.readers import fold
+from hookscope.data.records import messages_in, missing_column, read_records
 from hookscope.grading.statements import without_documents
 from hookscope.tasks.columns import NAMES, Columns
 from hookscope.tasks.tasks import KNOWN_COLUMNS, Task, held, tasks_of
-from hookscope.text.conversations import COLUMNS, REQUEST_COLUMN, Conversation, is_conversation, is_request
-from hookscope.text.readers import fold
-from hookscope.text.records import messages_in, missing_column, read_records
 
 _FLAG = "--prompt-column"
 

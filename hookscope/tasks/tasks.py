@@ -10,11 +10,11 @@ from typing import Any
 
 from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.records import Record, check_columns
+from hookscope.data.images import images_refused, in_column
+from hookscope.data.limits import MAX_QUESTIONS, size_of
+from hookscope.data.records import Placed, read_records
 from hookscope.grading.graders import GRADERS, Outcome, default_grader, final_answer, grade, objection
 from hookscope.tasks.columns import NAMES, Columns, answers_of, passages_of, rivals_of, text_of, value_in
-from hookscope.text.images import images_refused, in_column
-from hookscope.text.limits import MAX_QUESTIONS, size_of
-from hookscope.text.records import Placed, read_records
 
 DATA = Path(__file__).parent / "data"
 DEFAULT_CONTEXT = (

@@ -4,8 +4,8 @@ import re
 import unicodedata
 from typing import Any
 
+from hookscope.chats import thoughts
 from hookscope.core.errors import HookscopeError
-from hookscope.text import thoughts
 from hookscope.text.texts import Ids, Text, common_start
 from hookscope.text.tokenizing import checked_text
 

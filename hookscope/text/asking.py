@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from hookscope.text.message_formats import Messages
-from hookscope.text.prompts import Prompt
+from hookscope.chats.message_formats import Messages
+from hookscope.data.prompts import Prompt
 
 
 def ask(messages: Messages, chat: bool, place: str, answer: Any = None) -> Prompt:

@@ -10,22 +10,22 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from hookscope.chats.conversations import Conversation, is_conversation
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Options
 from hookscope.core.positions import NO_TOKENS, Range, RowInfo, Span, Tokens, checked_span
 from hookscope.core.records import PASSAGES, PREFIX
 from hookscope.core.rows import Row
 from hookscope.core.sites import ATTENTION, site_names
+from hookscope.data import images
+from hookscope.data.prompts import Prompt
+from hookscope.data.reading import MASK
 from hookscope.model.loading import ModelSource
-from hookscope.text import images
 from hookscope.text.answers import joined_tokens, refuse_missing_space, tokens_after_ids
-from hookscope.text.chats import ChatTemplate
-from hookscope.text.conversations import Conversation, is_conversation
+from hookscope.text.chat_templates import ChatTemplate
 from hookscope.text.image_prompts import ImagePrompts
 from hookscope.text.padding import PaddingCheck
 from hookscope.text.passages import passages_of
-from hookscope.text.prompts import Prompt
-from hookscope.text.reading import MASK
 from hookscope.text.texts import Ids, Text, common_end
 from hookscope.text.tokenizing import TextTokenizer, checked_text
 

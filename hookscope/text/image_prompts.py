@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from hookscope.chats.conversations import Conversation
+from hookscope.chats.message_formats import IMAGE_MARK
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Options
+from hookscope.data.images import read_images
+from hookscope.data.prompts import Prompt
 from hookscope.model.tokenizers import tokenizer_of
-from hookscope.text.chats import ChatTemplate
-from hookscope.text.conversations import Conversation
-from hookscope.text.images import read_images
-from hookscope.text.message_formats import IMAGE_MARK
-from hookscope.text.prompts import Prompt
+from hookscope.text.chat_templates import ChatTemplate
 from hookscope.text.texts import Ids, Text
 from hookscope.text.tokenizing import TextTokenizer, checked_text
 

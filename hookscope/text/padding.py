@@ -5,8 +5,8 @@ from functools import cached_property
 import numpy as np
 
 from hookscope.core.errors import HookscopeError
+from hookscope.data.reading import MASK
 from hookscope.model.loading import ModelSource
-from hookscope.text.reading import MASK
 
 
 class PaddingCheck:

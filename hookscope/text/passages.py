@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hookscope.chats import thoughts
+from hookscope.chats.conversations import Said
 from hookscope.core.errors import HookscopeError
 from hookscope.core.positions import Range
-from hookscope.text import thoughts
-from hookscope.text.conversations import Said
 from hookscope.text.texts import Text
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from hookscope.chats import thoughts
 from hookscope.core.rows import Row
-from hookscope.text import thoughts
 from hookscope.text.decoding import decoded, token_pieces, token_ranges
 
 _END = 4  # tokens, of which the last may complete a character that the first began

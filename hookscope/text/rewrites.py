@@ -10,8 +10,8 @@ from dataclasses import replace
 from enum import Enum
 from typing import Any
 
-from hookscope.text.conversations import Conversation
-from hookscope.text.message_formats import Message, Messages, joined, paragraphs
+from hookscope.chats.conversations import Conversation
+from hookscope.chats.message_formats import Message, Messages, joined, paragraphs
 
 _USUAL_ROLES = ("user", "assistant", "tool")
 

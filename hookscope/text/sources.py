@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from hookscope.chats import thoughts
+from hookscope.chats.conversations import Conversation
 from hookscope.core.errors import HookscopeError
 from hookscope.core.positions import Range
-from hookscope.text import sentences, thoughts
-from hookscope.text.chats import Place
-from hookscope.text.conversations import Conversation
+from hookscope.text import sentences
+from hookscope.text.chat_templates import Place
 from hookscope.text.tokenizing import checked_text
 
 BLANK_LINE = "\n\n"

@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
+from hookscope.chats.conversations import Conversation
 from hookscope.core.errors import HookscopeError
 from hookscope.core.images import Images
 from hookscope.core.positions import Range
-from hookscope.text.chats import ChatTemplate
-from hookscope.text.conversations import Conversation
+from hookscope.text.chat_templates import ChatTemplate
 from hookscope.text.tokenizing import TextTokenizer
 
 Chat = tuple[ChatTemplate, Conversation]  # what a prompt was made from

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from hookscope.chats import thoughts
 from hookscope.core.errors import HookscopeError
 from hookscope.core.positions import Range
 from hookscope.model.tokenizers import encodes_chats_itself, special_ids
-from hookscope.text import thoughts
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LAST_STAND_IN, _PRIVATE_USE = 0xDBFF, 0xF0000

@@ -246,7 +246,7 @@ def test_too_many_pixels_are_refused_undecoded(seeing, tmp_path, monkeypatch):
     for images in [path], [png_that_claims(9_000)] * 3, [opened]:
         with pytest.raises(HookscopeError, match="Row 0: .*limit of 178,956,970 pixels"):
             hookscope.extract(model, [{"text": "What?", "images": images}], tokenizer=processor, chat=True)
-    monkeypatch.setattr("hookscope.text.images.MAX_IMAGE_FILE", 10)
+    monkeypatch.setattr("hookscope.data.images.MAX_IMAGE_FILE", 10)
     with pytest.raises(HookscopeError, match="limit of 10 bytes"):
         hookscope.extract(model, [{"text": "What?", "image": path}], tokenizer=processor, chat=True)
 

@@ -13,13 +13,13 @@ from support import write_lines
 
 from hookscope import HookscopeError
 from hookscope.core.options import Options
+from hookscope.data import readers
+from hookscope.data.reading import read_prompts
+from hookscope.data.records import read_records
 from hookscope.grading.graders import grade
 from hookscope.tasks.columns import Columns
 from hookscope.tasks.logs import read_tasks_or_logs
 from hookscope.tasks.tasks import read_tasks
-from hookscope.text import readers
-from hookscope.text.reading import read_prompts
-from hookscope.text.records import read_records
 
 RETRIEVED = {
     "question": "Who runs the mill?",

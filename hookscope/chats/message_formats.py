@@ -3,14 +3,12 @@
 Nothing that a model was given is dropped. What is no text, such as an image, is refused.
 """
 
-import dataclasses
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 from hookscope.core.errors import first_line, listing
-from hookscope.text.surrogates import without_escaped_halves
+from hookscope.core.values import as_list, parsed, plain
 
 Message = dict[str, Any]  # has `role`, and `content` as text; a tool call's `arguments` are a dict
 Messages = list[Message]
@@ -282,29 +280,3 @@ def _without(fields: Any, names: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(fields, Mapping):
         raise Malformed(f"has {fields!r:.60}. Give an object there.")
     return {name: value for name, value in fields.items() if name not in names and plain(value) is not None}
-
-
-def parsed(value: Any) -> Any:
-    """Logs hold arguments and tools as JSON in a text. Any other text stays as it is."""
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            return json.loads(without_escaped_halves(value))
-    return value
-
-
-def as_list(value: Any) -> list[Any]:
-    value = plain(value)
-    return [] if value is None else list(map(plain, value)) if isinstance(value, list | tuple) else [value]
-
-
-def plain(value: Any) -> Any:
-    """pandas has arrays for lists and NaN for nothing, and the APIs' clients have objects for messages."""
-    if type(value) in (str, dict, list):
-        return value
-    if hasattr(value, "model_dump"):
-        return value.model_dump()
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.asdict(value)
-    if (isinstance(value, float) and value != value) or type(value).__name__ in ("NAType", "NaTType"):
-        return None
-    return value.tolist() if hasattr(value, "tolist") else value

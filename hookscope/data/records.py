@@ -6,13 +6,13 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from hookscope.chats.conversations import BESIDE, COLUMNS, is_conversation
 from hookscope.core.errors import HookscopeError, listing
-from hookscope.text.arrow import rows_of_batches
-from hookscope.text.conversations import BESIDE, COLUMNS, is_conversation
-from hookscope.text.locations import File, files_of, several_splits
-from hookscope.text.message_formats import plain
-from hookscope.text.readers import are_columns, explained, fold, parse_json, read_values, rows_of_columns
-from hookscope.text.tables import NoHeader
+from hookscope.core.values import plain
+from hookscope.data.arrow import rows_of_batches
+from hookscope.data.locations import File, files_of, several_splits
+from hookscope.data.readers import are_columns, explained, fold, parse_json, read_values, rows_of_columns
+from hookscope.data.tables import NoHeader
 
 Placed = tuple[str, dict[str, Any]]  # where a record is, for messages, and the record
 

@@ -4,18 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
+from hookscope.chats import thoughts
+from hookscope.chats.message_formats import Malformed, Messages, add_message, text_of_parts, tools_of
 from hookscope.core.errors import HookscopeError
-from hookscope.text import thoughts
-from hookscope.text.message_formats import (
-    Malformed,
-    Messages,
-    add_message,
-    as_list,
-    parsed,
-    plain,
-    text_of_parts,
-    tools_of,
-)
+from hookscope.core.values import as_list, parsed, plain
 
 # The columns in which a row has its conversation, its system message and its tools.
 COLUMNS = ("messages", "conversations", "conversation", "gen_ai.input.messages")

@@ -11,14 +11,14 @@ from typing import Any
 
 import jinja2
 
+from hookscope.chats import thoughts
+from hookscope.chats.conversations import Conversation, Said
+from hookscope.chats.message_formats import IMAGE_MARK, Message
 from hookscope.core.errors import HookscopeError, first_line, listing
 from hookscope.core.options import Options
 from hookscope.core.positions import Range
 from hookscope.model import compat
 from hookscope.model.tokenizers import encodes_chats_itself
-from hookscope.text import thoughts
-from hookscope.text.conversations import Conversation, Said
-from hookscope.text.message_formats import IMAGE_MARK, Message
 from hookscope.text.rewrites import OPTIONAL, SPELLINGS, Rewrite, rewritten, written_as_text
 from hookscope.text.tokenizing import TextTokenizer
 

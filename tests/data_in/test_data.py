@@ -18,9 +18,9 @@ from support import EXACT, alone, chat_ids, logprobs_of, said, worst, write_line
 import hookscope
 from hookscope import HookscopeError
 from hookscope.core.options import Options
+from hookscope.data import readers
+from hookscope.data.reading import read_prompts
 from hookscope.model.loading import ModelSource
-from hookscope.text import readers
-from hookscope.text.reading import read_prompts
 
 TEXTS = [f'Café {n}, "quoted"\nand more' for n in range(12)]
 ROWS = [{"text": text, "label": "ab"[n % 2]} for n, text in enumerate(TEXTS)]

@@ -12,9 +12,9 @@ from openpyxl.utils.escape import unescape
 from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from hookscope.core.errors import HookscopeError, first_line, listing
-from hookscope.text.limits import MAX_XLSX, check_row
-from hookscope.text.surrogates import without_halves
-from hookscope.text.tables import TITLE_LINES, Line, read_table
+from hookscope.core.surrogates import without_halves
+from hookscope.data.limits import MAX_XLSX, check_row
+from hookscope.data.tables import TITLE_LINES, Line, read_table
 
 Merges = dict[
     int, dict[int, int]

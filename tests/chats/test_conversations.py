@@ -20,7 +20,7 @@ from support import (
 
 import hookscope
 from hookscope import HookscopeError
-from hookscope.text.chats import has_template
+from hookscope.text.chat_templates import has_template
 from hookscope.text.decoding import token_labels
 
 FULL = (

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
+from hookscope.chats.message_formats import Messages
 from hookscope.core.errors import HookscopeError, listing
-from hookscope.text.message_formats import Messages, plain
-from hookscope.text.records import value_at
+from hookscope.core.values import plain
+from hookscope.data.records import value_at
 
 Template = str | Messages
 _FIELD = re.compile(r"\{([^{}\n]+)\}")

@@ -17,10 +17,10 @@ import pytest
 import hookscope
 from hookscope import HookscopeError
 from hookscope.core.options import Options
+from hookscope.data import readers
+from hookscope.data.reading import read_prompts
+from hookscope.data.records import read_records
 from hookscope.tasks.tasks import read_tasks
-from hookscope.text import readers
-from hookscope.text.reading import read_prompts
-from hookscope.text.records import read_records
 
 CLEAN = [{"prompt": "Café, 1", "id": "007"}, {"prompt": "NA", "id": "null"}]
 TABLE = 'prompt,id\n"Café, 1",007\nNA,null\n'

@@ -13,14 +13,14 @@ from typing import IO, Any
 
 import pyjson5
 
+from hookscope.chats.conversations import is_conversation, is_request
 from hookscope.core.errors import HookscopeError, first_line, listing
 from hookscope.core.options import FORMATS
-from hookscope.text.arrow import read_arrow
-from hookscope.text.conversations import is_conversation, is_request
-from hookscope.text.limits import MAX_JSON, MAX_JSON_MARKS, MAX_NESTING, MAX_ROW, check_row, too_long
-from hookscope.text.locations import File, are_splits, files_of, several_splits
-from hookscope.text.surrogates import without_escaped_halves
-from hookscope.text.tables import Line, read_table
+from hookscope.core.surrogates import without_escaped_halves
+from hookscope.data.arrow import read_arrow
+from hookscope.data.limits import MAX_JSON, MAX_JSON_MARKS, MAX_NESTING, MAX_ROW, check_row, too_long
+from hookscope.data.locations import File, are_splits, files_of, several_splits
+from hookscope.data.tables import Line, read_table
 
 # JSON5 would silently drop the backslash of "\d" or "C:\Users". Matches text up to the first such escape.
 _BAD_ESCAPE = re.compile(r"""(?:[^\\]++|\\["'\\/bfnrtu\n])*+(\\.)""")
@@ -41,7 +41,7 @@ def read_values(file: File, format: str, needed: Sequence[str], encoding: str | 
             yield from read_arrow(raw, file.name, format)
             return
         if format == "xlsx":
-            from hookscope.text.sheets import read_sheet  # openpyxl is slow to import
+            from hookscope.data.sheets import read_sheet  # openpyxl is slow to import
 
             yield from read_sheet(raw, file.name, lambda cell: fold(cell) in wanted)
             return

@@ -7,15 +7,15 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from hookscope.chats.conversations import COLUMNS, REQUEST_COLUMN, is_conversation, is_request
 from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.options import Options
 from hookscope.core.records import Record, check_columns
-from hookscope.text.conversations import COLUMNS, REQUEST_COLUMN, is_conversation, is_request
-from hookscope.text.locations import names_data
-from hookscope.text.message_formats import as_list, plain
-from hookscope.text.prompts import Prompt
-from hookscope.text.records import messages_in, missing_column, read_records, rows_in, value_at
-from hookscope.text.templates import Template, checked_template, fields_of, fill
+from hookscope.core.values import as_list, plain
+from hookscope.data.locations import names_data
+from hookscope.data.prompts import Prompt
+from hookscope.data.records import messages_in, missing_column, read_records, rows_in, value_at
+from hookscope.data.templates import Template, checked_template, fields_of, fill
 
 IDS, MASK = "input_ids", "attention_mask"
 _USUAL = ("prompt", "text", *COLUMNS, IDS)

@@ -9,12 +9,13 @@ from typing import Any
 
 import xxhash
 
+from hookscope.chats.conversations import COLUMNS, REQUEST_COLUMN
+from hookscope.chats.message_formats import IMAGE_MARK
 from hookscope.core.errors import HookscopeError, first_line
 from hookscope.core.images import Images
-from hookscope.text.conversations import COLUMNS, REQUEST_COLUMN
-from hookscope.text.limits import MAX_IMAGE_FILE, MAX_PIXELS
-from hookscope.text.message_formats import IMAGE_MARK, as_list, plain
-from hookscope.text.prompts import Prompt
+from hookscope.core.values import as_list, plain
+from hookscope.data.limits import MAX_IMAGE_FILE, MAX_PIXELS
+from hookscope.data.prompts import Prompt
 
 COLUMN = "image"
 _KINDS = ("image", "image_url", "input_image")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hookscope.core.errors import HookscopeError, first_line
-from hookscope.text.limits import MAX_ARROW_ROW, check_row
+from hookscope.data.limits import MAX_ARROW_ROW, check_row
 
 _ROWS = 64  # that are decoded at once, unless they are large
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hookscope.core.errors import HookscopeError
-from hookscope.text.limits import MAX_ROW, too_long
+from hookscope.data.limits import MAX_ROW, too_long
 
 Line = tuple[int, str]
 TITLE_LINES = 20  # the header is among so many first lines

@@ -1,0 +1,1 @@
+"""Files and tables in, records and prompts out."""
