@@ -5,7 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from hookscope.chats import thoughts
-from hookscope.chats.message_formats import Malformed, Messages, add_message, text_of_parts, tools_of
+from hookscope.chats.content_parts import text_of_parts
+from hookscope.chats.message_formats import add_message
+from hookscope.chats.messages import Malformed, Messages
+from hookscope.chats.tools import tools_of
 from hookscope.core.errors import HookscopeError
 from hookscope.core.values import as_list, parsed, plain
 

@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from hookscope.chats.conversations import COLUMNS, REQUEST_COLUMN
-from hookscope.chats.message_formats import IMAGE_MARK
+from hookscope.chats.messages import IMAGE_MARK
 from hookscope.core.errors import HookscopeError, first_line
 from hookscope.core.images import Images
 from hookscope.core.values import as_list, plain

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from hookscope.chats.message_formats import Messages
+from hookscope.chats.messages import Messages
 from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.values import plain
 from hookscope.data.records import value_at

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from hookscope.chats.message_formats import Messages
+from hookscope.chats.messages import Messages
 from hookscope.core.errors import HookscopeError
 from hookscope.core.positions import Range, Span, checked_span
 from hookscope.explain import citations

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from hookscope.chats.message_formats import Messages
+from hookscope.chats.messages import Messages
 from hookscope.core.records import Record
 from hookscope.data.templates import Template, as_chat
 from hookscope.store.shards import as_stored

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from hookscope.chats.message_formats import Messages
+from hookscope.chats.messages import Messages
 from hookscope.core.errors import HookscopeError, listing
 from hookscope.data.templates import Template, as_chat, checked_template, fields_of, fill
 from hookscope.tasks.tasks import Task

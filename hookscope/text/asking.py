@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hookscope.chats.message_formats import Messages
+from hookscope.chats.messages import Messages
 from hookscope.data.prompts import Prompt
 
 

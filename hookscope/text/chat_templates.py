@@ -13,7 +13,7 @@ import jinja2
 
 from hookscope.chats import thoughts
 from hookscope.chats.conversations import Conversation, Said
-from hookscope.chats.message_formats import IMAGE_MARK, Message
+from hookscope.chats.messages import IMAGE_MARK, Message
 from hookscope.core.errors import HookscopeError, first_line, listing
 from hookscope.core.options import Options
 from hookscope.core.positions import Range

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hookscope.chats.conversations import Conversation
-from hookscope.chats.message_formats import IMAGE_MARK
+from hookscope.chats.messages import IMAGE_MARK
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Options
 from hookscope.data.images import read_images

@@ -11,7 +11,7 @@ from enum import Enum
 from typing import Any
 
 from hookscope.chats.conversations import Conversation
-from hookscope.chats.message_formats import Message, Messages, joined, paragraphs
+from hookscope.chats.messages import Message, Messages, joined, paragraphs
 
 _USUAL_ROLES = ("user", "assistant", "tool")
 

@@ -1,0 +1,41 @@
+"""A message as hookscope holds it, whichever format it came in."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hookscope.core.values import plain
+
+Message = dict[str, Any]  # has `role`, and `content` as text; a tool call's `arguments` are a dict
+Messages = list[Message]
+IMAGE_MARK = "\U000f0001image\U000f0001"  # stands in a message's text for an image
+# Fields that instruct a server or keep its books. No model sees them.
+SERVER_FIELDS = ("cache_control", "defer_loading", "allowed_callers", "eager_input_streaming")
+
+
+class Malformed(Exception):
+    """Its message follows the words "message 3"."""
+
+
+def joined(first: Message, second: Message) -> Message:
+    """Two messages of one speaker as one."""
+    both = first | second
+    for name in {"content", "reasoning_content"} & both.keys():
+        both[name] = paragraphs(first.get(name), second.get(name))
+    if "tool_calls" in both:
+        both["tool_calls"] = [*first.get("tool_calls", ()), *second.get("tool_calls", ())]
+    return both
+
+
+def paragraphs(*texts: Any) -> str:
+    return "\n\n".join(str(text) for text in texts if text)
+
+
+def kind_of(part: Any) -> str:
+    return str(part.get("type") or "") if isinstance(part, Mapping) else ""
+
+
+def without_fields(fields: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    """Also without the empty ones, which the APIs' clients write as null."""
+    if not isinstance(fields, Mapping):
+        raise Malformed(f"has {fields!r:.60}. Give an object there.")
+    return {name: value for name, value in fields.items() if name not in names and plain(value) is not None}
