@@ -20,14 +20,14 @@ from .api.gradients import gradients as gradients
 from .api.lens import Lens as Lens
 from .api.lens import logit_lens as logit_lens
 from .api.score import score as score
+from .api.trace import trace as trace
+from .api.traced import Trace as Trace
 from .core.errors import HookscopeError as HookscopeError
 from .core.errors import HookscopeWarning as HookscopeWarning
 from .core.sites import Site as Site
 from .engine.logprobs import Scores as Scores
 from .explain.attribute import attribute as attribute
 from .explain.result import Attribution as Attribution
-from .explain.trace import trace as trace
-from .explain.traced import Trace as Trace
 from .monitor.result import Scan as Scan
 from .monitor.result import load_scan as load_scan
 from .pipelines.scan import scan as scan

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from hookscope.api.patching import Pair, Patching
+from hookscope.api.traced import Trace, largest, mean_over_pairs
 from hookscope.core.errors import HookscopeError, listing, redone_if_disproved
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers
@@ -17,8 +19,6 @@ from hookscope.core.rows import Row
 from hookscope.core.sites import BRANCHES, OF_UNITS, RESID
 from hookscope.data.prompts import Prompt
 from hookscope.engine.engine import Engine
-from hookscope.explain.patching import Pair, Patching
-from hookscope.explain.traced import Trace, largest, mean_over_pairs
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.sites import Sites
 from hookscope.model.head import require_head

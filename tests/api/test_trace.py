@@ -6,7 +6,7 @@ from support import EXACT, changed, changed_input, logprobs_of, outputs_of, rand
 
 import hookscope
 from hookscope import HookscopeError
-from hookscope.explain import patching
+from hookscope.api import patching
 
 SOURCE, ANSWER = random_ids(7), [20, 30, 40]
 TARGET = [*SOURCE[:2], 9, *SOURCE[3:]]
