@@ -104,7 +104,7 @@ def test_repeating_a_command_overrules_nothing(saved, tmp_path):
 def test_a_stored_attribution_takes_either_way_on(saved, cli, tmp_path, plan):
     task = {"question": "How old?", "context": "The owl is 20. The fox is 21. " * 8, "answer": "20"}
     (tasks := tmp_path / "tasks.jsonl").write_text("".join(json.dumps(task | {"id": n}) + "\n" for n in "ab"))
-    words = "attribute", saved, tasks, "--out", tmp_path / "run", "--explain", "answer", "--max-new-tokens", 2
+    words = "attribute", tasks, "--model", saved, "--out", tmp_path / "run", "--explain", "answer"
     assert "in doubt" in cli(*words, fails=True)
     cli(*words, "--plan", plan)
     (last := tmp_path / "run" / "attribution-000001.json").unlink()
