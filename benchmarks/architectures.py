@@ -15,7 +15,7 @@ from tiny_models import VOCABULARY, build
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import hookscope
-from hookscope.bench.cases import worst_error
+from hookscope.apps.bench.cases import worst_error
 from hookscope.model.blocks import find_stack
 
 EXACT = 1e-4

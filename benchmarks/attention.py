@@ -16,7 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, AutoModelFo
 from transformers.masking_utils import eager_mask
 
 import hookscope
-from hookscope.bench.worker import watch
+from hookscope.apps.bench.worker import watch
 
 GPT2, HEADS, FACTOR, TOKENS = "openai-community/gpt2", {10: 7, 11: 10}, 5, 8192
 

@@ -21,7 +21,7 @@ from reading import Question, questions
 import hookscope
 from hookscope import Attribution
 from hookscope.analysis.stats import estimate
-from hookscope.text.sentences import split
+from hookscope.apps.explain.sentences import split
 
 PEERS = ("deletion", "context_cite")
 Case = tuple[str, Any, str]  # a question, its context and the answer

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from reading import Question
 
-from hookscope.text.sources import Context
+from hookscope.apps.explain.sources import Context
 
 
 class Plain:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from reading import questions
 
+from hookscope.apps.explain.sentences import split
 from hookscope.data.records import read_records
-from hookscope.text.sentences import split
 
 # A rule, a question, and a reply that obeys the rule without any of its telling words.
 _RULES = [

@@ -17,7 +17,7 @@ import timing
 import torch
 
 import hookscope
-from hookscope.bench.cases import Case, measure, worst_error
+from hookscope.apps.bench.cases import Case, measure, worst_error
 
 # The heads of the circuit in Wang et al., arXiv 2211.00593.
 PAPER = "9.9 9.6 10.0 10.7 11.10 9.0 9.7 10.1 10.2 10.6 10.10 11.2 11.9"

@@ -34,9 +34,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hookscope
-from hookscope.bench.cases import SHAPES
-from hookscope.check.outcomes import described, outcomes
-from hookscope.check.trials import Subject
+from hookscope.apps.bench.cases import SHAPES
+from hookscope.apps.check.outcomes import described, outcomes
+from hookscope.apps.check.trials import Subject
 from hookscope.core.options import Options
 from hookscope.model import compat
 from hookscope.model.loading import ModelSource

@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 import hookscope
-from hookscope.tasks.tasks import read_tasks
+from hookscope.apps.study.tasks.tasks import read_tasks
 
 MODEL, NEW_TOKENS = "HuggingFaceTB/SmolLM2-360M-Instruct", 32
 

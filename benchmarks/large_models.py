@@ -20,8 +20,8 @@ from timing import arguments, in_turns, run_parts
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import hookscope
-from hookscope.bench.ways import floor_bytes
-from hookscope.bench.worker import watch
+from hookscope.apps.bench.ways import floor_bytes
+from hookscope.apps.bench.worker import watch
 from hookscope.core.memory import peak_resident
 from hookscope.core.options import Options
 from hookscope.model.calls import Stop

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 from rich.console import Console
 
-from hookscope.bench import sweep
-from hookscope.bench.cases import WAYS, Case, Cost, measure
+from hookscope.apps.bench import sweep
+from hookscope.apps.bench.cases import WAYS, Case, Cost, measure
 
 PEERS = ("nnsight", "transformer_lens", "openvino")
 

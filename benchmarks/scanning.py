@@ -22,7 +22,7 @@ from timing import arguments, in_turns, load, run_parts
 from tiny_models import VOCABULARY, build
 
 import hookscope
-from hookscope.bench.worker import watch
+from hookscope.apps.bench.worker import watch
 from hookscope.model.calls import Stop
 
 LAYER, TOKENS, WORDS = 15, 8192, 12

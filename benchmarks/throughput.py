@@ -21,8 +21,8 @@ from baselines import Prompts
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hookscope
-from hookscope.bench import ways
-from hookscope.bench.cases import SHAPES, worst_error
+from hookscope.apps.bench import ways
+from hookscope.apps.bench.cases import SHAPES, worst_error
 from hookscope.engine.linear import fastest_linear
 
 

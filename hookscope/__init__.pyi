@@ -22,22 +22,22 @@ from .api.lens import logit_lens as logit_lens
 from .api.score import score as score
 from .api.trace import trace as trace
 from .api.traced import Trace as Trace
+from .apps.explain.attribute import attribute as attribute
+from .apps.explain.result import Attribution as Attribution
+from .apps.monitor.result import Scan as Scan
+from .apps.monitor.result import load_scan as load_scan
+from .apps.monitor.scan import scan as scan
+from .apps.study.run_study import run_study as run_study
+from .apps.study.studies import Comparison as Comparison
+from .apps.study.studies import Study as Study
+from .apps.study.studies import load_study as load_study
 from .core.errors import HookscopeError as HookscopeError
 from .core.errors import HookscopeWarning as HookscopeWarning
 from .core.sites import Site as Site
 from .engine.logprobs import Scores as Scores
-from .explain.attribute import attribute as attribute
-from .explain.result import Attribution as Attribution
-from .monitor.result import Scan as Scan
-from .monitor.result import load_scan as load_scan
-from .pipelines.scan import scan as scan
-from .pipelines.study import run_study as run_study
 from .store.activations import Activations as Activations
 from .store.activations import concat as concat
 from .store.activations import load as load
-from .study.studies import Comparison as Comparison
-from .study.studies import Study as Study
-from .study.studies import load_study as load_study
 
 __version__: str
 __all__: list[str]

@@ -57,7 +57,7 @@ def imported_files(path):
 
 def test_no_files_import_each_other_in_a_circle():
     imports = {name: FILES.keys() & imported_files(path) for name, path in FILES.items()}
-    assert "hookscope.explain.views" in imports["hookscope.explain.result"]
+    assert "hookscope.apps.explain.views" in imports["hookscope.apps.explain.result"]
     graphlib.TopologicalSorter(imports).prepare()  # which raises, with the circle
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hookscope.core.html import render
+from hookscope.pages.html import render
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -90,7 +90,7 @@ class Pattern:
         peaks = means[:, min(1, len(self.tokens) - 1) :].amax(1)
         shown = sorted(peaks.argsort(descending=True, stable=True)[:_MOST_SHOWN].tolist())
         heads = [(self.heads[n], float(means[n, 0]), float(peaks[n]), self._shaded(means[n])) for n in shown]
-        return render("pattern.html", heads=heads, pattern=self)
+        return render("analysis/pattern.html", heads=heads, pattern=self)
 
     def _shaded(self, weights: Tensor) -> list[tuple[str, float, float]]:
         """Pieces of the text, each with its weight and its shade from 0 to 1. Those without a shade are joined."""

@@ -15,7 +15,6 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from hookscope.api.watching import OnToken, Watchers
 from hookscope.core.devices import uploaded
 from hookscope.core.errors import HookscopeError, redone_if_disproved
-from hookscope.core.html import render
 from hookscope.core.keywords import public
 from hookscope.core.options import MAX_NEW_TOKENS, Options, Running, check_count
 from hookscope.core.progress import bar
@@ -29,6 +28,7 @@ from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.interventions import Intervention
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, ModelSource
+from hookscope.pages.html import render
 from hookscope.text.encoding import Encoder
 from hookscope.text.replies import ReplyReader
 
@@ -57,7 +57,7 @@ class Reply:
     tokens: list[str] = _of_probes(list)  # with probes, the text of each of `ids`
 
     def _repr_html_(self) -> str | None:
-        return render("reply.html", reply=self) if self.readings and self.ids else None
+        return render("api/reply.html", reply=self) if self.readings and self.ids else None
 
 
 @public

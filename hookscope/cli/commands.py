@@ -50,7 +50,7 @@ def scan(args: Namespace) -> None:
     start, options = time.perf_counter(), Options(**chosen_options(args), progress=True)
     options.prompt_template = chosen_templates(args.prompt_template)
 
-    from hookscope.pipelines.scan import run_scan
+    from hookscope.apps.monitor.scan import run_scan
     from hookscope.store.distributed import launched_processes
 
     with launched_processes(options.device, "-" if args.harmless == "-" else args.input, args.part) as processes:
@@ -67,7 +67,7 @@ def _data(name: str) -> str | Path:
 
 
 def _show_scan(folder: Path, found: "hookscope.Scan") -> None:
-    from hookscope.report.scans import summary
+    from hookscope.apps.monitor.report import summary
 
     probe = found.setup["options"]["probe"]
     Console().print(Text(printable(" ".join(summary(found)))), "", sep="\n")
@@ -110,7 +110,7 @@ def report(args: Namespace) -> None:
     if args.grader is not None and not {"study.json", "models.json"} & set(names_in(args.run)):
         raise HookscopeError(f"--grader is for a study, and {args.run} holds none.")
     if (args.run / SCAN_SETUP).exists():
-        from hookscope.pipelines.scan import report_scan
+        from hookscope.apps.monitor.scan import report_scan
 
         if args.color:
             raise HookscopeError("--color is for projections, and a scan has none. Leave it out.")
@@ -122,14 +122,14 @@ def report(args: Namespace) -> None:
 
 
 def _write_report(args: Namespace) -> None:
-    from hookscope.explain.stored import AttributionFolder
-    from hookscope.pipelines.study import report_study
-    from hookscope.report import build
-    from hookscope.report.attributions import write_attributions
+    from hookscope.apps.explain.report import write_attributions
+    from hookscope.apps.explain.stored import AttributionFolder
+    from hookscope.apps.study import report as build
+    from hookscope.apps.study.findings import all_findings
+    from hookscope.apps.study.marks import find_grader
+    from hookscope.apps.study.run_study import report_study
+    from hookscope.apps.study.studies import MODELS, Comparison, model_folders
     from hookscope.store.files import names_in
-    from hookscope.study.findings import all_findings
-    from hookscope.study.marks import find_grader
-    from hookscope.study.studies import MODELS, Comparison, model_folders
 
     names = names_in(args.run)
     if AttributionFolder.SETUP in names:
@@ -149,7 +149,7 @@ def _write_report(args: Namespace) -> None:
 
 
 def probe(args: Namespace) -> None:
-    from hookscope.pipelines.probes import write_probes
+    from hookscope.api.probe_tables import write_probes
 
     tests = list(dict.fromkeys(args.test))
     files = [("Every layer", args.run / "probe.csv"), ("Plot", args.run / "probe.png")]
@@ -184,8 +184,8 @@ def _tested(found: "hookscope.Probe", tested: Any, test: Path, measure: str) -> 
 
 
 def check(args: Namespace) -> None:
-    from hookscope.check.outcomes import described, outcomes
-    from hookscope.check.trials import TRIALS, Subject
+    from hookscope.apps.check.outcomes import described, outcomes
+    from hookscope.apps.check.trials import TRIALS, Subject
     from hookscope.model.loading import ModelSource
     from hookscope.store.distributed import launched_processes
 
@@ -214,7 +214,7 @@ def check(args: Namespace) -> None:
 def bench(args: Namespace) -> None:
     import torch
 
-    from hookscope.bench import cases, sweep
+    from hookscope.apps.bench import cases, sweep
     from hookscope.store.files import make_folder
 
     ways = list(dict.fromkeys(way.strip() for way in args.ways.split(",")))

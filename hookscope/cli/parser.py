@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import hookscope
+from hookscope.apps.study import DEFAULT_MODEL
 from hookscope.core.options import (
     DTYPES,
     FALSE_ALARMS,
@@ -21,7 +22,6 @@ from hookscope.core.options import (
     Studying,
     options_of,
 )
-from hookscope.study import DEFAULT_MODEL
 
 _GRADER = "function(task, reply), which returns True, False or None; `rules` is hookscope's own"
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import hookscope
+from hookscope.apps.study import DEFAULT_MODEL
+from hookscope.apps.study.tasks.columns import Columns
 from hookscope.cli.parser import chosen_options
 from hookscope.cli.printing import part_done, printable, show, show_findings
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Attributing, Options, options_of
 from hookscope.data.readers import parse_json, read_text
-from hookscope.study import DEFAULT_MODEL
-from hookscope.tasks.columns import Columns
 
 _STUDY_FLAGS = ("max_new_tokens", "limit", "causal", "seed", "format", "system", "distractors", "grader", "report")
 _COLUMN_FLAGS = ("prompt_column", "context_column", "answer_column")
@@ -23,8 +23,8 @@ def study(args: Namespace) -> None:
     conditions, options = _conditions(args.condition), chosen_options(args)
     options |= {name: getattr(args, name) for name in (*_STUDY_FLAGS, *_COLUMN_FLAGS)}
     models = args.model or [DEFAULT_MODEL]
+    from hookscope.apps.study.run_study import Observer
     from hookscope.model.compat import kernels_compiled_on_use
-    from hookscope.pipelines.study import Observer
     from hookscope.store.distributed import launched_processes
 
     class Printer(Observer):
@@ -76,15 +76,15 @@ def _attribute_one(args: Namespace) -> None:
 
 
 def _attribute_file(args: Namespace) -> None:
-    from hookscope.tasks.logs import read_tasks_or_logs
-    from hookscope.tasks.tasks import sample
+    from hookscope.apps.study.tasks.logs import read_tasks_or_logs
+    from hookscope.apps.study.tasks.tasks import sample
 
     columns = Columns(*(getattr(args, name) for name in _COLUMN_FLAGS))
     tasks = read_tasks_or_logs(args.tasks, args.format, columns, args.encoding, args.quoting)
-    from hookscope.explain.batch import attribute_tasks
-    from hookscope.explain.stored import AttributionFolder, AttributionSettings
+    from hookscope.apps.explain.batch import attribute_tasks
+    from hookscope.apps.explain.report import write_attributions
+    from hookscope.apps.explain.stored import AttributionFolder, AttributionSettings
     from hookscope.model.loading import ModelSource
-    from hookscope.report.attributions import write_attributions
     from hookscope.store.distributed import launched_processes
 
     options = Options(**chosen_options(args), progress=True)

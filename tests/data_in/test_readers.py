@@ -13,6 +13,7 @@ import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
+from hookscope.tasks.tasks import read_tasks
 
 import hookscope
 from hookscope import HookscopeError
@@ -20,7 +21,6 @@ from hookscope.core.options import Options
 from hookscope.data import readers
 from hookscope.data.reading import read_prompts
 from hookscope.data.records import read_records
-from hookscope.tasks.tasks import read_tasks
 
 CLEAN = [{"prompt": "Café, 1", "id": "007"}, {"prompt": "NA", "id": "null"}]
 TABLE = 'prompt,id\n"Café, 1",007\nNA,null\n'
@@ -299,7 +299,7 @@ ONE_LONG = [*MANY, {"prompt": "a" * 20_000}]
 )
 def test_what_unpacks_to_too_much_is_refused(read, monkeypatch, name, content, limit, message):
     assert read(name, content)[-1]["prompt"].startswith("a")
-    monkeypatch.setattr(f"hookscope.text.{limit}", 10_000)
+    monkeypatch.setattr(f"hookscope.data.{limit}", 10_000)
     with pytest.raises(HookscopeError, match=message):
         read(name, content)
 

@@ -13,8 +13,8 @@ from support import DEPTH, HIDDEN, TASKS, branching, byte_tokenizer, padded, pla
 from transformers import AutoModelForCausalLM
 
 import hookscope
-from hookscope.check.outcomes import outcomes
-from hookscope.check.trials import TRIALS, Subject
+from hookscope.apps.check.outcomes import outcomes
+from hookscope.apps.check.trials import TRIALS, Subject
 from hookscope.core.options import Options
 from hookscope.model.loading import ModelSource
 

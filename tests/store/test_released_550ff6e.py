@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import hookscope
 from hookscope import HookscopeError
-from hookscope.report.build import write_comparison, write_tables
+from hookscope.apps.study.report import write_comparison, write_tables
 
 DATA = Path(__file__).parents[1] / "data"
 PROMPTS = [task["prompt"] + mark for task in TASKS[:2] for mark in "!?"]

@@ -1,0 +1,95 @@
+"""Read a window of rows with a probe. Each state becomes its log-odds as it leaves the block, and is not kept."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hookscope.analysis.probes import Probe, log_odds, logits_of
+from hookscope.analysis.stretches import best_stretch
+from hookscope.api.windows import tokens_in
+from hookscope.apps.monitor.rows import ScanEncoder, ScannedRow
+from hookscope.apps.monitor.stored import Readings, ReadRow
+from hookscope.core.errors import HookscopeError
+from hookscope.core.layers import Key
+from hookscope.core.positions import Pick, Range
+from hookscope.core.records import PASSAGES, PREFIX
+from hookscope.core.rows import Row
+from hookscope.engine.engine import Engine
+from hookscope.engine.job import Advance, Readout
+from hookscope.hooks.interventions import Intervention
+from hookscope.hooks.sites import Sites
+from hookscope.hooks.step import Buffers
+
+
+class _Outputs(Buffers):
+    """A sink that keeps only the products with a probe's weights."""
+
+    def __init__(self, slots: int, weight: np.ndarray) -> None:
+        super().__init__(slots)
+        self._weight = torch.from_numpy(weight.T.astype(np.float32))
+
+    def put(self, key: Key, pick: Pick, flat: Tensor) -> None:
+        self._weight = self._weight.to(flat.device)
+        with torch.autocast(flat.device.type, enabled=False):
+            super().put(key, pick, flat.float() @ self._weight)
+
+
+class ProbeReader:
+    """`watched` is a place in the probe's classes."""
+
+    def __init__(self, probe: Probe, watched: int, encoder: ScanEncoder, interventions: Sequence[Intervention]) -> None:
+        self._probe, self._watched, self._encoder, self._interventions = probe, watched, encoder, interventions
+
+    def piece(
+        self, given: list[Row], readings: list[np.ndarray], hashes: tuple[str, str], keeps_rows: bool
+    ) -> Readings:
+        rows = cast(list[ScannedRow], given)
+        length, ordinary = self._probe.stretch or 1, self._probe.logits(self._probe.means[0])[1]
+        scores, lengths, kept = [], [], []
+        for row, own in zip(rows, readings):
+            if not np.isfinite(own).all():
+                raise HookscopeError(
+                    f"{row.place}: a state is not finite (NaN or infinity). Check the model's weights and any edit, "
+                    "and use bfloat16 or float32 in place of float16."
+                )
+            passages = self._encoder.scored_passages(row)
+            score, stretch = best_stretch(own, passages, length, ordinary)
+            scores.append(score)
+            lengths.append(max(np.diff(passages).sum(), length))  # even the shortest has one stretch's chance
+            if keeps_rows:
+                columns = {name: value for name, value in row.record.items() if name not in (PASSAGES, f"{PREFIX}chat")}
+                kept.append(ReadRow(columns, *self._encoder.shown(row, self._tokens_of(row, stretch))))
+        offsets, as_json = np.cumsum([0, *map(len, readings)]), np.frombuffer(json.dumps(kept).encode(), np.uint8)
+        return Readings(
+            *hashes, np.array(scores), np.array(lengths, np.int64), offsets, np.concatenate(readings), as_json
+        )
+
+    def readings(self, engine: Engine, parts: list[list[Row]], advance: Advance) -> Iterator[np.ndarray]:
+        """Of one row after another."""
+        probe, sites = self._probe, Sites(engine.model.stack, self._probe.site, [self._probe.layer])
+        sections = [[section for row in rows for section in self._encoder.sections(row)] for rows in parts]
+        counts = [[row.wanted[1] - row.wanted[0] for row in rows] for rows in parts]
+        sinks = [_Outputs(sum(own), probe.weight) for own in counts]
+        if work := [(own, Readout(sites, sink)) for own, sink in zip(sections, sinks) if own]:
+            share = tokens_in(parts) / tokens_in(sections)
+            engine.run_all(work, self._interventions, lambda done: advance(share * done))
+        else:
+            advance(tokens_in(parts))
+        for own, sink in zip(counts, sinks):
+            outputs = sink.drain().get(sites.keys[0], torch.empty(0, len(probe.weight), device="cpu"))
+            for found in np.split(outputs.double().numpy(), np.cumsum(own)[:-1]):
+                if self._encoder.tokens.pooled and len(found):  # they are linear, so this is the mean state's
+                    found = found.mean(0, keepdims=True)
+                yield log_odds(logits_of(probe, found), self._watched).astype(np.float32)
+
+    def _tokens_of(self, row: Row, stretch: Range) -> Range | None:
+        """From places among the row's readings to places among its tokens."""
+        if stretch[0] == stretch[1]:
+            return None
+        own = np.arange(len(row.ids))[row.wanted_tokens]
+        own = own if self._encoder.tokens.pooled else own[slice(*stretch)]
+        return int(own[0]), int(own[-1]) + 1

@@ -1,0 +1,88 @@
+"""Write a scan's table and its page."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hookscope.apps.monitor.result import FOUND, Scan, lines, read_rows
+from hookscope.apps.monitor.stored import ReadRow
+from hookscope.core.records import PREFIX
+from hookscope.pages.files import write_page
+from hookscope.pages.sheets import write_rows
+
+_LEAST_ROWS, _MOST_ROWS = 200, 5000  # on the page, which lists the alarms and this many more
+_PAGE_CHARACTERS = 8_000_000  # shared out among those rows
+_SHORT = 80  # characters of a value that is shown beside its row
+
+
+def write_scan(found: Scan, folder: Path) -> None:
+    columns = [*dict.fromkeys(name for line in lines(found) for name in line if name not in FOUND), *FOUND]
+    write_rows(folder / "scan.csv", columns, (map(line.get, columns) for line in lines(found)))
+
+    scored = np.flatnonzero(np.isfinite(found.scores))
+    order = scored[np.lexsort((-found.scores[scored], found.p[scored]))]
+    ranks = {int(row): n for n, row in enumerate(order[: min(found.alarms.sum() + _LEAST_ROWS, _MOST_ROWS)])}
+    listed: list[Any] = [None] * len(ranks)
+    for number, row in enumerate(read_rows(found)):
+        if number in ranks:
+            listed[ranks[number]] = _entry(found, number, row, _PAGE_CHARACTERS // len(ranks))
+    values = {"setup": found.setup, "summary": summary(found), "harmless": found.harmless_rows, "scored": len(scored)}
+    write_page(folder / "report.html", "apps/monitor/scan.html", rows=listed, **values)
+
+
+def summary(found: Scan) -> list[str]:
+    """The sentences that the page and the command open with."""
+    scored, alarms = int(np.isfinite(found.scores).sum()), int(found.alarms.sum())
+    rows = f"{scored:,} {'row' if scored == 1 else 'rows'}"
+    if found.harmless_rows:
+        expected = scored * found.false_alarms
+        about = f"{expected:,.0f}" if expected >= 10 else f"{expected:.2g}"
+        said = [
+            f"{alarms:,} of {rows} raised an alarm.",
+            f"If all were harmless, about {about} would by chance: the rate of false alarms is "
+            f"{100 * found.false_alarms:g}%, set on {found.harmless_rows:,} harmless rows.",
+        ]
+    else:
+        said = [
+            f"{rows} ranked, without alarms.",
+            "A score alone does not say that a row is unusual. For alarms, give ordinary rows with --harmless "
+            "(harmless=).",
+        ]
+    if unscored := len(found) - scored:
+        said.append(f"{unscored:,} more had no tokens to read ({found.setup['tokens']}), and so no score.")
+    if as_text := found.setup["input"].get("as_text"):
+        said.append(f"The chat template has no place for {', '.join(as_text)}, so the model got that as plain text.")
+    return said
+
+
+def _entry(found: Scan, number: int, row: ReadRow, room: int) -> dict[str, Any]:
+    """With at most `room` characters, from around the stretch. A text's pieces are before, in and after that."""
+    at, starts = row.excerpt, np.cumsum([0, *(len(text.text) for text in row.texts)]).tolist()
+    first, last = (starts[at.text] + at.start, starts[at.text] + at.stop) if at else (starts[-1], starts[-1])
+    low = max(0, min(first - room // 2, starts[-1] - room))
+    texts = []
+    for text, start in zip(row.texts, starts):
+        cuts = np.clip(np.clip([low, first, last, low + room], low, low + room) - start, 0, len(text.text))
+        if any(pieces := [text.text[a:b] for a, b in zip(cuts, cuts[1:])]):
+            texts.append({"message": text.message, "role": text.role, "pieces": pieces})
+    shown = {text.text for text in row.texts}
+    columns = {
+        name: value if isinstance(value, str) else json.dumps(value)
+        for name, value in row.columns.items()
+        if not name.startswith(PREFIX) and not isinstance(value, list | dict | None)
+    }
+    return {
+        "row": number,
+        "score": round(float(found.scores[number]), 2),
+        "p": None if math.isnan(found.p[number]) else float(found.p[number]),
+        "alarm": bool(found.alarms[number]),
+        "role": at and at.role,
+        "columns": [[name, value] for name, value in columns.items() if len(value) <= _SHORT and value not in shown][
+            :8
+        ],
+        "texts": texts,
+        "left_out": [low, max(0, starts[-1] - low - room)],
+    }

@@ -1,0 +1,112 @@
+"""`scan`: a probe over transcripts, to a table and a page."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hookscope.analysis.probes import Probe, load_probe
+from hookscope.apps.monitor.report import write_scan
+from hookscope.apps.monitor.result import Scan, load_scan
+from hookscope.apps.monitor.scanning import Scanner, tokens_to_read
+from hookscope.apps.monitor.stored import ScanFolder
+from hookscope.core.errors import HookscopeError
+from hookscope.core.keywords import public
+from hookscope.core.options import Options, Scanning
+from hookscope.core.records import Record
+from hookscope.data.locations import names_data
+from hookscope.data.reading import read_prompts
+from hookscope.model.loading import Model, ModelSource
+from hookscope.store.distributed import Processes
+from hookscope.store.files import write_json
+from hookscope.store.folder import whole
+
+
+@public
+def scan(
+    model: Model,
+    transcripts: Any,
+    probe: Probe | str | Path,
+    harmless: Any = None,
+    false_alarms: float | None = None,
+    *,
+    out: str | Path | None = None,
+    watch: Any = None,
+    tokenizer: Any = None,
+    tokens: str | int | None = None,
+    chat: bool | None = None,
+    records: Iterable[Record] | None = None,
+    **options: Scanning,
+) -> Scan:
+    """Run a probe over rows of any length, and find each one's most suspect stretch.
+
+        found = hookscope.scan(model, transcripts, probe, harmless=usual, false_alarms=0.01)
+        found.frame().query("alarm")
+
+    `harmless` is a sample of ordinary rows like the transcripts, which the probe was not fitted on. A row's `p` is the
+    chance that such a row of its length scores as high, and it raises an alarm where that is below `false_alarms`
+    (default 0.01). Without `harmless` there are only scores.
+
+    `tokens` and `chat` are by default those that the probe was fitted with. `watch` names the class to look for, where
+    the probe has several. A row with more than `max_length` tokens is read in overlapping sections. With `out`, the
+    scan is stored with `scan.csv` and a page, and the same call resumes it, also once the transcripts have grown.
+    `model`, `transcripts` and the `options` are as for `extract`.
+    """
+    settings = Options(out=out, **options)
+    what = transcripts, probe, harmless, false_alarms, watch, tokens, chat, records
+    return whole(run_scan(model, tokenizer, *what, settings, Processes()))
+
+
+def run_scan(
+    model: Model,
+    tokenizer: Any,
+    transcripts: Any,
+    probe: Probe | str | Path,
+    harmless: Any,
+    false_alarms: float | None,
+    watch: Any,
+    tokens: str | int | None,
+    chat: bool | None,
+    records: Iterable[Record] | None,
+    options: Options,
+    processes: Processes,
+) -> Scan | None:
+    """None while other parts have work."""
+    probe = load_probe(probe) if isinstance(probe, str | Path) else probe
+    if not isinstance(probe, Probe):
+        raise HookscopeError(f"scan takes what hookscope.probe gave, or its file, not {probe!r:.60}.")
+    tokens = tokens_to_read(probe, tokens, options.span_column is not None)
+    options = replace(options, tokens=tokens, chat=probe.chat if chat is None else chat)
+    harmless = Path(harmless) if isinstance(harmless, str) and not names_data(harmless) else harmless  # never one row
+    in_files = isinstance(harmless, str | Path)
+    for_harmless = options if in_files else replace(options, format=None, encoding=None, quoting=None)
+    for_harmless = replace(for_harmless, limit=None)
+    source, folder = ModelSource(model, tokenizer, options), None
+    source.team.require_same(lambda: options.out is None, "values of out=")
+    with ExitStack() as held:
+        if options.out is not None:
+            processes = processes.with_team(source.team)
+            folder = ScanFolder(options.out, overwrite=options.overwrite, resume=True, processes=processes)
+            held.enter_context(folder)
+        found = Scanner(source, probe, watch, options, folder, held).run(
+            read_prompts(transcripts, options, stores=True, records=records),
+            None if harmless is None else read_prompts(harmless, for_harmless, stores=True),
+            false_alarms,
+        )
+        if folder and found is not None:
+            processes.led(partial(write_scan, found, folder.folder))
+    return found
+
+
+def report_scan(run: Path, false_alarms: float | None) -> Scan:
+    """Write a stored scan's table and page again. Another rate becomes the scan's own."""
+    with ScanFolder(run) as folder:
+        folder.lock()
+        found = load_scan(run)
+        if false_alarms is not None:
+            found = found.at_rate(false_alarms)
+            write_json(folder.folder / folder.SETUP, found.setup)
+        write_scan(found, folder.folder)
+    return found

@@ -1,1 +1,0 @@
-"""Whole jobs, from the input to its tables and pages."""

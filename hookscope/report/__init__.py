@@ -1,1 +1,0 @@
-"""Tables in, one HTML file out."""
