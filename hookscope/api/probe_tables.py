@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,9 +11,9 @@ import pandas as pd
 from hookscope.analysis.plots import literal, new_axes
 from hookscope.analysis.probe_fitting import ProbeFitting
 from hookscope.analysis.probes import Probe
-from hookscope.apps.study.result import with_answers
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Layers, resolve_layers
+from hookscope.core.records import Record
 from hookscope.pages.sheets import cell, write_table
 from hookscope.store.activations import Activations, check_whole, load
 from hookscope.store.files import DamagedFile, atomic, reading, write_bytes
@@ -41,9 +41,13 @@ def write_probes(
     watch: str | None,
     numeric: bool | None,
     seed: int,
+    rows_of: Callable[[Activations, Path], list[Record]],
 ) -> list[SavedProbe]:
-    """One for each site. Results for another label, grouping or test run stay in the tables."""
-    acts, others, saved = _opened(run), list(map(_opened, tests)), []
+    """Fit and save a probe for each site. Results for another label, grouping or test run stay in the tables.
+
+    `rows_of` gives a run's rows, with any columns that an application has stored beside them.
+    """
+    acts, others, saved = _opened(run, rows_of), [_opened(test, rows_of) for test in tests], []
     fitting = ProbeFitting(acts, label, group, method, watch, numeric, seed)
     wanted = set(resolve_layers(layers, acts.manifest["model"]["depth"]))
     for site in [site for site, held in acts.sites.items() if wanted.intersection(held)] or acts.sites:
@@ -80,10 +84,10 @@ def _save_beside_earlier(found: Probe, path: Path) -> Path | None:
     return kept if kept.exists() else None
 
 
-def _opened(run: Path) -> Activations:
+def _opened(run: Path, rows_of: Callable[[Activations, Path], list[Record]]) -> Activations:
     acts = load(run)
     check_whole(acts)
-    acts.rows = with_answers(acts, run)
+    acts.rows = rows_of(acts, run)
     return acts
 
 

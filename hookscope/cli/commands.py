@@ -150,13 +150,14 @@ def _write_report(args: Namespace) -> None:
 
 def probe(args: Namespace) -> None:
     from hookscope.api.probe_tables import write_probes
+    from hookscope.apps.study.result import with_answers
 
     tests = list(dict.fromkeys(args.test))
     files = [("Every layer", args.run / "probe.csv"), ("Plot", args.run / "probe.png")]
     files += [("Test", args.run / "probe-test.csv")] if tests else []
     for label in dict.fromkeys(args.label):
         how = {name: getattr(args, name) for name in ("method", "watch", "numeric", "seed")}
-        saved = write_probes(args.run, label, args.group, args.layers, tests, **how)
+        saved = write_probes(args.run, label, args.group, args.layers, tests, rows_of=with_answers, **how)
         measure = "R²" if saved[0].probe.classes is None else "Balanced accuracy"
         table = Table("Site", "Best layer", measure, "Shuffled labels", "Rows", title=Text(printable(label)))
         for found in (one.probe for one in saved):

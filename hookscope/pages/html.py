@@ -14,3 +14,8 @@ def render(template: str, **values: Any) -> str:
     pages = [jinja2.PackageLoader("hookscope", f"{where}/page") for where in (folder, "pages")]
     environment = jinja2.Environment(loader=jinja2.ChoiceLoader(pages), autoescape=True, trim_blocks=True)
     return environment.get_template(name).render(**values)
+
+
+def one_line(text: str, most: int) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= most else f"{line[: most - 1]}…"

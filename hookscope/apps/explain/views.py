@@ -12,6 +12,7 @@ from rich.cells import cell_len
 
 from hookscope.apps.explain import citations
 from hookscope.apps.explain.source_scores import SourceScores
+from hookscope.pages.html import one_line
 
 FAINTEST, DARKEST = 0.5, 50.0  # nats
 _STEPS, _GLYPHS = (FAINTEST, 1.5, 3.0, 6.0), " ░▒▓█"
@@ -113,11 +114,6 @@ def remarks(found: SourceScores) -> list[str]:
 
 def listed(numbers: list[int]) -> str:
     return " and ".join(filter(None, [", ".join(map(str, numbers[:-1])), str(numbers[-1])]))
-
-
-def one_line(text: str, most: int) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= most else f"{line[: most - 1]}…"
 
 
 def as_text(found: SourceScores) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from hookscope.analysis.projections import MIN_UMAP_ROWS, Projector
-from hookscope.apps.explain.views import one_line
 from hookscope.apps.study.curves import Point
 from hookscope.apps.study.findings import all_findings
 from hookscope.apps.study.report_plots import comparison_plots, point_names, study_plots
@@ -19,6 +18,7 @@ from hookscope.chats.conversations import COLUMNS
 from hookscope.core.progress import bar
 from hookscope.core.records import PREFIX, Record
 from hookscope.pages.files import write_page
+from hookscope.pages.html import one_line
 from hookscope.pages.sheets import write_table
 from hookscope.store.activations import Activations, check_whole, last_vectors, precision
 from hookscope.store.columns import column
