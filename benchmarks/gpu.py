@@ -38,7 +38,7 @@ from hookscope.apps.bench.cases import SHAPES
 from hookscope.apps.check.outcomes import described, outcomes
 from hookscope.apps.check.trials import Subject
 from hookscope.core.options import Options
-from hookscope.model import compat
+from hookscope.model.compat import foreign_code
 from hookscope.model.loading import ModelSource
 
 SECONDS_A_STEP = 540
@@ -158,7 +158,7 @@ def gradients(args: argparse.Namespace) -> Results:
                 except RuntimeError as error:
                     plain = str(error)
                 results[f"{dtype}, use_kernels={kernels}"] = {
-                    "modules with a kernel from the hub": len(compat.hub_kernels(model)),
+                    "modules with a kernel from the hub": len(foreign_code.hub_kernels(model)),
                     "hookscope": distance(ours),
                     "plain autograd": plain,
                     "allowed": allowed,

@@ -7,7 +7,7 @@ from support import TASKS, byte_tokenizer, tiny
 import hookscope
 from hookscope.cli import main
 from hookscope.engine.generation import Generated
-from hookscope.model.compat import kernels_compiled_on_use
+from hookscope.model.compat.other_apis import kernels_compiled_on_use
 
 # Tiny models lose time on more threads, and only equal numbers of them give equal bits.
 torch.set_num_threads(1)

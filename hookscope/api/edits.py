@@ -23,9 +23,9 @@ from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.prepare import prepare
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.units import head_size, named_heads
-from hookscope.model import compat
 from hookscope.model.blocks import Blocks, Stack, find_stack
 from hookscope.model.calls import input_device
+from hookscope.model.compat import transformers_api
 from hookscope.model.loading import ModelSource
 from hookscope.model.spec import refuse_learnt_tokens
 from hookscope.model.split import team_of
@@ -244,7 +244,9 @@ def intervening(stack: Stack, interventions: Sequence[Intervention]) -> ModelEdi
                     harness.follower.refuse_stray_calls(stack.blocks[min(one.first_block, stack.depth - 1)])
             yield
 
-    return ModelEdit(stack.key, compat.name_or_path(getattr(stack.model, "config", None)), interventions, hooked)
+    return ModelEdit(
+        stack.key, transformers_api.name_or_path(getattr(stack.model, "config", None)), interventions, hooked
+    )
 
 
 def _each_layer(layer: Layers, depth: int) -> Sequence[Any]:

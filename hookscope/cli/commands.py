@@ -103,7 +103,7 @@ def export(args: Namespace) -> None:
 
 
 def report(args: Namespace) -> None:
-    from hookscope.model.compat import kernels_compiled_on_use
+    from hookscope.model.compat.other_apis import kernels_compiled_on_use
     from hookscope.store.files import names_in
     from hookscope.store.manifest import SCAN_SETUP
 

@@ -24,7 +24,7 @@ def study(args: Namespace) -> None:
     options |= {name: getattr(args, name) for name in (*_STUDY_FLAGS, *_COLUMN_FLAGS)}
     models = args.model or [DEFAULT_MODEL]
     from hookscope.apps.study.run_study import Observer
-    from hookscope.model.compat import kernels_compiled_on_use
+    from hookscope.model.compat.other_apis import kernels_compiled_on_use
     from hookscope.store.distributed import launched_processes
 
     class Printer(Observer):

@@ -27,8 +27,9 @@ from hookscope.engine.spill import Spill
 from hookscope.hooks.attention_call import AttentionCall
 from hookscope.hooks.placed import PlacedEdit
 from hookscope.hooks.step import Read, Step
-from hookscope.model import compat, quantisers
+from hookscope.model import quantisers
 from hookscope.model.blocks import stream_out, with_stream_in
+from hookscope.model.compat import accelerate_api, foreign_code
 from hookscope.model.head import head_weights_held
 
 # From a block's number, the number of its call, the chunk's first token and the call: [tokens, heads, width].
@@ -71,7 +72,7 @@ def gradient_not_finite(other_method: str) -> HookscopeError:
 @contextmanager
 def differentiating(engine: Engine) -> Iterator[None]:
     """Whatever the caller has turned off. Tensors that are made within can join a graph, once that is enabled."""
-    with torch.inference_mode(False), torch.no_grad(), compat.without_hub_kernels(engine.model.stack.model):
+    with torch.inference_mode(False), torch.no_grad(), foreign_code.without_hub_kernels(engine.model.stack.model):
         yield
 
 
@@ -125,7 +126,7 @@ class Backward:
             del found
             for n, block in enumerate(stack.blocks):
                 spill.put(n, stream)
-                with compat.weights_held(block):
+                with accelerate_api.weights_held(block):
                     for c, (start, stop) in enumerate(chunks):
                         output = self._through(n, c, stream[start:stop])
                         stream = stream.to(output)  # blocks may differ in device or dtype
@@ -172,7 +173,7 @@ class Backward:
         with attention_routed(self._model), torch.enable_grad():
             for n in reversed(blocks):
                 inputs = self._spill.get(n)
-                with compat.weights_held(stack.blocks[n]):
+                with accelerate_api.weights_held(stack.blocks[n]):
                     for c, (start, stop) in reversed(list(enumerate(self._chunks))):
                         own = slice(start, stop)
                         gradient[own] = self._back_through(n, c, inputs[own], gradient[own], by_block.get(n, []), read)

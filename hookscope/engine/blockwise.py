@@ -25,10 +25,10 @@ from hookscope.engine.stages import Chunk, Sizes, Stage, even_ranges, growing_tr
 from hookscope.engine.tree import Tree, TreePath
 from hookscope.hooks.attention_call import AttentionCall
 from hookscope.hooks.step import Read, Step
-from hookscope.model import compat
 from hookscope.model.blocks import stream_out, with_stream_in
 from hookscope.model.calls import Stop
-from hookscope.model.compat import RecurrentState
+from hookscope.model.compat import accelerate_api
+from hookscope.model.compat.transformers_api import RecurrentState
 from hookscope.model.streaming import each_held
 
 # How far the heap may grow before freed pages are released, in multiples of a chunk's part of the stream.
@@ -272,7 +272,7 @@ def run_together(model: HookedModel, runs: Sequence[Blockwise]) -> None:
         held.enter_context(attention_routed(model))
         spill = held.enter_context(Spill()) if len(runs) > 1 else None
         steps = [held.enter_context(closing(one.steps(spill))) for one in runs]
-        with compat.weights_held(model.stack.model.get_input_embeddings()):  # type: ignore[operator]
+        with accelerate_api.weights_held(model.stack.model.get_input_embeddings()):  # type: ignore[operator]
             for one in steps:
                 next(one, None)
         for _ in held.enter_context(closing(each_held(model.stack.blocks[: runs[0].depth]))):

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from hookscope.core.errors import Unsupported
 from hookscope.core.overrides import replaced
-from hookscope.model import compat
 from hookscope.model.blocks import Stack, stream_in, with_stream_in, with_stream_out
 from hookscope.model.calls import Stop, run_model
+from hookscope.model.compat import accelerate_api
 
 BlockArguments = tuple[tuple, dict[str, Any]]  # with None in the stream's place
 
@@ -35,7 +35,7 @@ class Bypass:
         with ExitStack() as undo:
             for n, block in enumerate(self._stack.blocks[: self._blocks]):
                 undo.enter_context(replaced(block, "forward", partial(self._in_place_of_block, n)))
-            undo.enter_context(compat.weights_held(model.get_input_embeddings()))
+            undo.enter_context(accelerate_api.weights_held(model.get_input_embeddings()))
             yield self
 
     def run(self, ids: np.ndarray, positions: np.ndarray) -> tuple[Tensor, list[BlockArguments]]:

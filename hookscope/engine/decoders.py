@@ -15,8 +15,8 @@ from hookscope.engine.engine import Engine
 from hookscope.engine.watched import Watched
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.step import Step
-from hookscope.model import compat
 from hookscope.model.calls import Argument, logits_in, run_model
+from hookscope.model.compat import transformers_api
 from hookscope.model.head import no_head
 
 
@@ -76,13 +76,13 @@ class CacheDecoder:
         step = Step.over_batch(self._real, cached, placements, self._interventions)
         with model.taps.during(step), self._watched.reading(step, np.arange(1, len(real) + 1) * real.shape[1] - 1):
             ids = self._ids[:, cached:]
-            with compat.position_shift(model.stack.ancestors) as shift:
+            with transformers_api.position_shift(model.stack.ancestors) as shift:
                 output = run_model(
                     model.stack, ids, self._real, positions, images, use_cache=True, **self._cache, **more
                 )
                 self._shift = self._shift if cached else shift()
         returned = output if isinstance(output, dict) else {}
-        self._cache = dict([(name, returned[name]) for name in compat.CACHE_NAMES if name in returned][:1])
+        self._cache = dict([(name, returned[name]) for name in transformers_api.CACHE_NAMES if name in returned][:1])
         return logits_of(self._engine, output)[:, -1]
 
 

@@ -12,9 +12,9 @@ from hookscope.engine.job import HookedModel
 from hookscope.hooks.attention_call import widened
 from hookscope.hooks.placed import PlacedEdit
 from hookscope.hooks.step import Step
-from hookscope.model import compat
 from hookscope.model.calls import Stop, run_model
 from hookscope.model.comparison import EXACT, tolerance
+from hookscope.model.compat import accelerate_api
 
 _BLOCKS, _BLOCKS_IF_STREAMED = 4, 2  # four reach each kind of block in a hybrid. Autograd holds streamed weights
 _LEAST_ERROR, _TIMES_THE_DOUBT = 2e-3, 3
@@ -28,7 +28,7 @@ def agrees_with_differences(model: HookedModel, ids: np.ndarray) -> bool:
     only a large one can show.
     """
     stack = model.stack
-    layer = min(stack.depth, _BLOCKS_IF_STREAMED if compat.is_offloaded(stack.model) else _BLOCKS)
+    layer = min(stack.depth, _BLOCKS_IF_STREAMED if accelerate_api.is_offloaded(stack.model) else _BLOCKS)
     step = 0.01 if tolerance(stack) == EXACT else 0.1
 
     def moved(distance: Tensor) -> Tensor:

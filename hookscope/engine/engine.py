@@ -33,10 +33,11 @@ from hookscope.hooks.interventions import Intervention, IsRandom
 from hookscope.hooks.prepare import prepare, prepare_reads, require_effect
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers, first_output
-from hookscope.model import compat, fingerprints
+from hookscope.model import fingerprints
 from hookscope.model.blocks import Stack
 from hookscope.model.calls import input_device, logits_in, run_model
 from hookscope.model.comparison import distance
+from hookscope.model.compat import foreign_code, other_apis, torch_api, transformers_api
 from hookscope.model.head import Head, no_head
 from hookscope.model.room import advice_where_full, halved_to_fit
 from hookscope.model.spec import ModelSpec, refuse_learnt_tokens
@@ -343,20 +344,20 @@ def _facts_about(stack: Stack) -> dict[Hashable, Any]:
 def _own_facts(stack: Stack) -> dict[Hashable, Any] | None:
     """Somebody else's code may change unseen, so no proof outlasts it."""
     model = stack.model
-    compat.decompress(stack.ancestors)
-    if compat.foreign_hooks(model) or compat.patched_forwards(model):
+    other_apis.decompress(stack.ancestors)
+    if foreign_code.foreign_hooks(model) or foreign_code.patched_forwards(model):
         return None
     device = input_device(stack)
     state = (
         tuple((id(module), type(module).forward) for module in model.modules()),
-        tuple(compat.unwrapped(vars(module)[name]) for module, name in compat.hub_kernels(model)),
+        tuple(foreign_code.unwrapped(vars(module)[name]) for module, name in foreign_code.hub_kernels(model)),
         tuple(stack.names),
         len(team_of(stack).groups),
         frozenset((weight.dtype, weight.device) for weight in model.parameters()),
-        compat.attention_implementation(stack.config),
+        transformers_api.attention_implementation(stack.config),
         fingerprints.settings_digest(stack),
         fingerprints.autocast_dtype(device),
-        compat.rounds_float32_products(device),
+        torch_api.rounds_float32_products(device),
     )
     return _proven.setdefault(model, {}).setdefault(state, {})
 

@@ -24,9 +24,10 @@ from hookscope.engine.tree import split_by_size
 from hookscope.engine.tree_decoder import TreeDecoder, shared_length
 from hookscope.engine.watched import Watched
 from hookscope.hooks.interventions import Intervention, IsRandom
-from hookscope.model import compat, quantisers
+from hookscope.model import quantisers
 from hookscope.model.calls import logits_in, run_model
 from hookscope.model.comparison import COARSE, distance
+from hookscope.model.compat import torch_api
 from hookscope.model.head import no_head
 from hookscope.model.room import free_memory, require_retry
 
@@ -303,7 +304,7 @@ def _works(engine: Engine, way: Way) -> bool:
     try:
         return compare() is None
     except Exception as error:  # the model's own code and cache, which follow no one convention
-        if compat.is_out_of_memory(error):
+        if torch_api.is_out_of_memory(error):
             raise
         return False
 
@@ -317,7 +318,7 @@ def _sees_on(engine: Engine, row: Row) -> bool:
         decoder.start()
         found = decoder.advance([0], token)
     except Exception as error:  # the model's own code and cache, which follow no one convention
-        if compat.is_out_of_memory(error):
+        if torch_api.is_out_of_memory(error):
             raise
         return False
     return not distance(stack, {"logits": found}, {"logits": plain}).is_wrong

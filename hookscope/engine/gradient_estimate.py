@@ -33,9 +33,9 @@ from hookscope.hooks.attention_call import AttentionCall, widened
 from hookscope.hooks.interventions import Intervention, place_all
 from hookscope.hooks.placed import LayerEdits
 from hookscope.hooks.sight import Sight
-from hookscope.model import compat
 from hookscope.model.calls import logits_in, run_model
 from hookscope.model.comparison import gradient_distance
+from hookscope.model.compat import accelerate_api
 
 _CHUNK = 128  # of the answer's tokens. A gradient does not pass from one chunk to those before it.
 _LEAST_REST = 0.05  # of a head's attention, which bounds the first correction
@@ -123,7 +123,7 @@ def beside_autograd(engine: Engine) -> tuple[Tensor, Tensor]:
         engine.last_states([row])
         spans, closed = np.array([[span.start, span.stop]]), np.full((1, 3, 1), -0.5)
         _up_and_down(engine, past, spans, closed, lambda _variant, _tokens, by_head, _: found.append(by_head.sum(0)))
-    count = 2 if compat.is_offloaded(model.stack.model) else len(found)
+    count = 2 if accelerate_api.is_offloaded(model.stack.model) else len(found)
 
     def attend(call: AttentionCall) -> Tensor:
         torch.set_grad_enabled(len(gates) >= len(found) - count)

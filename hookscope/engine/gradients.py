@@ -28,10 +28,10 @@ from hookscope.hooks.attention_edits import AttentionEdit
 from hookscope.hooks.interventions import Fork, Intervention, IsRandom, place_all
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers, Read, Step
-from hookscope.model import compat
 from hookscope.model.blocks import Stack
 from hookscope.model.calls import Argument, logits_in, run_model
 from hookscope.model.comparison import gradient_distance
+from hookscope.model.compat import accelerate_api
 from hookscope.model.head import no_head
 from hookscope.model.room import free_memory, halved_to_fit
 
@@ -156,7 +156,7 @@ class Gradients:
         model = self._engine.model
         ids = sample_rows(model)[0].ids
         row = replace(Row.of(0, ids[:-2], ids[-2:]), wanted=(0, len(ids) - 2), rival=Row.of(0, ids[:-2], ids[:2]))
-        streamed = compat.is_offloaded(model.stack.model)
+        streamed = accelerate_api.is_offloaded(model.stack.model)
         sites = Sites(model.stack, RESID, max(0, model.stack.depth - 2) if streamed else 0)
         found, expected = Buffers(len(ids)), Buffers(len(ids))
         self._block_wise(Job.of([row], Readout(sites, found)), 7)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 from torch.overrides import TorchFunctionMode
 
-from hookscope.model import compat
+from hookscope.model.compat import torch_api
 
 
 def fastest_linear(device: torch.device) -> AbstractContextManager:
@@ -22,7 +22,7 @@ def fastest_linear(device: torch.device) -> AbstractContextManager:
 
 def without_linear_layers() -> AbstractContextManager:
     """Within `fastest_linear`, for code that has none and makes many small calls."""
-    return compat.function_mode_paused(_OneDNN)
+    return torch_api.function_mode_paused(_OneDNN)
 
 
 @cache
@@ -49,6 +49,6 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     count = x.numel() // x.shape[-1]
     missing = -count % (16 if count > 32 else 4 if count > 4 else 1)
     if not missing:
-        return compat.onednn_linear(x, weight, bias)
-    output = compat.onednn_linear(pad(x.view(count, -1), (0, 0, 0, missing)), weight, bias)
+        return torch_api.onednn_linear(x, weight, bias)
+    output = torch_api.onednn_linear(pad(x.view(count, -1), (0, 0, 0, missing)), weight, bias)
     return output[:count].view(*x.shape[:-1], -1)

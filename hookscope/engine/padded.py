@@ -16,8 +16,8 @@ from hookscope.engine.tree import Tree
 from hookscope.hooks.attention_call import AttentionCall
 from hookscope.hooks.interventions import place_all
 from hookscope.hooks.step import Read, Step
-from hookscope.model import compat
 from hookscope.model.calls import Stop, run_model
+from hookscope.model.compat import transformers_api
 
 
 def run_padded(model: HookedModel, job: Job, budget: int) -> None:
@@ -49,7 +49,7 @@ def _run_batch(model: HookedModel, batch: Job) -> None:
     paths = [n * width + np.arange(length) for n, length in enumerate(lengths)]
     read = Read(batch.readout.sites.keys, batch.pick(paths), batch.readout.sink, then_stop=True)
     step = Step.over_batch(real, 0, batch.placements(paths), batch.interventions, [read])
-    with model.taps.during(step), compat.position_shift(model.stack.ancestors):
+    with model.taps.during(step), transformers_api.position_shift(model.stack.ancestors):
         run_model(model.stack, ids, real, images=batch.rows[0].images)  # such a row runs alone
     step.require_filled()
 

@@ -26,8 +26,9 @@ from hookscope.engine.stages import Sizes
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers
-from hookscope.model import compat, quantisers
+from hookscope.model import quantisers
 from hookscope.model.comparison import distance
+from hookscope.model.compat import foreign_code, torch_api
 
 BLOCK_WISE, PADDED = "block-wise", "padded"
 # With `sample_rows`: two chunks, a branch inside a tile, and segments of one token and of several.
@@ -109,7 +110,7 @@ def attempt(compare: Callable[[], str | None]) -> str | None:
     except HookscopeError:
         raise
     except Exception as error:
-        if compat.is_out_of_memory(error):
+        if torch_api.is_out_of_memory(error):
             raise
         warnings.warn(
             "hookscope's fast way failed on this model, so it takes a slower one. The results are right. "
@@ -160,17 +161,17 @@ def _without_attention(sites: Sites) -> Sites:
 def _run_alone(model: HookedModel, rows: list[Row], sites: Sites) -> tuple[States, Traits, bool]:
     """The states of each sample row by itself, what that shows of the blocks, and whether the model hooks itself."""
     stack, returns = model.stack, {}
-    hooks_before, hook_counts = len(compat.foreign_hooks(stack.model)), []
+    hooks_before, hook_counts = len(foreign_code.foreign_hooks(stack.model)), []
     containers: list[Mapping | list] = []
 
     def note_arguments(block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         containers.extend(value for value in (*args, *kwargs.values()) if isinstance(value, Mapping | list))
         if block is stack.blocks[0]:
-            hook_counts.append(len(compat.foreign_hooks(stack.model)))
+            hook_counts.append(len(foreign_code.foreign_hooks(stack.model)))
 
     def note_return(block: nn.Module, _args: tuple, output: Any) -> None:
         if isinstance(output, tuple | list):
-            returns[block] = compat.like_sequence(output, [None] * len(output))
+            returns[block] = torch_api.like_sequence(output, [None] * len(output))
 
     with ExitStack() as hooks:
         for block in stack.blocks:
@@ -184,7 +185,7 @@ def _run_alone(model: HookedModel, rows: list[Row], sites: Sites) -> tuple[State
                 "Call it yourself, under hookscope.capture."
             ) from error
         except RuntimeError as error:
-            if compat.is_out_of_memory(error) or not quantisers.has_quantised_blocks(stack):
+            if torch_api.is_out_of_memory(error) or not quantisers.has_quantised_blocks(stack):
                 raise
             raise HookscopeError(
                 f"This quantised model does not run ({first_line(error)}). Load it in the checkpoint's own dtype, on a "
@@ -197,7 +198,7 @@ def _run_alone(model: HookedModel, rows: list[Row], sites: Sites) -> tuple[State
 
 def _obstacle(model: HookedModel, sites: Sites, hooks_itself: bool) -> str | None:
     """What rules out the block-wise plan, though a short input might not show it."""
-    if any(model.team.gathered(bool(compat.foreign_hooks(model.stack.model)))):
+    if any(model.team.gathered(bool(foreign_code.foreign_hooks(model.stack.model)))):
         return "somebody else's hooks would see chunks of a tree"
     if hooks_itself:
         return "its forward installs hooks of its own, as an activated LoRA does"

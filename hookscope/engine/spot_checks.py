@@ -19,9 +19,9 @@ from hookscope.engine.job import HookedModel, Job
 from hookscope.engine.mixers import kernels
 from hookscope.engine.proof import plain_states
 from hookscope.hooks.step import Buffers, Sink
-from hookscope.model import compat
 from hookscope.model.calls import input_device
 from hookscope.model.comparison import distance
+from hookscope.model.compat import torch_api
 
 _SHARE_OF_TIME = 0.05
 _PROVEN_TOKENS = 32  # a job of this size has no shape that the proof lacks
@@ -79,7 +79,7 @@ class SpotChecks:
                 lambda: plain_states(model, sample.rows, readout.sites, sample.interventions, readout.pooled),
             )
         except RuntimeError as error:  # the plain forward needs more memory than the work
-            if not compat.is_out_of_memory(error) or model.team.groups:
+            if not torch_api.is_out_of_memory(error) or model.team.groups:
                 raise
             apart = None
         self._check_seconds = time.perf_counter() - start

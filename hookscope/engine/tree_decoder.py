@@ -28,10 +28,10 @@ from hookscope.hooks.interventions import Intervention, place_all
 from hookscope.hooks.placed import LayerEdits, PlacedAttention
 from hookscope.hooks.sight import Sight, with_edited_heads
 from hookscope.hooks.step import Step, first_output
-from hookscope.model import compat
 from hookscope.model.blocks import with_stream_out
 from hookscope.model.calls import input_device, run_model
-from hookscope.model.compat import RecurrentState
+from hookscope.model.compat import torch_api
+from hookscope.model.compat.transformers_api import RecurrentState
 
 _HIDDEN = -1e30  # in a mask. It is finite, since a window may hide all of the shared keys
 _STEPS_AT_ONCE = 32  # for which a cache's views are made
@@ -146,7 +146,7 @@ class TreeDecoder:
     ) -> Tensor:
         """`masks` keeps this step's masks, which most blocks have in common."""
         cache, edits = next(caches), LayerEdits()
-        compat.copy_all(cache.columns[self._width - 1 - self._shown.start], call.given[1:])
+        torch_api.copy_all(cache.columns[self._width - 1 - self._shown.start], call.given[1:])
         if attention_edits:
             edits = LayerEdits.of(attention_edits, cache.layer)
         output = self._by_kernels(cache, edits, masks, call)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hookscope.core.errors import Unsupported
-from hookscope.model import compat
+from hookscope.model.compat import torch_api
 
 SCORES_AT_ONCE = 1 << 22  # where they have to be held in memory
 
@@ -81,7 +81,7 @@ def configs_of(modules: Iterable[nn.Module]) -> list[Any]:
 
 def scores(call: AttentionCall, query: Tensor, keys: Tensor) -> Tensor:
     """[..., queries, keys], in float32 or better: in half precision the products overflow, or lose their digits."""
-    with compat.autocast_off(query.device):
+    with torch_api.autocast_off(query.device):
         found = grouped_product(widened(query), widened(keys).mT).mul_(call.scale)
     if call.cap and found.requires_grad:
         return (found / call.cap).tanh() * call.cap

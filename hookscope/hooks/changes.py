@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hookscope.core.overrides import Ledger
-from hookscope.model import compat
+from hookscope.model.compat import torch_api, transformers_api
 
 
 class ModelChanges(Ledger):
@@ -27,7 +27,7 @@ class ModelChanges(Ledger):
     def after(self, module: nn.Module, hook: Callable[..., Any]) -> None:
         """`hook` gets the module, its arguments and its output. transformers records the output that it returns."""
         self._hooked(module, module.register_forward_hook(partial(_uncompiled, hook)))
-        self.add(compat.run_recorders_last(module))
+        self.add(transformers_api.run_recorders_last(module))
 
     def wrap(self, module: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
         self._originals_of(module)[name] = vars(module).get(name)
@@ -48,7 +48,7 @@ class ModelChanges(Ledger):
         state = dict(type(module).__getstate__(module))
         for name, original in self._originals[module].items():
             state.pop(name, None) if original is None else state.update({name: original})
-        return compat.without_hooks(state, self._hook_ids)
+        return torch_api.without_hooks(state, self._hook_ids)
 
 
 @torch.compiler.disable

@@ -20,8 +20,8 @@ from hookscope.hooks.model_lock import ModelLock
 from hookscope.hooks.passes import Generation, History, Pass, read_pass, token_inputs
 from hookscope.hooks.step import Read, Step
 from hookscope.hooks.taps import Taps
-from hookscope.model import compat
 from hookscope.model.blocks import Stack, stream_in
+from hookscope.model.compat import transformers_api
 
 Frame = dict[str, Any]  # the named arguments of a call under way
 
@@ -88,7 +88,7 @@ class Follower:
             if self._paused:
                 return
             if self._frames:
-                stray = self._interventions and self._gradients and compat.is_checkpointed(block)
+                stray = self._interventions and self._gradients and transformers_api.is_checkpointed(block)
             else:
                 stray = edit_scope.everyones(self._key, is_edit=True)
             if stray:

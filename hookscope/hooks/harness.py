@@ -13,8 +13,8 @@ from hookscope.hooks.following import Follower
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.model_lock import ModelLock
 from hookscope.hooks.taps import Taps
-from hookscope.model import compat
 from hookscope.model.blocks import Stack
+from hookscope.model.compat import accelerate_api, torch_api
 from hookscope.model.room import advice_where_full
 from hookscope.model.split import fsdp_taken_over, team_of
 
@@ -84,8 +84,8 @@ class Harness:
                 if module.training:
                     undo.enter_context(replaced(module, "training", False))
             undo.enter_context(fsdp_taken_over(stack))
-            undo.enter_context(compat.without_cudnn_attention())
-            undo.enter_context(compat.allocator_cache_kept())
+            undo.enter_context(torch_api.without_cudnn_attention())
+            undo.enter_context(accelerate_api.allocator_cache_kept())
             undo.enter_context(advice_where_full(stack))
             yield
 

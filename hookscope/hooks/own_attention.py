@@ -19,7 +19,7 @@ from hookscope.core.positions import Indices
 from hookscope.hooks.attention_call import AttentionCall, MaskRule, configs_of
 from hookscope.hooks.placed import LayerEdits
 from hookscope.hooks.sight import Sight, with_edited_heads
-from hookscope.model import compat
+from hookscope.model.compat import transformers_api
 from hookscope.model.split import Team
 
 _NAME = "hookscope_edited"
@@ -70,16 +70,17 @@ class EditedAttention:
     def installed(self) -> Iterator[None]:
         with ExitStack() as undo:
             self._own = {
-                id(config): compat.attention_implementation(config) for config in configs_of(self.block.modules())
+                id(config): transformers_api.attention_implementation(config)
+                for config in configs_of(self.block.modules())
             }
             for config in configs_of(self.block.modules()):
-                undo.enter_context(compat.attention_replaced(config, _NAME))
+                undo.enter_context(transformers_api.attention_replaced(config, _NAME))
             undo.callback(_installed.reset, _installed.set(self))
             yield
 
     def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **more: Any) -> Any:
         name, self.calls = self._own[id(module.config)], self.calls + 1
-        with compat.attention_replaced(module.config, name):
+        with transformers_api.attention_replaced(module.config, name):
             output, weights = _function_of(module, name)(module, query, key, value, mask, **more)
         batch, own_heads, tokens, _ = query.shape
         first_head = self.team.first_head(own_heads, stated := getattr(module.config, "num_attention_heads", own_heads))
@@ -115,7 +116,7 @@ def _function_of(module: nn.Module, name: str | None) -> Any:
     if name in (None, "eager"):
         homes = (sys.modules[kind.__module__] for kind in type(module).__mro__)
         return next(home.eager_attention_forward for home in homes if hasattr(home, "eager_attention_forward"))
-    return compat.attention_function(name)
+    return transformers_api.attention_function(name)
 
 
 def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **more: Any) -> Any:

@@ -18,10 +18,11 @@ from hookscope.hooks.edits import Edit
 from hookscope.hooks.harness import Harness
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.step import Buffers, Read, Step
-from hookscope.model import compat, quantisers
+from hookscope.model import quantisers
 from hookscope.model.blocks import Stack
 from hookscope.model.calls import input_device, run_model
 from hookscope.model.comparison import COARSE, distance
+from hookscope.model.compat import transformers_api
 from hookscope.model.spec import ModelSpec
 
 # For each model, the attention implementations that are known to obey a closed mask.
@@ -107,7 +108,7 @@ class _Poison(Edit):
 
 def _prepare_knock_out(harness: Harness, stack: Stack) -> None:
     """Two rows differ in one token. With that token knocked out, their last states must be the same."""
-    implementation = compat.attention_implementation(stack.config)
+    implementation = transformers_api.attention_implementation(stack.config)
     refusal = f"{type(stack.model).__name__} cannot honour knock_out"
     if ModelSpec.of(stack).recurrent:
         raise HookscopeError(f"{refusal}: its blocks also mix tokens through a state or a convolution.")
@@ -128,7 +129,7 @@ def _prepare_knock_out(harness: Harness, stack: Stack) -> None:
 def _prepare_heads(harness: Harness, stack: Stack, heads: Mapping[int, Sequence[int] | None]) -> None:
     """With the scores left as they are, hookscope's attention must give what the model's own does."""
     harness.taps.prepare_masks()
-    known = _heads.setdefault(stack.model, {}).setdefault(compat.attention_implementation(stack.config), {})
+    known = _heads.setdefault(stack.model, {}).setdefault(transformers_api.attention_implementation(stack.config), {})
     if unknown := [layer for layer in heads if layer not in known]:
         if indexed := [layer for layer in unknown if layer - 1 in ModelSpec.of(stack).indexed_blocks]:
             raise HookscopeError(f"Block {indexed[0] - 1} picks its keys by an index, so its heads cannot be edited.")

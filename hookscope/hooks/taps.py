@@ -17,9 +17,9 @@ from hookscope.hooks.own_attention import EditedAttention, closed_mask, needs_ma
 from hookscope.hooks.placed import LayerEdits
 from hookscope.hooks.step import Step, first_output, flatten
 from hookscope.hooks.units import hides_split, split_site
-from hookscope.model import compat, dtensors
 from hookscope.model.blocks import Stack, first_argument, stream_in, stream_out, with_stream_in, with_stream_out
 from hookscope.model.calls import Argument
+from hookscope.model.compat import dtensors, transformers_api
 from hookscope.model.split import team_of
 
 Arguments = tuple[tuple, dict[str, Any]]
@@ -53,8 +53,11 @@ class Taps:
         stack, before, self._step = self._stack, self._step, step
         try:
             masks = any(one.is_mask(layer) for one in step.attention_edits for layer in one.heads)
-            self._makes_masks = compat.attention_implementation(stack.config) in (None, "sdpa", "eager")
-            with compat.attention_with_masks(stack.config, stack.ancestors) if masks else nullcontext(), self._in_block:
+            self._makes_masks = transformers_api.attention_implementation(stack.config) in (None, "sdpa", "eager")
+            with (
+                transformers_api.attention_with_masks(stack.config, stack.ancestors) if masks else nullcontext(),
+                self._in_block,
+            ):
                 yield
         finally:
             self._step, self._search, self._edited = before, None, None

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import nn
 
 from hookscope.core.errors import HookscopeError, listing
-from hookscope.model import compat
+from hookscope.model.compat import other_apis
 
 SETTINGS = "adapter_config.json"
 _CLASSIFYING = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")  # tasks whose head is not a language model's
@@ -46,7 +46,7 @@ class Adapter:
         except ImportError:
             raise HookscopeError(f"{self.folder} holds an adapter, which needs PEFT. Run: pip install peft") from None
         self.resize_embeddings(model)
-        with compat.adapter_reports() as reports:
+        with other_apis.adapter_reports() as reports:
             adapted = PeftModel.from_pretrained(model, str(self.folder)).eval()
         for report in reports:
             require_whole_adapter(self.folder, adapted, report.unexpected_keys, report.missing_keys)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hookscope.core.errors import HookscopeError, listing
-from hookscope.model import compat
+from hookscope.model.compat import torch_api
 
 Blocks = str | Iterable[str | nn.Module] | None
 _DEPTH_FIELDS = ("num_hidden_layers", "num_layers", "decoder_layers", "num_decoder_layers", "encoder_layers", "depth")
@@ -50,7 +50,7 @@ class Stack:
 def find_stack(model: nn.Module, blocks: Blocks = None) -> Stack:
     if not isinstance(model, nn.Module):
         raise HookscopeError(f"Expected a loaded model (a torch.nn.Module), not {type(model).__name__}.")
-    model = compat.uncompiled(model)
+    model = torch_api.uncompiled(model)
     names = _named(model, blocks) if blocks is not None else _children(model, _find_list(model))
     stack = Stack(model, names, [model.get_submodule(name) for name in names])
     if len({id(block) for block in stack.blocks}) < stack.depth:
@@ -104,7 +104,7 @@ def stream_out(output: Any) -> Tensor:
 def with_stream_out(output: Any, state: Tensor) -> Any:
     if not isinstance(output, tuple | list):
         return state
-    return compat.like_sequence(output, [state, *output[1:]])
+    return torch_api.like_sequence(output, [state, *output[1:]])
 
 
 def _stream_keyword(kwargs: dict[str, Any]) -> str:
@@ -140,7 +140,7 @@ def _outermost(names: list[str]) -> list[str]:
 
 
 def _children(model: nn.Module, name: str) -> list[str]:
-    return [f"{name}.{child}".lstrip(".") for child in compat.child_names(model.get_submodule(name))]
+    return [f"{name}.{child}".lstrip(".") for child in torch_api.child_names(model.get_submodule(name))]
 
 
 def _named(model: nn.Module, blocks: str | Iterable[str | nn.Module]) -> list[str]:

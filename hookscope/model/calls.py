@@ -10,8 +10,8 @@ import torch
 
 from hookscope.core.devices import uploaded
 from hookscope.core.images import Images
-from hookscope.model import compat
 from hookscope.model.blocks import Stack
+from hookscope.model.compat import accelerate_api
 
 
 class Stop(Exception):
@@ -21,7 +21,7 @@ class Stop(Exception):
 def input_device(stack: Stack) -> torch.device:
     """The device on which the model starts to compute. Offloaded weights are brought to it when their turn comes."""
     device = next(stack.model.parameters(), torch.empty(0, device="cpu")).device
-    return compat.execution_device(stack.model) if device.type == "meta" else device
+    return accelerate_api.execution_device(stack.model) if device.type == "meta" else device
 
 
 def run_model(

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from hookscope.core.devices import uploaded
 from hookscope.core.overrides import hooked
-from hookscope.model import compat, fingerprints
+from hookscope.model import fingerprints
 from hookscope.model.blocks import Stack, stream_in, with_stream_in
 from hookscope.model.calls import input_device
+from hookscope.model.compat import torch_api
 from hookscope.model.split import team_of
 
 EXACT = 1e-4
@@ -112,6 +113,6 @@ def _dtypes(stack: Stack) -> set[torch.dtype]:
     dtypes = {weight.dtype for weight in stack.blocks[0].parameters() if weight.is_floating_point()}
     if autocast := fingerprints.autocast_dtype(device):
         dtypes.add(getattr(torch, autocast))
-    if compat.rounds_float32_products(device):
+    if torch_api.rounds_float32_products(device):
         dtypes.add(torch.float16)  # which has as many digits as TF32
     return dtypes

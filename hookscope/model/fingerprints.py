@@ -18,8 +18,8 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from hookscope.core.identity import ADAPTERS
-from hookscope.model import compat, dtensors
 from hookscope.model.blocks import Stack
+from hookscope.model.compat import accelerate_api, dtensors, foreign_code, torch_api, transformers_api
 from hookscope.model.quantisers import is_quantised
 
 # Entries of a config that change no state.
@@ -44,10 +44,10 @@ _SIZES = ("hidden_size", "num_attention_heads", "num_key_value_heads", "intermed
 def describe(stack: Stack) -> dict[str, Any]:
     """The model, as a manifest names it."""
     config = getattr(stack.model, "config", None)
-    name = compat.name_or_path(config)
+    name = transformers_api.name_or_path(config)
     return {
         "name": name or type(stack.model).__name__,
-        "revision": compat.commit_hash(config) or _cached_commit(name, stack),
+        "revision": transformers_api.commit_hash(config) or _cached_commit(name, stack),
         "type": getattr(config, "model_type", None),
         "depth": stack.depth,
     }
@@ -63,7 +63,9 @@ def settings_digest(stack: Stack) -> str:
     """Of all that changes a loaded model's numbers, its weights aside: config, adapters, hooks and patches."""
     config = stack.config.to_dict() if stack.config is not None else {}
     adapted = [module for module in stack.model.modules() if "merged_adapters" in vars(module)]
-    added_code = map(compat.unwrapped, compat.foreign_hooks(stack.model) + compat.patched_forwards(stack.model))
+    added_code = map(
+        foreign_code.unwrapped, foreign_code.foreign_hooks(stack.model) + foreign_code.patched_forwards(stack.model)
+    )
     settings = {
         "config": {name: value for name, value in config.items() if not name.startswith(_INERT)},
         "adapters": [[getattr(layer, name, None) for name in _ADAPTER_STATE] for layer in adapted],
@@ -76,7 +78,7 @@ def sampled_weights_digest(model: nn.Module) -> str:
     """Cheap enough for every call, but blind to a small edit, and to split weights."""
     digest = hashlib.sha256()
     split = any(map(dtensors.is_fsdp, model.modules())) or any(map(dtensors.is_split, model.parameters()))
-    weights = [] if split else [part for whole in model.parameters() for part in compat.plain_parts(whole)]
+    weights = [] if split else [part for whole in model.parameters() for part in torch_api.plain_parts(whole)]
     samples = [one.detach().flatten()[:: one.numel() // 16 + 1] for one in weights if not one.is_meta]
     for _, alike in itertools.groupby(samples, lambda one: (one.device, one.dtype)):  # each copy waits for its device
         digest.update(torch.cat(list(alike)).cpu().float().numpy().tobytes())
@@ -88,9 +90,9 @@ def weights_digest(model: nn.Module) -> str:
     digest = xxhash.xxh3_128()
     sharded = any(map(dtensors.is_fsdp, model.modules()))  # FSDP could not free a tensor that NumPy has seen
     for module in model.modules():
-        with compat.weights_held(module, recurse=False):
+        with accelerate_api.weights_held(module, recurse=False):
             held = [*module.parameters(recurse=False), *(module.buffers(False) if is_quantised(module) else ())]
-            for weight in (part for one in held for part in compat.plain_parts(dtensors.whole(one))):
+            for weight in (part for one in held for part in torch_api.plain_parts(dtensors.whole(one))):
                 if not weight.is_meta:
                     digest.update(weight.detach().to("cpu", copy=sharded).reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
@@ -132,14 +134,14 @@ def _every_block(stack: Stack) -> dict[str, list[float | None]]:
 
     for n, block in enumerate(stack.blocks):
         fetched = n in (0, stack.depth // 2, stack.depth - 1)
-        with compat.weights_held(block if fetched else None):
+        with accelerate_api.weights_held(block if fetched else None):
             weights = dict(block.named_parameters())
             for name, weight in weights.items():
                 draw(name, n, dtensors.whole(weight) if fetched else weight)
         adapters += _adapter_sums(block) if any(".base_layer" in name for name in weights) else []
     with suppress(AttributeError, NotImplementedError):
         table = stack.model.get_input_embeddings()  # type: ignore[operator]
-        with compat.weights_held(table):
+        with accelerate_api.weights_held(table):
             draw("embeddings", 0, dtensors.whole(table.weight))
     samples: dict[str, list[Any]] = {}
     for (name, *_), own in drawn.items():
@@ -186,7 +188,7 @@ def _two_matrices(stack: Stack) -> dict[str, list[float]]:
     ]
     samples = {}
     for name in matrices[-2:]:
-        with compat.weights_held(candidates[name]):
+        with accelerate_api.weights_held(candidates[name]):
             weight = dtensors.whole(candidates[name].weight)
             if not weight.is_meta:
                 values = weight.detach()[len(weight) // 2, :16].float().nan_to_num().tolist()

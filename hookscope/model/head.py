@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from hookscope.core.devices import uploaded
 from hookscope.core.errors import HookscopeError
 from hookscope.core.overrides import hooked, replaced
-from hookscope.model import compat
 from hookscope.model.blocks import Stack, stream_in, stream_out, with_stream_out
 from hookscope.model.calls import logits_in, run_model
+from hookscope.model.compat import accelerate_api
 from hookscope.model.room import free_memory, halved_to_fit
 
 T = TypeVar("T")
@@ -98,5 +98,5 @@ def head_weights_held(stack: Stack) -> ExitStack:
     held = ExitStack()
     for getter in ("get_input_embeddings", "get_output_embeddings"):
         if hasattr(stack.model, getter):
-            held.enter_context(compat.weights_held(getattr(stack.model, getter)()))
+            held.enter_context(accelerate_api.weights_held(getattr(stack.model, getter)()))
     return held

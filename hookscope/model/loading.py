@@ -22,8 +22,9 @@ from hookscope.core.errors import DeviceFull, HookscopeError, OutOfStep, first_l
 from hookscope.core.hashing import value_hash
 from hookscope.core.memory import format_bytes
 from hookscope.core.options import Options
-from hookscope.model import adapters, compat, fingerprints, quantisers, streaming
+from hookscope.model import adapters, fingerprints, quantisers, streaming
 from hookscope.model.blocks import Stack, find_stack
+from hookscope.model.compat import foreign_code, torch_api, transformers_api
 from hookscope.model.spec import ModelSpec, named_special_ids
 from hookscope.model.split import Team, split_settings, team_of
 from hookscope.model.tokenizers import special_ids, tokenizer_of
@@ -89,7 +90,9 @@ class ModelSource:
         if self._adapter and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             classes += [transformers.AutoModelForCausalLM, transformers.AutoModel]
         with torch.device("meta"):
-            outlines = [compat.build_from_config(one, config, self._options.trust_remote_code) for one in classes]
+            outlines = [
+                transformers_api.build_from_config(one, config, self._options.trust_remote_code) for one in classes
+            ]
             best = int(np.argmax(list(map(self._adapter.weights_placed_in, outlines)))) if self._adapter else 0
             outline: Any = outlines[best]
             if self._adapter:
@@ -105,7 +108,7 @@ class ModelSource:
         if not name and self._adapter and (self._adapter.folder / "tokenizer_config.json").exists():
             name = self._adapter.folder
         if not name:
-            name, hub = compat.name_or_path(getattr(self.outline.model, "config", None)), self._hub
+            name, hub = transformers_api.name_or_path(getattr(self.outline.model, "config", None)), self._hub
         if not name:
             raise HookscopeError("Text needs a tokenizer, and this model names none. Pass tokenizer=, or token ids.")
         with _explained(f"the tokenizer of {name}"):
@@ -135,7 +138,7 @@ class ModelSource:
         if self._processor is not None:
             return self._processor
         named = isinstance(self._tokenizer, str | Path)
-        name = self._tokenizer if named else compat.name_or_path(getattr(self.outline.model, "config", None))
+        name = self._tokenizer if named else transformers_api.name_or_path(getattr(self.outline.model, "config", None))
         if not name:
             raise HookscopeError("Images need a processor, and this model names none. Pass it as tokenizer=.")
         try:
@@ -186,7 +189,7 @@ class ModelSource:
             extra["device_map"] = streaming.device_map(self.outline, self._device)
         with (
             _explained(self._gguf or self._name, self._is_to_be_split),
-            compat.checkpoints_unmapped() if options.stream_weights else nullcontext(),
+            transformers_api.checkpoints_unmapped() if options.stream_weights else nullcontext(),
             torch.device("cpu"),  # transformers would take torch's default device for the one that is asked for
         ):
             model, report = self._class.from_pretrained(self._name, output_loading_info=True, **self._hub, **extra)
@@ -195,7 +198,7 @@ class ModelSource:
         if options.stream_weights:
             streaming.release_after_blocks(find_stack(model, options.blocks))
         _log_placement(model)
-        if compat.has_loaded_adapter(model):  # one that lies beside its base
+        if transformers_api.has_loaded_adapter(model):  # one that lies beside its base
             adapters.require_whole_adapter(self._name, model, report["unexpected_keys"], report["missing_keys"])
         _guard_missing_weights(find_stack(model, options.blocks), sorted(report["missing_keys"]), self._name)
         if self._adapter and str(self._adapter.folder) != self._name:
@@ -236,7 +239,7 @@ class ModelSource:
         """With a hash of every weight that no commit vouches for. A run that can be resumed needs that."""
         if self._name is None:
             quantisers.settle(self.outline)  # a first pass may repack the weights, and remove a hook
-            hooks = compat.foreign_hooks(self.outline.model)
+            hooks = foreign_code.foreign_hooks(self.outline.model)
             hashes = {"weights_xxh3": fingerprints.weights_digest(self.outline.model)}
             return self.about | hashes | ({"hooks_xxh3": value_hash(hooks)} if hooks else {})
         folders = [self._gguf or Path(self._name), *([self._adapter.folder] if self._adapter else [])]
@@ -316,7 +319,7 @@ def _explained(name: str | Path, is_split: bool = False) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ImportError, RuntimeError, TypeError, SafetensorError, struct.error) as error:
-        if compat.is_out_of_memory(error):
+        if torch_api.is_out_of_memory(error):
             raise (OutOfStep if is_split else DeviceFull)(
                 f"Cannot load {name}: the device ran out of memory. Use --stream-weights (stream_weights=True) or a "
                 "smaller --dtype, or give it more devices: without --device it is spread over all."

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from hookscope.core.overrides import hooked, replaced
-from hookscope.model import compat
 from hookscope.model.blocks import Stack, first_argument, with_stream_in
 from hookscope.model.calls import run_model
+from hookscope.model.compat import other_apis, torch_api
 
 _TRIAL_TOKENS = 32
 
@@ -22,7 +22,7 @@ def is_quantised(module: nn.Module) -> bool:
     if not hasattr(module, "in_features"):
         return False
     held = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-    parts = (part for whole in held for part in compat.plain_parts(whole))
+    parts = (part for whole in held for part in torch_api.plain_parts(whole))
     marked = any(hasattr(module, name) for name in ("quantization_scheme", "quant_state", "_packed_params"))
     return marked or any(part.itemsize == 1 or not part.is_floating_point() for part in parts)
 
@@ -33,7 +33,7 @@ def has_quantised_blocks(stack: Stack) -> bool:
 
 def settle(stack: Stack) -> None:
     """Some quantisers repack their weights when they first run. Have that done before the weights are hashed."""
-    compat.decompress(stack.ancestors)
+    other_apis.decompress(stack.ancestors)
     for layer in _quantised_layers(stack):
         if any(type(weight) is not nn.Parameter for weight in layer.parameters()):
             _output(layer, _trial_input(stack, layer)[:, :1])

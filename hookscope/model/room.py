@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from hookscope.core.devices import free_bytes
 from hookscope.core.errors import DeviceFull, OutOfStep
-from hookscope.model import compat
 from hookscope.model.blocks import Stack
 from hookscope.model.calls import input_device
+from hookscope.model.compat import torch_api
 from hookscope.model.split import team_of
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ def halved_to_fit(stack: Stack, size: int, run: Callable[[int], T], least: int =
 
 def require_retry(stack: Stack, error: Exception, can_shrink: bool) -> None:
     """Raise, unless the error is a lack of memory that a smaller batch may mend."""
-    if not (compat.is_out_of_memory(error) or isinstance(error, DeviceFull)):
+    if not (torch_api.is_out_of_memory(error) or isinstance(error, DeviceFull)):
         raise error
     if team_of(stack).groups:  # the others are waiting in the middle of a block, and cannot be told
         raise OutOfStep(

@@ -7,8 +7,8 @@ import numpy as np
 from torch import nn
 
 from hookscope.core.errors import HookscopeError
-from hookscope.model import compat
 from hookscope.model.blocks import Stack
+from hookscope.model.compat import transformers_api
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,11 @@ class ModelSpec:
             context_length=_context_length(config, stack),
             rope_threshold=_rope_threshold(config),
             rope_switches="long_factor" in _rope_settings(config),
-            recurrent=any(map(compat.is_stateful, stack.ancestors)) or any(map(holds_recurrence, stack.blocks)),
+            recurrent=any(map(transformers_api.is_stateful, stack.ancestors))
+            or any(map(holds_recurrence, stack.blocks)),
             counts_cached_tokens=bool(getattr(config, "attn_temperature_tuning", False)),
             indexed_blocks=tuple(n for n, kind in enumerate(kinds) if kind == "indexed_attention"),
-            attention=compat.attention_implementation(config),
+            attention=transformers_api.attention_implementation(config),
         )
 
     @property

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.overrides import replaced
-from hookscope.model import compat, dtensors
 from hookscope.model.blocks import Stack, stream_out
+from hookscope.model.compat import accelerate_api, dtensors
 
 T = TypeVar("T")
 
@@ -107,7 +107,7 @@ def team_of(stack: Stack) -> Team:
 def fsdp_taken_over(stack: Stack) -> Iterator[None]:
     """FSDP's hooks expect whole passes. Within, a block's weights are gathered as offloaded ones are read.
 
-    So `compat.weights_held` keeps them for many calls. The few weights outside the blocks stay gathered throughout.
+    So `weights_held` keeps them for many calls. The few weights outside the blocks stay gathered throughout.
     """
     sharded = [module for module in stack.model.modules() if dtensors.is_fsdp(module)]
     if not sharded or dtensors.is_taken_over(sharded[0]):
@@ -116,10 +116,10 @@ def fsdp_taken_over(stack: Stack) -> Iterator[None]:
 
     def forward(block: nn.Module, own: Any, *args: Any, **kwargs: Any) -> Any:
         by_others = dtensors.is_gathered(block)
-        with compat.weights_held(block):
+        with accelerate_api.weights_held(block):
             output = own(*args, **kwargs)
             if stream_out(output).requires_grad and not by_others:  # the backward pass will need them
-                held.enter_context(compat.weights_held(block))
+                held.enter_context(accelerate_api.weights_held(block))
         return output
 
     with ExitStack() as held:

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.memory import format_bytes, release_freed
-from hookscope.model import compat
 from hookscope.model.blocks import Stack
+from hookscope.model.compat import accelerate_api
 
 TOKENS_AT_ONCE = 1 << 18
 
@@ -37,7 +37,7 @@ def each_held(blocks: Sequence[nn.Module]) -> Generator[None, None, None]:
         coming = read(0)
         for n, block in enumerate(blocks):
             streamed = coming is not None
-            with compat.weights_held(block, read=coming.result() if coming else None):
+            with accelerate_api.weights_held(block, read=coming.result() if coming else None):
                 coming = read(n + 1)
                 yield
                 # The block's work may still be queued, so the next one's weights must not get this one's memory.
@@ -52,7 +52,7 @@ def _reader_of(block: nn.Module) -> Callable[[], dict[nn.Module, dict[str, Tenso
     Where the device has streams, the copies run on one of their own, beside the work of the block before. They start
     once the work that is queued by now is done, since they may take the memory of the weights that it used.
     """
-    weights = compat.offloaded_weights(block)
+    weights = accelerate_api.offloaded_weights(block)
     devices = {device for *_, device in weights if device.type != "cpu" and hasattr(_backend(device), "Stream")}
     queued = [_backend(device).current_stream(device).record_event() for device in devices]
 

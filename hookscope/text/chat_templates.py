@@ -17,7 +17,7 @@ from hookscope.chats.messages import IMAGE_MARK, Message
 from hookscope.core.errors import HookscopeError, first_line, listing
 from hookscope.core.options import Options
 from hookscope.core.positions import Range
-from hookscope.model import compat
+from hookscope.model.compat import transformers_api
 from hookscope.model.tokenizers import encodes_chats_itself
 from hookscope.text.rewrites import OPTIONAL, SPELLINGS, Rewrite, rewritten, written_as_text
 from hookscope.text.tokenizing import TextTokenizer
@@ -256,7 +256,7 @@ class ChatTemplate:
                 return apply(messages, tokenize=True, return_dict=False, **settings)
             in_parts = self._needs_parts or any(IMAGE_MARK in (message["content"] or "") for message in messages)
             messages = list(map(_in_parts, messages)) if in_parts else messages
-            with compat.template_clock(self._now):
+            with transformers_api.template_clock(self._now):
                 with suppress(TypeError):  # some templates add a call's arguments to a text
                     return apply(messages, tokenize=False, **settings)
                 return apply(list(_with_json_arguments(messages)), tokenize=False, **settings)

@@ -9,7 +9,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 import hookscope
 from hookscope.engine.mixers import kernels
 from hookscope.hooks import attention_call
-from hookscope.model import compat
+from hookscope.model.compat import torch_api
 
 SDPA = kernels.scaled_dot_product_attention
 
@@ -65,8 +65,8 @@ def test_a_call_is_bounded_whatever_the_prompt(family, calls, monkeypatch):
 def test_the_causal_bias_for_cuda_reserves_no_memory():
     query, keys = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 7, 8)
     expected = SDPA(query, keys, keys, torch.ones(3, 7, dtype=torch.bool).tril(4))
-    assert torch.allclose(SDPA(query, keys, keys, compat.causal_to_the_end(3, 7)), expected)
-    assert compat.causal_to_the_end(4096, 131072).untyped_storage().nbytes() == 0
+    assert torch.allclose(SDPA(query, keys, keys, torch_api.causal_to_the_end(3, 7)), expected)
+    assert torch_api.causal_to_the_end(4096, 131072).untyped_storage().nbytes() == 0
 
 
 @pytest.mark.parametrize("plan", ["auto", "padded"])

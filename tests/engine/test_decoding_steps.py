@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hookscope
 from hookscope.engine import tree_decoder
-from hookscope.model import compat
+from hookscope.model.compat import torch_api
 from hookscope.text import replies
 
 
@@ -78,5 +78,5 @@ def test_the_causal_bias_under_a_flop_counter():
     query, keys = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 7, 8)
     attend = torch.nn.functional.scaled_dot_product_attention
     with FlopCounterMode(display=False):
-        found = attend(query, keys, keys, compat.causal_to_the_end(3, 7))
+        found = attend(query, keys, keys, torch_api.causal_to_the_end(3, 7))
     assert torch.allclose(found, attend(query, keys, keys, torch.ones(3, 7, dtype=torch.bool).tril(4)))

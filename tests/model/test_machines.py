@@ -20,7 +20,7 @@ from hookscope.cli import commands
 from hookscope.core.positions import Indices, Pick, Tokens
 from hookscope.engine.blockwise import Blockwise
 from hookscope.hooks.edits import StateEdit
-from hookscope.model import compat
+from hookscope.model.compat import torch_api
 from hookscope.store.distributed import launched_processes
 
 
@@ -28,7 +28,7 @@ from hookscope.store.distributed import launched_processes
 def test_tf32_set_the_new_way(precision):
     before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, precision
     try:
-        assert compat.rounds_float32_products(torch.device("cuda")) == (precision == "tf32")
+        assert torch_api.rounds_float32_products(torch.device("cuda")) == (precision == "tf32")
         assert hookscope.extract(tiny(), branching()).manifest["plan"]["name"] == "block-wise"
     finally:
         torch.backends.cuda.matmul.fp32_precision = before

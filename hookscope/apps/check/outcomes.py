@@ -11,9 +11,10 @@ from hookscope.apps.check.trials import TRIALS, Subject
 from hookscope.core.errors import Disproved, DisprovedWarning, HookscopeError, HookscopeWarning, OutOfStep, first_line
 from hookscope.engine.engine import Engine
 from hookscope.hooks.sites import Sites
-from hookscope.model import compat, quantisers
+from hookscope.model import quantisers
 from hookscope.model.calls import input_device
 from hookscope.model.comparison import COARSE, EXACT, Distance, distance
+from hookscope.model.compat import torch_api, transformers_api
 from hookscope.model.split import team_of
 
 _SENSITIVE = (
@@ -48,7 +49,7 @@ def described(subject: Subject) -> list[tuple[str, str]]:
     return [
         ("Model", subject.source.about["name"]),
         ("Set-up", f"{kind} on {', '.join(sorted(places)).replace('meta', 'offloaded')}"),
-        ("Attention", compat.attention_implementation(stack.config) or "the model's own"),
+        ("Attention", transformers_api.attention_implementation(stack.config) or "the model's own"),
         ("Versions", f"torch {torch.__version__}, transformers {transformers.__version__}"),
         ("Plan", f"{proof.plan}: {proof.reason}"),
     ]
@@ -70,7 +71,7 @@ def outcomes(subject: Subject) -> Iterator[Outcome]:
             except Disproved as failure:
                 outcome.result, outcome.detail = "WRONG", str(failure)
             except Exception as error:  # the other calls may still work
-                outcome.result = "refused" if compat.is_out_of_memory(error) else "FAILED"
+                outcome.result = "refused" if torch_api.is_out_of_memory(error) else "FAILED"
                 outcome.detail = f"{type(error).__name__}: {first_line(error)}"
         if any(one.category is DisprovedWarning for one in caught):
             outcome.result, outcome.detail = "WRONG", "hookscope saw that itself, and went on with the padded plan"

@@ -25,8 +25,8 @@ from hookscope.engine.proof import PADDED, plain_states
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.units import named_heads
-from hookscope.model import compat
 from hookscope.model.calls import input_device, logits_in, run_model
+from hookscope.model.compat import transformers_api
 from hookscope.model.loading import ModelSource
 
 Ids = list[int]
@@ -75,7 +75,7 @@ class Subject:
 
     def eager(self, ids: Ids, heads: int) -> Tensor:
         """The attention weights of all `heads`, block after block, [heads, tokens, tokens]."""
-        with self.plainly() as engine, compat.attention_replaced(self.stack.config, "eager"):
+        with self.plainly() as engine, transformers_api.attention_replaced(self.stack.config, "eager"):
             given = run_model(self.stack, np.array([ids]), output_attentions=True).attentions
             weights = [engine.model.all_heads(one[0], 0).cpu() for one in given if one is not None]
         if sum(map(len, weights)) != heads:

@@ -20,7 +20,7 @@ from hookscope.hooks import attention_call
 from hookscope.hooks.attention_call import AttentionCall, probabilities, scores_at_once, widened
 from hookscope.hooks.placed import LayerEdits
 from hookscope.hooks.sight import Sight
-from hookscope.model import compat
+from hookscope.model.compat import torch_api
 
 # Gets a variant's number, some of its tokens, and two tensors of [heads, tokens, spans]: the gradient at the gate, and
 # the share of the attention that goes to the span.
@@ -101,7 +101,7 @@ class _Attend(torch.autograd.Function):
     def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, chunk: _ScanChunk) -> Tensor:
         context.chunk = chunk
         context.save_for_backward(query, key, value)
-        with compat.autocast_off(query.device):
+        with torch_api.autocast_off(query.device):
             outputs = [
                 chunk.mixed(chunk.shares(query, key, *part)[0], chunk.values, widened(value[:, part[1]]))
                 for part in chunk.parts(query)
@@ -114,7 +114,7 @@ class _Attend(torch.autograd.Function):
         query, key, value = map(kernels.widened, context.saved_tensors)
         to_query, to_key, to_value = map(torch.zeros_like, (query, key, value))
         length = chunk.keys.shape[1]
-        with compat.autocast_off(query.device):
+        with torch_api.autocast_off(query.device):
             for variant, own, rows in chunk.parts(query):
                 shares, slope = chunk.shares(query, key, variant, own, rows)
                 wanted = chunk.folded(widened(above[:, rows]))

@@ -20,7 +20,7 @@ from hookscope.hooks.attention_call import (
     scores_at_once,
     widened,
 )
-from hookscope.model import compat
+from hookscope.model.compat import torch_api
 
 
 @dataclass
@@ -69,7 +69,7 @@ def cpu_flash(
     call: AttentionCall, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool = False
 ) -> Partial:
     keys, values = _for_each_head(query, keys), _for_each_head(query, values)
-    return Partial(*compat.cpu_flash_attention(query, keys, values, mask, causal, call.scale))
+    return Partial(*torch_api.cpu_flash_attention(query, keys, values, mask, causal, call.scale))
 
 
 def accelerator_flash(
@@ -94,7 +94,9 @@ def _in_bounded_calls(
     """A fused call holds its mask. Any other may hold the scores of all heads, and a Mac aborts beyond 4 GiB."""
     queries, length = query.shape[2], keys.shape[2]
     if causal and is_fused(query):
-        return scaled_dot_product_attention(query, keys, values, compat.causal_to_the_end(queries, length), scale=scale)
+        return scaled_dot_product_attention(
+            query, keys, values, torch_api.causal_to_the_end(queries, length), scale=scale
+        )
     step, outputs = max(1, scores_at_once(query) // (length * (1 if is_fused(query) else query.shape[1]))), []
     for start in range(0, queries, step):
         rows = slice(start, start + step)

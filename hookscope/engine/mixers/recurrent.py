@@ -31,10 +31,10 @@ from hookscope.engine.mixers.routing import handled_by
 from hookscope.engine.tree import Tree
 from hookscope.hooks.attention_call import AttentionCall
 from hookscope.hooks.step import first_output
-from hookscope.model import compat
 from hookscope.model.blocks import stream_in, with_stream_out
 from hookscope.model.calls import Argument
-from hookscope.model.compat import RecurrentState
+from hookscope.model.compat import transformers_api
+from hookscope.model.compat.transformers_api import RecurrentState
 from hookscope.model.spec import holds_recurrence
 
 _NO_CACHE = "its blocks mix tokens through a state or a convolution that transformers' cache does not carry"
@@ -50,11 +50,11 @@ class RecurrentModule:
 
     def __init__(self, module: nn.Module, layer: int) -> None:
         self.module, self.layer = module, getattr(module, "layer_idx", layer)
-        self._cache = Argument(module.forward, compat.CACHE_NAMES)
+        self._cache = Argument(module.forward, transformers_api.CACHE_NAMES)
 
     def call(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any], state: RecurrentState) -> Any:
         args, kwargs = self._cache.put(args, kwargs, state.cache)
-        with compat.scan_fitted(self.module, stream_in(args, kwargs)) as more:
+        with transformers_api.scan_fitted(self.module, stream_in(args, kwargs)) as more:
             return forward(*args, **kwargs | more)
 
 
@@ -69,8 +69,8 @@ class IndexedAttention(RecurrentModule):
 
     def call(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any], state: RecurrentState) -> Any:
         config = self.module.config
-        mask = compat.index_mask(config, stream_in(args, kwargs), state.cache, self.layer)
-        with compat.attention_replaced(config, self._implementation):
+        mask = transformers_api.index_mask(config, stream_in(args, kwargs), state.cache, self.layer)
+        with transformers_api.attention_replaced(config, self._implementation):
             args, kwargs = self._cache.put(*self._mask.put(args, kwargs, mask), state.cache)
             return forward(*args, **kwargs)
 
@@ -80,7 +80,7 @@ def recurrent_modules(model: HookedModel) -> list[list[RecurrentModule]]:
     found = _around_recurrences(model)
     for n in model.spec.indexed_blocks:
         children = model.stack.blocks[n].children()
-        attention = [child for child in children if Argument(child.forward, compat.CACHE_NAMES).exists]
+        attention = [child for child in children if Argument(child.forward, transformers_api.CACHE_NAMES).exists]
         indexers = [getattr(module, "indexer", None) for module in attention]
         if not indexers or None in indexers or not RecurrentState.supported():
             raise Unsupported("its indexed attention takes the index from another block")
@@ -94,7 +94,7 @@ def _around_recurrences(model: HookedModel) -> list[list[RecurrentModule]]:
         inner = [within(child) for child in module.children() if holds_recurrence(child)]
         if inner and None not in inner:
             return [found for part in inner for found in part or []]
-        return [module] if Argument(module.forward, compat.CACHE_NAMES).exists else None
+        return [module] if Argument(module.forward, transformers_api.CACHE_NAMES).exists else None
 
     if not model.spec.recurrent:
         return [[] for _ in model.stack.blocks]

@@ -17,8 +17,8 @@ from hookscope.core.overrides import hooked
 from hookscope.engine.job import HookedModel
 from hookscope.engine.linear import without_linear_layers
 from hookscope.hooks.attention_call import AttentionCall, MaskRule, configs_of
-from hookscope.model import compat
 from hookscope.model.calls import Argument
+from hookscope.model.compat import transformers_api
 
 _NAME = "hookscope"
 # Arguments that change nothing in attention, or that say what the mask says too.
@@ -36,7 +36,7 @@ def attention_routed(model: HookedModel) -> Iterator[None]:
     stack = model.stack
     with ExitStack() as undo:
         for config in configs_of([*stack.ancestors, *(module for block in stack.blocks for module in block.modules())]):
-            undo.enter_context(compat.attention_replaced(config, _NAME))
+            undo.enter_context(transformers_api.attention_replaced(config, _NAME))
         yield
 
 
@@ -54,7 +54,9 @@ def positions_as_cache(model: HookedModel, blocks: list[nn.Module], positions: n
     """Where attention counts a token's position as the cache's length plus its place in the call, make that right."""
     with ExitStack() as hooks:
         for block in blocks if model.spec.counts_cached_tokens else []:
-            cache = _PositionCache(positions - np.arange(len(positions)), Argument(block.forward, compat.CACHE_NAMES))
+            cache = _PositionCache(
+                positions - np.arange(len(positions)), Argument(block.forward, transformers_api.CACHE_NAMES)
+            )
             hooks.enter_context(hooked(block.register_forward_pre_hook(cache.pass_to_block, with_kwargs=True)))
         yield
 
