@@ -25,7 +25,7 @@ def execution_device(model: nn.Module) -> torch.device:
 
 @for_all_threads
 def allocator_cache_kept() -> AbstractContextManager[None]:
-    """accelerate empties torch's cache after each weight that it brings to a device, which waits for the device."""
+    """Stop accelerate from emptying torch's cache after each weight that it moves, which waits for the device."""
     from accelerate.utils import modeling
 
     return replaced(modeling, "clear_device_cache", lambda *_, **__: None)

@@ -19,7 +19,7 @@ def hub_kernels(model: nn.Module) -> list[tuple[nn.Module, str]]:
 
 
 def _is_hub_kernel(module: nn.Module, function: Any) -> bool:
-    """A kernel is the `forward` of another class, and keeps no state."""
+    """Whether the function is a kernel from the hub: the `forward` of another class, with no state."""
     return "_kernel_repo" in vars(module) and getattr(function, "__qualname__", "").endswith(".forward")
 
 
@@ -36,7 +36,7 @@ _KNOWN_PACKAGES = ("hookscope", "transformers", "accelerate")
 
 
 def foreign_hooks(model: nn.Module) -> list[Callable[..., Any]]:
-    """Forward hooks, global ones too, other than ours and the idle ones that transformers leaves behind."""
+    """List the model's forward hooks and the global ones, but for ours and transformers' idle ones."""
     hooks = [*nn.modules.module._global_forward_hooks.values(), *nn.modules.module._global_forward_pre_hooks.values()]
     for module in model.modules():
         hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
@@ -44,7 +44,7 @@ def foreign_hooks(model: nn.Module) -> list[Callable[..., Any]]:
 
 
 def patched_forwards(model: nn.Module) -> list[Callable[..., Any]]:
-    """What somebody else has put in the place of a module's own `forward`."""
+    """List the functions that somebody else has put in the place of a module's own `forward`."""
     patches = []
     for module in model.modules():
         for name in ("forward", "_old_forward"):  # accelerate keeps the one that it wraps under the second

@@ -19,7 +19,7 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 
 def child_names(module: nn.Module) -> list[str]:
-    """Unlike `named_children`, with a name for each place of a module that is used twice."""
+    """The names of a module's children. Unlike in `named_children`, a child that is used twice has both names."""
     return list(module._modules)
 
 
@@ -70,7 +70,7 @@ def without_cudnn_attention() -> Iterator[None]:
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """In one operation."""
+    """Copy each source into its target, in one operation."""
     torch._foreach_copy_(list(targets), list(sources))
 
 
@@ -87,7 +87,7 @@ def plain_parts(weight: Tensor) -> list[Tensor]:
 
 
 def function_mode_paused(kind: type) -> AbstractContextManager:
-    """If the innermost `TorchFunctionMode` is of this kind. A mode adds some microseconds to every operation."""
+    """Pause the innermost `TorchFunctionMode` if it is of this kind. A mode slows every operation a little."""
     innermost = torch.overrides._get_current_function_mode()
     return torch.overrides._pop_mode_temporarily() if isinstance(innermost, kind) else nullcontext()
 
@@ -106,6 +106,6 @@ def rounds_float32_products(device: torch.device) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a Mac it is a plain RuntimeError, with other words where a single tensor is too large."""
+    """Whether the error says that a device is full. On a Mac that is a plain RuntimeError."""
     on_mac = isinstance(error, RuntimeError) and any(words in str(error) for words in _MAC_OUT_OF_MEMORY)
     return on_mac or isinstance(error, torch.OutOfMemoryError)

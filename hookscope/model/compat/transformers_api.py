@@ -25,7 +25,7 @@ def name_or_path(config: Any) -> str:
 
 
 def commit_hash(config: Any) -> str | None:
-    """Version 4 of transformers keeps it, and the latest of version 5 do not."""
+    """The hub commit that a config came from. Version 4 of transformers keeps it, and the latest ones do not."""
     return getattr(config, "_commit_hash", None)
 
 
@@ -56,12 +56,12 @@ def attention_function(name: str | None) -> Any:
 
 
 def attention_replaced(config: Any, name: str | None) -> AbstractContextManager[None]:
-    """For this config alone: the public setter also changes those inside it, such as a vision tower's."""
+    """Set this config's attention for a while. The public setter would also change a vision tower's."""
     return replaced(config, "_attn_implementation_internal", name)
 
 
 def attention_with_masks(config: Any, modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
-    """In place of flash or flex attention, one that takes a mask with an entry for each pair of tokens."""
+    """Replace flash or flex attention with one that takes a mask with an entry for each pair of tokens."""
     if attention_implementation(config) in (None, "sdpa", "eager"):
         return nullcontext()
     has_sdpa = all(getattr(module, "_supports_sdpa", True) for module in modules)
@@ -105,7 +105,7 @@ def build_from_config(model_class: Any, config: Any, trust_remote_code: bool) ->
 
 
 def checkpoints_unmapped() -> AbstractContextManager[None]:
-    """transformers converts even the weights that stay on disk, and a mapped file would stay resident to the end."""
+    """Read checkpoints without mapping them. transformers touches every weight, so a map would stay resident."""
     from transformers import modeling_utils
 
     def opened(*args: Any, **kwargs: Any) -> Any:
