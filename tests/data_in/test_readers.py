@@ -13,10 +13,10 @@ import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
-from hookscope.tasks.tasks import read_tasks
 
 import hookscope
 from hookscope import HookscopeError
+from hookscope.apps.study.tasks.tasks import read_tasks
 from hookscope.core.options import Options
 from hookscope.data import readers
 from hookscope.data.reading import read_prompts
