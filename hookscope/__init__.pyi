@@ -36,8 +36,8 @@ from .core.errors import HookscopeWarning as HookscopeWarning
 from .core.sites import Site as Site
 from .engine.logprobs import Scores as Scores
 from .store.activations import Activations as Activations
-from .store.activations import concat as concat
-from .store.activations import load as load
+from .store.opening import concat as concat
+from .store.opening import load as load
 
 __version__: str
 __all__: list[str]

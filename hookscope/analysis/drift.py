@@ -13,8 +13,9 @@ from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.identity import architecture_difference, identity_of
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, resolve_layers
-from hookscope.store.activations import Activations, holds_gradients, one_vector_a_row, read_vectors
+from hookscope.store.activations import Activations, holds_gradients
 from hookscope.store.columns import column
+from hookscope.store.vectors import one_vector_a_row, read_vectors
 
 
 class DriftTable(pd.DataFrame):

@@ -5,8 +5,9 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from hookscope.core.records import PREFIX
-from hookscope.store.activations import Activations, input_hashes, last_vectors
+from hookscope.store.activations import Activations
 from hookscope.store.columns import as_text
+from hookscope.store.vectors import input_hashes, last_vectors
 
 _SAME_STATE = 1e-4  # the relative distance within which hookscope calls two states equal
 

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from hookscope.core.errors import HookscopeError, listing
-from hookscope.store.activations import Activations, require_run
+from hookscope.store.activations import Activations
 from hookscope.store.columns import as_text, column_name
+from hookscope.store.vectors import require_run
 
 Label = str | Sequence[Any]  # a column, or a value for each row
 _MOST_CLASSES = 10  # a column of more different numbers than this is a quantity

@@ -23,7 +23,8 @@ from hookscope.core.identity import identity_of
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, format_layers, resolve_layers
 from hookscope.core.progress import bar
-from hookscope.store.activations import Activations, holds_gradients, read_vectors
+from hookscope.store.activations import Activations, holds_gradients
+from hookscope.store.vectors import read_vectors
 
 _SHUFFLES = 3
 

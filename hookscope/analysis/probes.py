@@ -25,15 +25,9 @@ from hookscope.core.errors import HookscopeError, first_line
 from hookscope.core.identity import Identity, difference, identity_of
 from hookscope.core.keywords import public
 from hookscope.core.positions import Tokens
-from hookscope.store.activations import (
-    Activations,
-    held_layer,
-    holds_gradients,
-    one_vector_a_row,
-    read_vectors,
-    require_run,
-)
+from hookscope.store.activations import Activations, held_layer, holds_gradients
 from hookscope.store.files import write_bytes
+from hookscope.store.vectors import one_vector_a_row, read_vectors, require_run
 
 _TENSORS = ("weight", "bias", "means", "layer_means")
 _BLANK = "0" * 64

@@ -11,7 +11,8 @@ from threadpoolctl import threadpool_limits
 from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.options import check_count
-from hookscope.store.activations import Activations, require_run
+from hookscope.store.activations import Activations
+from hookscope.store.vectors import require_run
 
 MIN_UMAP_ROWS = 10
 _COMPONENTS = 50  # that UMAP starts from

@@ -15,7 +15,7 @@ from hookscope.analysis.distances import checked_spread
 from hookscope.analysis.stretches import SHORTEST, STRETCH, RunPassages, stretches_in
 from hookscope.analysis.validation import CrossValidation
 from hookscope.core.layers import Key
-from hookscope.store.activations import read_vectors
+from hookscope.store.vectors import read_vectors
 
 _STEPS, _EPOCHS = 100, 3  # at least
 _PENALTY = 1.0  # on the squared weights, against the sum of the rows' losses

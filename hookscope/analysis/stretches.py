@@ -9,7 +9,8 @@ import numpy as np
 from hookscope.core.layers import Key
 from hookscope.core.positions import Range
 from hookscope.core.records import PASSAGES, PREFIX, Record
-from hookscope.store.activations import Activations, read_vectors
+from hookscope.store.activations import Activations
+from hookscope.store.vectors import read_vectors
 
 STRETCH = 12  # tokens
 # A mean of fewer varies so much that any "OK" would stand out. So a shorter text is filled up with ordinary tokens.

@@ -33,9 +33,10 @@ from hookscope.model.blocks import Blocks, Stack, find_stack
 from hookscope.model.calls import input_device
 from hookscope.model.spec import named_special_ids, refuse_learnt_tokens
 from hookscope.model.split import launched_rank, team_of
-from hookscope.store.activations import Activations, first_non_finite
+from hookscope.store.activations import Activations
 from hookscope.store.collector import Collector
 from hookscope.store.distributed import each_of
+from hookscope.store.finite import first_non_finite
 from hookscope.store.generation_buffer import GenerationBuffer, Vectors
 from hookscope.store.manifest import new_manifest
 from hookscope.store.parts import InMemory

@@ -29,7 +29,8 @@ from hookscope.model.compat import transformers_api
 from hookscope.model.loading import ModelSource
 from hookscope.model.spec import refuse_learnt_tokens
 from hookscope.model.split import team_of
-from hookscope.store.activations import Activations, require_states
+from hookscope.store.activations import Activations
+from hookscope.store.vectors import require_states
 
 Spans = Iterable[Span] | Span | None
 

@@ -37,10 +37,12 @@ from hookscope.model.calls import input_device
 from hookscope.model.comparison import tolerance
 from hookscope.model.loading import ModelSource
 from hookscope.model.streaming import tokens_at_once
-from hookscope.store.activations import Activations, first_non_finite, load
+from hookscope.store.activations import Activations
 from hookscope.store.distributed import Processes
+from hookscope.store.finite import first_non_finite
 from hookscope.store.folder import Piece
 from hookscope.store.manifest import Manifest, Signature, growth, new_manifest
+from hookscope.store.opening import load
 from hookscope.store.parts import InMemory, Part
 from hookscope.store.shards import SHARD_BYTES, TensorFile, dtype_name, vector_bytes
 from hookscope.store.writer import RunWriter

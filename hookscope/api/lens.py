@@ -18,7 +18,8 @@ from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import distributions, not_finite
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, ModelSource
-from hookscope.store.activations import Activations, last_vectors, require_run, require_states
+from hookscope.store.activations import Activations
+from hookscope.store.vectors import last_vectors, require_run, require_states
 
 
 @dataclass(repr=False)

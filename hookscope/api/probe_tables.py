@@ -15,8 +15,9 @@ from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Layers, resolve_layers
 from hookscope.core.records import Record
 from hookscope.pages.sheets import cell, write_table
-from hookscope.store.activations import Activations, check_whole, load
+from hookscope.store.activations import Activations, check_whole
 from hookscope.store.files import DamagedFile, atomic, reading, write_bytes
+from hookscope.store.opening import load
 
 _COLUMNS = ["label", "site", "layer", "score", "shuffled", "n", "group", "low", "high", "measure"]
 _TEST_COLUMNS = ["label", "site", "layer", "score", "test_score", "test_auroc", "test_n", "test", "group", "measure"]

@@ -1,8 +1,6 @@
 """Activations, in memory or read lazily from a run folder."""
 
-import itertools
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,31 +10,25 @@ import torch
 from torch import Tensor
 
 from hookscope.core.errors import HookscopeError, listing
-from hookscope.core.identity import Identity, difference, identity_of
-from hookscope.core.keywords import public
-from hookscope.core.layers import Key, format_layers, resolve_layer
+from hookscope.core.layers import format_layers, resolve_layer
 from hookscope.core.records import Record
 from hookscope.core.sites import ATTENTION, BRANCHES, OF_UNITS, find_unit
 from hookscope.store.batches import epoch
 from hookscope.store.columns import as_text, column_name
+from hookscope.store.copying import write_part
 from hookscope.store.dataset import to_dataset
-from hookscope.store.files import RUN_AGAIN, DamagedFile
-from hookscope.store.folder import changes, require_trusted
-from hookscope.store.manifest import NAME, Manifest, joined_settings, read_manifest
+from hookscope.store.manifest import Manifest
 from hookscope.store.parts import (
-    InShard,
     Part,
     in_shards,
-    join_inputs,
     join_offsets,
-    own_vectors,
     read_parts,
     rows_of,
     select_rows,
     source_folders,
     token_ids_of,
 )
-from hookscope.store.shards import SHARD_BYTES, Shard, TensorFile, vector_bytes, widths
+from hookscope.store.shards import vector_bytes
 from hookscope.store.writer import RunWriter
 
 if TYPE_CHECKING:
@@ -223,80 +215,8 @@ class Activations:
         return result.unflatten(2, (-1, size)) if size else result
 
 
-@public
-def load(folder: str | Path, *, partial: bool = False) -> Activations:
-    """Open a saved run. Only its manifest and its shards' headers are read until more is asked for.
-
-    An unfinished run is refused, unless `partial` asks for its finished rows, up to the first gap.
-    """
-    folder = Path(folder).expanduser()
-    manifest = read_manifest(folder)
-    require_trusted(folder)
-    folder = folder.resolve()
-    if manifest["complete"]:
-        entries = manifest["shards"]
-    elif partial:
-        shards = (Shard(folder, number) for number in itertools.count())
-        entries = [shard.describe() for shard in itertools.takewhile(lambda shard: shard.path.exists(), shards)]
-    else:
-        raise HookscopeError(
-            f"The run in {folder} is unfinished. Run its command again to go on, or open the finished part "
-            "with load(..., partial=True)."
-        )
-    parts = [InShard(Shard(folder, number), entry, manifest) for number, entry in enumerate(entries)]
-    rows = 0
-    for part in parts:
-        part.check_header(rows)
-        rows += len(part)
-    stated = {manifest.get("rows"), manifest.get("input", {}).get("rows", rows)}
-    if manifest["complete"] and stated != {rows}:
-        raise DamagedFile(f"{folder / NAME} is damaged: its shards have {rows:,} rows, which is not all. {RUN_AGAIN}")
-    return Activations(manifest, list(map(Part, parts)))
-
-
-@public
-def concat(runs: Iterable[Activations]) -> Activations:
-    """The rows of several runs as one, still unread. They have one model, and the same sites, layers and tokens."""
-    runs = list(runs) if isinstance(runs, Iterable) else []
-    if not runs or not all(isinstance(run, Activations) for run in runs):
-        raise HookscopeError("concat takes a list of what extract or load gave, as in concat([first, second]).")
-    first = runs[0].manifest
-    for n, run in enumerate(runs):
-        change = difference(identity_of(first), identity_of(run.manifest))
-        change = change or "; ".join(
-            f"{name} {how}" for name, how in changes(_contents(runs[0]), _contents(run)).items()
-        )
-        if change:
-            raise HookscopeError(f"Run {n} does not fit run 0: {change}. Extract both in the same way.")
-    manifest: Any = {name: value for name, value in first.items() if name not in ("input", "grown", "shards")}
-    manifest["special_ids"] = sorted({token for run in runs for token in run.manifest.get("special_ids", ())})
-    manifest |= joined_settings([run.manifest | {"rows": len(run)} for run in runs])
-    return Activations(manifest | {"rows": sum(map(len, runs))}, [part for run in runs for part in run._parts])
-
-
-def _contents(acts: Activations) -> dict[str, Any]:
-    """What the vectors of a run are."""
-    shape = {name: acts.manifest.get(name) for name in ("sites", "tokens", "dtype")}
-    return shape | {"gradient_of": acts.manifest.get("options", {}).get("gradient_of")}
-
-
 def holds_gradients(acts: Activations) -> bool:
     return "gradient_of" in acts.manifest.get("options", {})
-
-
-def require_run(acts: Any, what: str) -> None:
-    if not isinstance(acts, Activations):
-        several = isinstance(acts, list | tuple) and all(isinstance(one, Activations) for one in acts)
-        remedy = "Join them with hookscope.concat(runs)." if several else "Give what extract or load gave."
-        raise HookscopeError(f"{what} takes one run, not a {type(acts).__name__}. {remedy}")
-
-
-def require_states(acts: Activations, model: Identity, what: str) -> None:
-    """Refuse gradients, and the states of any other model."""
-    if holds_gradients(acts):
-        raise HookscopeError(f"{what} takes states, and this run holds gradients. Give what extract gave.")
-    if change := difference(identity_of(acts.manifest), model):
-        raise HookscopeError(f"These states are from another model: {change}. Extract them from this one.")
 
 
 def precision(manifest: Manifest) -> str:
@@ -314,71 +234,7 @@ def held_layer(acts: Activations, layer: int, site: str) -> int:
     return number
 
 
-def one_vector_a_row(acts: Activations, what: str) -> None:
-    require_run(acts, what)
-    if acts.manifest["ragged"]:
-        raise HookscopeError(
-            f"{what} needs one vector a row, and this run has several. Capture with tokens last or mean."
-        )
-
-
 def check_whole(acts: Activations) -> None:
     """For whoever is about to read most of a run."""
     for part in acts._parts:
         part.storage.check_whole()
-
-
-def read_vectors(acts: Activations, key: Key, rows: np.ndarray | None = None) -> np.ndarray:
-    """A copy of one layer, or of some rows' vectors in it, as float32. All must be finite."""
-    parts = acts._parts if rows is None else select_rows(acts._parts, rows)
-    result = own_vectors(parts, acts.manifest, [key])[key].float()
-    if first_non_finite(key, result, np.arange(len(result)), join_offsets(parts), 0):
-        numbers = np.repeat(np.arange(len(acts)) if rows is None else rows, np.diff(join_offsets(parts)))
-        raise HookscopeError(str(first_non_finite(key, result, numbers, np.arange(len(acts) + 1), 0)))
-    return result.numpy()
-
-
-def input_hashes(acts: Activations) -> list[str] | None:
-    """A hash of each row's input and of the tokens that were read, or None where the run does not know all."""
-    return join_inputs([part.inputs() for part in acts._parts])
-
-
-def last_vectors(acts: Activations, key: Key, rows: np.ndarray | None = None) -> np.ndarray:
-    """As `read_vectors`, with only each row's last. About a shard is held at a time."""
-    rows = np.arange(len(acts)) if rows is None else rows
-    sizes = np.diff(join_offsets(acts._parts))[rows]
-    shards = sizes.cumsum() * 4 * acts.manifest["sites"][key[0]]["width"] // SHARD_BYTES
-    parts = np.split(np.arange(len(rows)), np.flatnonzero(np.diff(shards)) + 1)
-    return np.concatenate([read_vectors(acts, key, rows[own])[sizes[own].cumsum() - 1] for own in parts])
-
-
-def write_part(writer: RunWriter, number: int, first_row: int, part: Part) -> None:
-    about = part.rows(), part.offsets(), part.token_ids(), part.ids_sha256, part.inputs()
-    with writer.shard(number, first_row, *about) as file:
-        copy_tensors([part], file, writer.manifest)
-
-
-def join_ids(pieces: Sequence[Any]) -> np.ndarray | None:
-    """None unless all are known."""
-    return None if any(ids is None for ids in pieces) else np.concatenate([np.empty(0, np.int64), *pieces])
-
-
-def first_non_finite(key: Key, values: Tensor, slots: np.ndarray, offsets: np.ndarray, first_row: int) -> str | None:
-    """A message about the first NaN or infinity in `values`, whose rows are the output's `slots`."""
-    if not values.numel() or all(math.isfinite(end) for end in values.aminmax()):
-        return None
-    slot = slots[int((~values.isfinite().all(1)).nonzero()[0])]
-    row = first_row + int(np.searchsorted(offsets, slot, side="right")) - 1
-    remedy = "float16 overflows on large activations: use bfloat16 or float32."
-    return f"Row {row} is not finite (NaN or infinity) at layer {key[1]} of {key[0]!r}. " + (
-        remedy if values.dtype == torch.float16 else "Check the model's weights, its dtype and any edit."
-    )
-
-
-def copy_tensors(parts: Sequence[Part], file: TensorFile, manifest: Manifest) -> None:
-    start = 0
-    for part in parts:
-        part.storage.check_whole()
-        for key in widths(manifest):
-            file.write(key, start, part.own(part.storage.read(key)))
-        start += part.vectors

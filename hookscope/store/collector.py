@@ -9,7 +9,8 @@ from torch import Tensor
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
 from hookscope.core.records import Record, check_columns
-from hookscope.store.activations import Activations, join_ids, write_part
+from hookscope.store.activations import Activations
+from hookscope.store.copying import join_ids, write_part
 from hookscope.store.files import write_bytes
 from hookscope.store.generation_buffer import Vectors
 from hookscope.store.manifest import Manifest

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 
 from hookscope.core.errors import HookscopeError
-from hookscope.store.activations import Activations, copy_tensors, join_ids
+from hookscope.store.activations import Activations
+from hookscope.store.copying import copy_tensors, join_ids
 from hookscope.store.files import atomic, make_folder
 from hookscope.store.manifest import NAME
 from hookscope.store.parts import join_offsets

@@ -1,12 +1,10 @@
 """How any run is identified, locked, shared out among processes and resumed."""
 
-import hashlib
 import itertools
-import json
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -16,7 +14,6 @@ from typing import Any, ClassVar, Self, TypedDict, TypeVar
 
 from hookscope.core.errors import Disproved, HookscopeError, listing
 from hookscope.core.grouping import in_groups
-from hookscope.core.hashing import UNHASHABLE
 from hookscope.core.options import UNCHECKED
 from hookscope.core.progress import Advance, bar
 from hookscope.store.distributed import Processes, Share, each_of
@@ -30,6 +27,7 @@ from hookscope.store.files import (
     writes_discarded,
 )
 from hookscope.store.locks import LOCK, OF_PARTS, OF_PROCESSES, FolderLocks
+from hookscope.store.setups import Changes, Setup
 
 START_ANEW = "Choose another folder, or start anew with --overwrite (overwrite=True)."
 # Each says how the block-wise plan has failed a check. With the first the run stops, until its user chooses a plan. It
@@ -39,8 +37,6 @@ _PIECES_AT_ONCE = 200  # each may have a file open
 _GRACE = 10.0  # seconds for which a part waits for another to show up, before it does that one's work
 
 T = TypeVar("T")
-Setup = Mapping[str, Any]  # as JSON holds it
-Changes = dict[str, str]  # each setting that differs, with its old and new value if those say anything
 
 
 class Doubt(TypedDict):
@@ -393,29 +389,3 @@ def _in_doubt(folder: Path, doubt: Doubt) -> HookscopeError:
         "Nothing was deleted. Repeat its command with --plan padded (plan='padded') to compute it anew. Or, if "
         f"rounding explains that, {how} to go on as it is, which the run records. `hookscope check` helps to tell."
     )
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def changes(stored: Setup, wanted: Setup, may_be_unknown: Collection[str] = ()) -> Changes:
-    """The settings in `wanted` that `stored` has otherwise. Those in `may_be_unknown` may be missing."""
-    found: Changes = {}
-    for path, then, now in _settings(stored, json.loads(json.dumps(wanted, default=str)), ""):
-        if then != now and not (then is None and path in may_be_unknown):
-            name = re.sub(r"^options |[ _](sha256|xxh3)$", "", path)
-            if str(now).startswith(UNHASHABLE):
-                found[name] = "hold something that cannot be compared, such as an open file or a lock"
-                continue
-            found[name] = "" if path.endswith(("sha256", "xxh3")) else f"was {then!r:.200}, now {now!r:.200}"
-    return found
-
-
-def _settings(stored: Any, wanted: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
-    """Dicts are groups of settings, but for those whose keys the user chooses."""
-    if isinstance(stored, dict) and isinstance(wanted, dict) and not path.endswith(("sites", "template_args")):
-        for name, value in wanted.items():
-            yield from _settings(stored.get(name), value, f"{path} {name}".strip())
-    else:
-        yield path, stored, wanted

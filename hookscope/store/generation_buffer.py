@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hookscope.core.layers import Key
-from hookscope.store.activations import join_ids
+from hookscope.store.copying import join_ids
 
 
 @dataclass

@@ -16,7 +16,7 @@ from hookscope.core.layers import Key
 from hookscope.core.sites import HEADS
 from hookscope.core.version import __version__
 from hookscope.store.files import DamagedFile, names_in, reading
-from hookscope.store.folder import Changes, changes, digest
+from hookscope.store.setups import Changes, changes, digest
 
 FORMAT_VERSION = 1
 NAME, SCAN_SETUP = "manifest.json", "scan.json"

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from hookscope.core.errors import HookscopeError
-from hookscope.store.activations import load
 from hookscope.store.manifest import read_manifest
+from hookscope.store.opening import load
 from hookscope.store.shards import Shard, shards_in
 
 

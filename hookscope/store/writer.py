@@ -12,8 +12,9 @@ import numpy as np
 from hookscope.core.errors import HookscopeError
 from hookscope.core.records import Record
 from hookscope.store.files import atomic, starts_with_mark, write_bytes, write_json
-from hookscope.store.folder import Changes, RunFolder, Setup
+from hookscope.store.folder import RunFolder
 from hookscope.store.manifest import NAME, Manifest, differences, identity_digest, read_manifest
+from hookscope.store.setups import Changes, Setup
 from hookscope.store.shards import Shard, TensorFile, encode_rows, shards_in
 
 _MANIFEST_START = b'{\n "format_version": '

@@ -31,7 +31,8 @@ from hookscope.core.options import Options
 from hookscope.core.progress import Advance
 from hookscope.model.loading import ModelSource, loading_dtype
 from hookscope.store.files import DamagedFile, read_json, reading, write_json
-from hookscope.store.folder import Piece, digest, require_trusted
+from hookscope.store.folder import Piece, require_trusted
+from hookscope.store.setups import digest
 
 
 @dataclass

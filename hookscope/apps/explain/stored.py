@@ -10,7 +10,8 @@ import msgspec
 
 from hookscope.core.errors import HookscopeError
 from hookscope.store.files import DamagedFile, read_json
-from hookscope.store.folder import Changes, RunFolder, changes, digest
+from hookscope.store.folder import RunFolder
+from hookscope.store.setups import Changes, changes, digest
 
 _PIECE = re.compile(r"attribution-\d{6,}\.json")
 

@@ -45,8 +45,9 @@ from hookscope.model.calls import input_device
 from hookscope.model.loading import ModelSource, loading_dtype
 from hookscope.model.streaming import TOKENS_AT_ONCE, tokens_at_once
 from hookscope.store.files import write_bytes
-from hookscope.store.folder import Piece, digest
+from hookscope.store.folder import Piece
 from hookscope.store.manifest import growth
+from hookscope.store.setups import digest
 
 _Job = tuple[str, int, Window]  # the kind of a piece, its number and its rows
 

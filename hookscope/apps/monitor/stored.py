@@ -22,8 +22,9 @@ import xxhash
 from hookscope.core.errors import HookscopeError
 from hookscope.core.records import Record
 from hookscope.store.files import DamagedFile, names_in, reading, write_json
-from hookscope.store.folder import Changes, RunFolder, Setup
+from hookscope.store.folder import RunFolder
 from hookscope.store.manifest import SCAN_SETUP, Growth, ModelEntry, Signature, differences, identity_digest
+from hookscope.store.setups import Changes, Setup
 
 SCANNED, HARMLESS = "scan", "harmless"
 _PIECE = re.compile(rf"({SCANNED}-\d{{6,}}|{HARMLESS}-[0-9a-f]{{16}})\.safetensors")

@@ -18,8 +18,8 @@ from hookscope.apps.study.tasks.tasks import DEFAULT_CONTEXT
 from hookscope.core.errors import HookscopeError, first_line
 from hookscope.core.progress import bar
 from hookscope.core.records import Record
-from hookscope.store.activations import load
 from hookscope.store.files import read_json, reading
+from hookscope.store.opening import load
 
 RULES = "rules"
 GraderSource = Callable[[dict[str, Any], str], bool | None] | str

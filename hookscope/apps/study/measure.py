@@ -30,7 +30,8 @@ from hookscope.model.head import require_head
 from hookscope.model.loading import ModelSource
 from hookscope.store.distributed import Processes
 from hookscope.store.files import DamagedFile, read_json, write_json
-from hookscope.store.folder import Changes, Piece, changes, whole
+from hookscope.store.folder import Piece, whole
+from hookscope.store.setups import Changes, changes
 from hookscope.store.writer import RunWriter
 from hookscope.text.chat_templates import has_template
 from hookscope.text.encoding import Encoder

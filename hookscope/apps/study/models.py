@@ -18,8 +18,9 @@ from hookscope.core.sites import RESID, site_names
 from hookscope.model.compat import transformers_api
 from hookscope.model.loading import loading_dtype
 from hookscope.store.files import DamagedFile, make_folder, names_in, read_json, write_json
-from hookscope.store.folder import START_ANEW, Changes, RunFolder, Setup, changes
+from hookscope.store.folder import START_ANEW, RunFolder
 from hookscope.store.manifest import NAME, read_manifest
+from hookscope.store.setups import Changes, Setup, changes
 from hookscope.store.writer import RunWriter
 
 

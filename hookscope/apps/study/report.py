@@ -20,8 +20,9 @@ from hookscope.core.records import PREFIX, Record
 from hookscope.pages.files import write_page
 from hookscope.pages.html import one_line
 from hookscope.pages.sheets import write_table
-from hookscope.store.activations import Activations, check_whole, last_vectors, precision
+from hookscope.store.activations import Activations, check_whole, precision
 from hookscope.store.columns import column
+from hookscope.store.vectors import last_vectors
 
 _MAX_POINTS = 2000
 _LEAST_TASKS = 500  # that a study's projections show, however many conditions it has

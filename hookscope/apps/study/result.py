@@ -16,9 +16,10 @@ from hookscope.apps.study.design import context_in
 from hookscope.apps.study.replies import Change, Replies
 from hookscope.core.layers import Key
 from hookscope.core.records import Record
-from hookscope.store.activations import Activations, check_whole, read_vectors
+from hookscope.store.activations import Activations, check_whole
 from hookscope.store.files import read_json, reading
 from hookscope.store.shards import widths
+from hookscope.store.vectors import read_vectors
 
 LEAST_OF_EACH = 5  # groups with a right reply, and with a wrong one, for a figure on being right
 

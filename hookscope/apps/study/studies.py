@@ -15,8 +15,8 @@ from hookscope.apps.study.findings.compared import Compared, compared_findings
 from hookscope.apps.study.result import Result
 from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.keywords import public
-from hookscope.store.activations import load
 from hookscope.store.files import names_in, read_json
+from hookscope.store.opening import load
 
 MODELS = "models.json"
 
