@@ -35,7 +35,7 @@ from hookscope.model.spec import named_special_ids, refuse_learnt_tokens
 from hookscope.model.split import launched_rank, team_of
 from hookscope.store.activations import Activations
 from hookscope.store.collector import Collector
-from hookscope.store.distributed import each_of
+from hookscope.store.distributed import errors_shared
 from hookscope.store.finite import first_non_finite
 from hookscope.store.generation_buffer import GenerationBuffer, Vectors
 from hookscope.store.manifest import new_manifest
@@ -86,8 +86,10 @@ def capture(
         shared = out is not None and set(team.gathered(place)) == {place}
         out = None if shared and team.agreed(rank := launched_rank()[0]) != rank else out
         writer = None if out is None else held.enter_context(RunWriter(out, overwrite=overwrite))
-        together = functools.partial(each_of, team.gathered if shared else lambda value: [value])
-        together(lambda: writer and writer.check({}))
+        together = functools.partial(errors_shared, team.gathered if shared else lambda value: [value])
+        with together():
+            if writer:
+                writer.check({})
         collector = Collector(rows, writer)
         recorder = Recorder(stack, chosen, choice, spans, collector)
         harness = held.enter_context(Harness.on(stack))
@@ -99,7 +101,9 @@ def capture(
         with harness.lock.held():  # a worker's pass may be under way
             if shared:
                 team.require_same(lambda: collector.digest, "rows for one folder")
-            together(lambda: _finish(recorder, collector) if writer else None)
+            with together():
+                if writer:
+                    _finish(recorder, collector)
 
 
 def _finish(recorder: "Recorder", collector: Collector) -> None:

@@ -13,7 +13,7 @@ from hookscope.core.sites import SiteNames
 from hookscope.data.reading import read_prompts
 from hookscope.model.loading import Model, ModelSource
 from hookscope.store.activations import Activations
-from hookscope.store.folder import whole
+from hookscope.store.pieces import whole
 
 
 @public

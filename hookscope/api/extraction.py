@@ -40,10 +40,10 @@ from hookscope.model.streaming import tokens_at_once
 from hookscope.store.activations import Activations
 from hookscope.store.distributed import Processes
 from hookscope.store.finite import first_non_finite
-from hookscope.store.folder import Piece
 from hookscope.store.manifest import Manifest, Signature, growth, new_manifest
 from hookscope.store.opening import load
 from hookscope.store.parts import InMemory, Part
+from hookscope.store.pieces import Piece, compute_missing
 from hookscope.store.shards import SHARD_BYTES, TensorFile, dtype_name, vector_bytes
 from hookscope.store.writer import RunWriter
 from hookscope.text.encoding import Encoder
@@ -104,7 +104,7 @@ def run_extraction(
             writer.checked(described | {"tokens": encoder.tokens.name})
 
         def extract() -> Activations | None:
-            plan = writer.plan_to_take(options.plan) if writer else options.plan
+            plan = writer.failed_checks.plan_to_take(options.plan) if writer else options.plan
             with Engine.on(source.stack, plan, options.chunk_tokens) as engine:
                 sites = Sites(source.stack, options.sites, options.layers)
                 proof = engine.proof(sites)
@@ -213,7 +213,7 @@ class _Extraction:
 
         writer.start(self._manifest, vector_bytes(self._manifest) * self._rows.vectors)
         shown = self._options.progress, "Capturing", "tokens"
-        shards = writer.work(pieces, self._rows.tokens, *shown, partial(self._write, writer), self._at_once)
+        shards = compute_missing(writer, pieces, self._rows.tokens, *shown, partial(self._write, writer), self._at_once)
         if shards is not None:
             writer.processes.led(partial(finish, shards))
         return shards is not None

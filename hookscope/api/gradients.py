@@ -17,7 +17,7 @@ from hookscope.data.reading import read_prompts
 from hookscope.model.head import require_head
 from hookscope.model.loading import Model, ModelSource
 from hookscope.store.activations import Activations
-from hookscope.store.folder import whole
+from hookscope.store.pieces import whole
 
 
 @public

@@ -235,6 +235,6 @@ def held_layer(acts: Activations, layer: int, site: str) -> int:
 
 
 def check_whole(acts: Activations) -> None:
-    """For whoever is about to read most of a run."""
+    """Verify every shard of a run, for a caller that is about to read most of it."""
     for part in acts._parts:
         part.storage.check_whole()

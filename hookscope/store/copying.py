@@ -18,7 +18,7 @@ def write_part(writer: RunWriter, number: int, first_row: int, part: Part) -> No
 
 
 def join_ids(pieces: Sequence[Any]) -> np.ndarray | None:
-    """None unless all are known."""
+    """Join arrays of token ids into one, or give None if any of them is not known."""
     return None if any(ids is None for ids in pieces) else np.concatenate([np.empty(0, np.int64), *pieces])
 
 

@@ -23,7 +23,7 @@ class Share:
 
 @dataclass
 class Processes:
-    """Those that meet. Each `team` of them holds one copy of the model, and has one `copy` of the work."""
+    """The processes of one launch. Each `team` of them holds a copy of the model, and does a share of the work."""
 
     rank: int = 0
     size: int = 1
@@ -32,7 +32,7 @@ class Processes:
     team: Team = field(default_factory=Team)
     leads_team: bool = True
     copy: Share = Share()
-    part: Share | None = None  # theirs together, where others whom they never meet do the rest
+    part: Share | None = None  # with `--part I/N`, the share that these processes do. Other jobs do the rest
     helps: bool = False  # whether they then wait for the other parts, and do those that nobody else has done
 
     @property
@@ -43,13 +43,11 @@ class Processes:
         """Whether this piece of the work falls to this process, while they all work on `part`."""
         return number % part.count == part.number and number // part.count % self.copy.count == self.copy.number
 
-    def each(self, work: Callable[[], T]) -> T:
-        """Do it, and wait for the others. If any meets an error, all raise it."""
-        return each_of(self.gathered, work)
-
     def led(self, work: Callable[[], T]) -> T:
-        """Only the leader does it. All get its result, or its error."""
-        return self.gathered(self.each(lambda: work() if self.leads else None))[0]
+        """Have the leading process do the work. All get its result, or its error."""
+        with errors_shared(self.gathered):
+            result = work() if self.leads else None
+        return self.gathered(result)[0]
 
     def with_team(self, team: Team) -> "Processes":
         """For a model that this team holds. In Python under a launcher, each team is a part that helps the others.
@@ -69,9 +67,11 @@ class Processes:
         return replace(own, part=Share(rank // len(ranks) if neighbours else ranks[0], size // len(ranks)), helps=True)
 
 
-def each_of(gathered: Callable[[Any], list[Any]], work: Callable[[], T]) -> T:
+@contextmanager
+def errors_shared(gathered: Callable[[Any], list[Any]]) -> Iterator[None]:
+    """Wait for the other processes at the end of the block. If any of them has met an error in it, all raise that."""
     try:
-        result = work()
+        yield
     except OutOfStep:
         raise
     except HookscopeError as error:
@@ -79,14 +79,13 @@ def each_of(gathered: Callable[[Any], list[Any]], work: Callable[[], T]) -> T:
         raise
     if errors := list(filter(None, gathered(None))):
         raise HookscopeError(errors[0])
-    return result
 
 
 @contextmanager
 def launched_processes(
     device: str | None, input_file: str | None, numbers: tuple[int, int] | None = None, ends_group: bool = True
 ) -> Iterator[Processes]:
-    """Those of `accelerate launch` or `torchrun`, or this one alone. `numbers` are those of --part."""
+    """Join the processes of `accelerate launch` or `torchrun`, if there are any. `numbers` are those of --part."""
     part = numbers and Share(*numbers)
     if launched_rank()[1] == 1:
         yield Processes(device=device, part=part)

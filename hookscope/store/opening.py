@@ -11,8 +11,8 @@ from hookscope.core.keywords import public
 from hookscope.store.activations import (
     Activations,
 )
+from hookscope.store.failed_checks import require_trusted
 from hookscope.store.files import RUN_AGAIN, DamagedFile
-from hookscope.store.folder import require_trusted
 from hookscope.store.manifest import NAME, joined_settings, read_manifest
 from hookscope.store.parts import (
     InShard,

@@ -37,7 +37,7 @@ def one_vector_a_row(acts: Activations, what: str) -> None:
 
 
 def read_vectors(acts: Activations, key: Key, rows: np.ndarray | None = None) -> np.ndarray:
-    """A copy of one layer, or of some rows' vectors in it, as float32. All must be finite."""
+    """Copy one layer, or some rows' vectors in it, as float32. A value that is not finite is an error."""
     parts = acts._parts if rows is None else select_rows(acts._parts, rows)
     result = own_vectors(parts, acts.manifest, [key])[key].float()
     if first_non_finite(key, result, np.arange(len(result)), join_offsets(parts), 0):
@@ -52,7 +52,7 @@ def input_hashes(acts: Activations) -> list[str] | None:
 
 
 def last_vectors(acts: Activations, key: Key, rows: np.ndarray | None = None) -> np.ndarray:
-    """As `read_vectors`, with only each row's last. About a shard is held at a time."""
+    """Read each row's last vector in one layer, as float32. About a shard is held at a time."""
     rows = np.arange(len(acts)) if rows is None else rows
     sizes = np.diff(join_offsets(acts._parts))[rows]
     shards = sizes.cumsum() * 4 * acts.manifest["sites"][key[0]]["width"] // SHARD_BYTES

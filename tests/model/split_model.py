@@ -216,7 +216,7 @@ def whole_models_share_a_run(out):
         dist.barrier()
         acts = hookscope.extract(WHOLE, prompts, out=out / "shared", shard_rows=1, overwrite=True)
     assert seen.count(40) == 4 and worst(acts.tensor(), alone(WHOLE, prompts)) < EXACT
-    hookscope.store.folder._GRACE = 0.1
+    hookscope.store.pieces._GRACE = 0.1
     if dist.get_rank():
         assert worst(hookscope.extract(WHOLE, prompts, out=out / "alone", shard_rows=1).tensor(), acts.tensor()) < EXACT
 

@@ -13,7 +13,7 @@ from support import EXACT, branching, tiny, two_processes, worst
 import hookscope
 from hookscope import HookscopeError
 from hookscope.store.distributed import Processes, Share
-from hookscope.store.folder import Piece
+from hookscope.store.pieces import Piece, compute_missing
 from hookscope.store.writer import RunWriter
 
 
@@ -123,5 +123,8 @@ def test_fewer_windows_than_processes(cli, command, tmp_path):
 def test_processes_share_the_pieces_out(tmp_path):
     done = []
     pieces = [Piece(1, lambda: False, lambda _, n=n: done.append(n)) for n in range(5)]
-    assert RunWriter(tmp_path, processes=Processes(copy=Share(1, 2))).work(lambda: pieces, 5, False, "", "") == 5
+    assert (
+        compute_missing(RunWriter(tmp_path, processes=Processes(copy=Share(1, 2))), lambda: pieces, 5, False, "", "")
+        == 5
+    )
     assert done == [1, 3]

@@ -30,8 +30,9 @@ from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Options
 from hookscope.core.progress import Advance
 from hookscope.model.loading import ModelSource, loading_dtype
+from hookscope.store.failed_checks import require_trusted
 from hookscope.store.files import DamagedFile, read_json, reading, write_json
-from hookscope.store.folder import Piece, require_trusted
+from hookscope.store.pieces import Piece, compute_missing
 from hookscope.store.setups import digest
 
 
@@ -66,7 +67,7 @@ def attribute_tasks(
     prompts = [_digest(explainer, task, settings) for task in tasks]
     texts = [(task.name, task.prompt, _context_of(task), task.answers, task.grader) for task in tasks]
     # After a failed check the user names another plan, and it is still the same run.
-    earlier = run.checked({}) if run.has_failed_a_check else None
+    earlier = run.checked({}) if run.failed_checks.exist else None
     setup = AttributionSetup(
         model=source.exact_about,
         dtype=options.dtype,
@@ -89,7 +90,7 @@ def attribute_tasks(
         command=command,
     )
     run.checked(msgspec.to_builtins(setup))
-    return _explain_all(explainer, run.plan_to_take(options.plan), tasks, setup, run, options.progress)
+    return _explain_all(explainer, run.failed_checks.plan_to_take(options.plan), tasks, setup, run, options.progress)
 
 
 def _explain_all(
@@ -114,7 +115,7 @@ def _explain_all(
             load()
         run.start(msgspec.to_builtins(setup))
         pieces = [Piece(1, partial(_is_done, run.folder, n, setup), partial(explain, n)) for n in range(len(tasks))]
-        return run.work(lambda: pieces, len(tasks), progress, "Attributing", "tasks") is not None
+        return compute_missing(run, lambda: pieces, len(tasks), progress, "Attributing", "tasks") is not None
 
 
 def read_results(folder: Path) -> tuple[AttributionSetup, list[Explained]]:

@@ -26,8 +26,8 @@ from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.records import Record
 from hookscope.store.columns import column_name
+from hookscope.store.failed_checks import require_trusted
 from hookscope.store.files import RUN_AGAIN, DamagedFile
-from hookscope.store.folder import require_trusted
 
 FOUND = ("score", "p", "alarm", "message", "role", "start", "stop", "excerpt")
 

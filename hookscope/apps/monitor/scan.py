@@ -21,7 +21,7 @@ from hookscope.data.reading import read_prompts
 from hookscope.model.loading import Model, ModelSource
 from hookscope.store.distributed import Processes
 from hookscope.store.files import write_json
-from hookscope.store.folder import whole
+from hookscope.store.pieces import whole
 
 
 @public

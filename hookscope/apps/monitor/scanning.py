@@ -45,8 +45,8 @@ from hookscope.model.calls import input_device
 from hookscope.model.loading import ModelSource, loading_dtype
 from hookscope.model.streaming import TOKENS_AT_ONCE, tokens_at_once
 from hookscope.store.files import write_bytes
-from hookscope.store.folder import Piece
 from hookscope.store.manifest import growth
+from hookscope.store.pieces import Piece, compute_missing
 from hookscope.store.setups import digest
 
 _Job = tuple[str, int, Window]  # the kind of a piece, its number and its rows
@@ -129,7 +129,7 @@ class Scanner:
 
         self._source.team.require_same(lambda: digest(setup["pieces"]), "rows")
 
-        self._plan_to_take = folder.plan_to_take(self._options.plan) if folder else self._options.plan
+        self._plan_to_take = folder.failed_checks.plan_to_take(self._options.plan) if folder else self._options.plan
 
         def attempt() -> Scan | None:
             self._running.close()
@@ -261,7 +261,9 @@ class Scanner:
                 yield Piece(tokens_in(window), is_done, (kind, number, window))
 
         if (
-            folder.work(pieces, self._tokens, self._options.progress, "Scanning", "tokens", compute, self._at_once)
+            compute_missing(
+                folder, pieces, self._tokens, self._options.progress, "Scanning", "tokens", compute, self._at_once
+            )
             is None
         ):
             return None

@@ -30,7 +30,7 @@ from hookscope.model.head import require_head
 from hookscope.model.loading import ModelSource
 from hookscope.store.distributed import Processes
 from hookscope.store.files import DamagedFile, read_json, write_json
-from hookscope.store.folder import Piece, whole
+from hookscope.store.pieces import Piece, compute_missing, whole
 from hookscope.store.setups import Changes, changes
 from hookscope.store.writer import RunWriter
 from hookscope.text.chat_templates import has_template
@@ -117,7 +117,7 @@ class Measurement:
                 **self._design.about(), chat=self._chat, command=settings.command, end_tokens=self._ends
             )
             write_json(self._folder / "study.json", msgspec.to_builtins(setup))
-        plan = self._writer.plan_to_take(options.plan)
+        plan = self._writer.failed_checks.plan_to_take(options.plan)
         try:
             with Engine.on(self._source.stack, plan, options.chunk_tokens, frugal=False) as engine:
                 self._answer(engine, {(row.task, row.condition): row for row in answers.rows})
@@ -169,7 +169,7 @@ class Measurement:
                 trials = self._asked[start : start + _ANSWERS_AT_ONCE]
                 yield Piece(len(trials), partial(finished, trials), partial(answer, number, trials))
 
-        self._writer.work(pieces, len(self._asked), self._settings.options.progress, "Answering", "answers")
+        compute_missing(self._writer, pieces, len(self._asked), self._settings.options.progress, "Answering", "answers")
 
         def join() -> None:
             found = {(row.task, row.condition): row for row in stored.read_answers(self._folder, mend=True).rows}
@@ -219,7 +219,7 @@ class Measurement:
             advance(1)
 
         pieces = [Piece(1, partial(done.__contains__, task.name), partial(edit, n)) for n, task in enumerate(tasks)]
-        self._writer.work(lambda: pieces, len(tasks), self._settings.options.progress, "Editing", "tasks")
+        compute_missing(self._writer, lambda: pieces, len(tasks), self._settings.options.progress, "Editing", "tasks")
 
         def join() -> None:
             if joined := stored.read_causal(self._folder, mend=True):
