@@ -18,14 +18,14 @@ from hookscope.core.hashing import value_hash
 from hookscope.core.layers import Key
 from hookscope.core.options import Options
 from hookscope.core.positions import Pick, Tokens, slot_offsets
-from hookscope.core.progress import bar
+from hookscope.core.progress import Advance, bar
 from hookscope.core.records import Record
 from hookscope.core.rows import Row
 from hookscope.core.sites import ATTENTION, site_names
 from hookscope.data.prompts import Prompt
 from hookscope.engine.engine import Engine
 from hookscope.engine.gradients import AUTOGRAD, Gradients
-from hookscope.engine.job import Advance, Readout
+from hookscope.engine.job import Readout
 from hookscope.engine.proof import BLOCK_WISE, PADDED, Proof
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.interventions import Intervention

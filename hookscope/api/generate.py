@@ -17,12 +17,11 @@ from hookscope.core.devices import uploaded
 from hookscope.core.errors import HookscopeError, redone_if_disproved
 from hookscope.core.keywords import public
 from hookscope.core.options import MAX_NEW_TOKENS, Options, Running, check_count
-from hookscope.core.progress import bar
+from hookscope.core.progress import Advance, bar, no_progress
 from hookscope.core.rows import Row
 from hookscope.data.reading import read_prompts
 from hookscope.engine.engine import Engine
 from hookscope.engine.generation import Choose, generate_rows, greedy
-from hookscope.engine.job import Advance, no_progress
 from hookscope.engine.watched import Watched
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.interventions import Intervention

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, Task, TaskProgressColumn, TimeRemainingColumn
 from rich.text import Text
 
-Advance = Callable[[float], None]
+Advance = Callable[[float], None]  # takes the amount that was done since the last call
 
 
 class _Rate(ProgressColumn):
@@ -28,3 +28,7 @@ def bar(shown: bool, title: str, total: float | None, unit: str) -> Iterator[Adv
     with Progress(*columns, console=console, transient=True, refresh_per_second=4, speed_estimate_period=120) as bars:
         task = bars.add_task(title, total=total, unit=unit)
         yield lambda amount: bars.advance(task, amount)
+
+
+def no_progress(_done: float) -> None:
+    pass

@@ -5,22 +5,23 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
 
-from hookscope.core.errors import Disproved, HookscopeError, HookscopeWarning, Unsupported
+from hookscope.core.errors import DeviceFull, Disproved, HookscopeError, HookscopeWarning, Unsupported
 from hookscope.core.grouping import in_groups
 from hookscope.core.layers import Key
 from hookscope.core.options import UNCHECKED
 from hookscope.core.overrides import hooked, replaced
 from hookscope.core.positions import slot_offsets
+from hookscope.core.progress import Advance, no_progress
 from hookscope.core.rows import Row
 from hookscope.core.sites import FINAL, RESID
 from hookscope.engine.blockwise import Blockwise, Prefill, Traits, run_together
-from hookscope.engine.job import Advance, HookedModel, Job, Readout, Work, no_progress
+from hookscope.engine.job import HookedModel, Job, Readout, Work
 from hookscope.engine.kv_cache import KVCache
 from hookscope.engine.padded import run_padded
 from hookscope.engine.proof import BLOCK_WISE, COUPLED, PADDED, Proof, prove, sample_rows
@@ -39,7 +40,7 @@ from hookscope.model.calls import input_device, logits_in, run_model
 from hookscope.model.comparison import distance
 from hookscope.model.compat import foreign_code, other_apis, torch_api, transformers_api
 from hookscope.model.head import Head, no_head
-from hookscope.model.room import advice_where_full, halved_to_fit
+from hookscope.model.room import advice_where_full, require_retry
 from hookscope.model.spec import ModelSpec, refuse_learnt_tokens
 from hookscope.model.split import refuse_mixed_precision, team_of
 from hookscope.model.streaming import tokens_at_once
@@ -163,7 +164,7 @@ class Engine:
         self.prepare(interventions)
         self.check_images(rows, sites)
         try:
-            self._within_memory(jobs, lambda: self._run(jobs, proof))
+            self._within_memory(jobs, partial(self._run, jobs, proof))
         except IsRandom:
             for job in jobs:
                 job.readout.sink.clear()
@@ -211,7 +212,7 @@ class Engine:
         buffers, kept, traits = Buffers(len(rows)), Prefill(), self.proof(sites).traits
         job = Job.of(rows, Readout(sites, buffers), interventions)
         self.reset_rope()
-        self._within_memory([job], lambda: self._run_trees([job], traits, kept), halves=len(rows) == 1)
+        self._within_memory([job], partial(self._run_trees, [job], traits, kept), halves=len(rows) == 1)
         return buffers.drain(), kept
 
     @cached_property
@@ -296,17 +297,16 @@ class Engine:
 
     def _within_memory(self, jobs: list[Job], run: Callable[[], None], halves: bool = True) -> None:
         """Where device memory runs out, halve the chunk and start the job again."""
-
-        def with_chunk(tokens: int) -> None:
-            for job in jobs if tokens < self._sizes.chunk else ():
+        while True:
+            try:
+                return run()
+            except Unsupported as reason:
+                raise HookscopeError(f"On this input {reason}. Use --plan padded (plan='padded').") from None
+            except (RuntimeError, DeviceFull) as error:
+                require_retry(self.model.stack, error, can_shrink=halves and self._sizes.chunk > LEAST_CHUNK)
+            self._sizes.chunk //= 2
+            for job in jobs:
                 job.readout.sink.clear()
-            self._sizes.chunk = tokens
-            run()
-
-        try:
-            halved_to_fit(self.model.stack, self._sizes.chunk, with_chunk, LEAST_CHUNK if halves else self._sizes.chunk)
-        except Unsupported as reason:
-            raise HookscopeError(f"On this input {reason}. Use --plan padded (plan='padded').") from None
 
     def _first_right_head(self, heads: list[Head]) -> int:
         """The number of the first head that gives the logits of the plain forward."""

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from hookscope.core.errors import DeviceFull, HookscopeWarning
+from hookscope.core.progress import Advance, no_progress
 from hookscope.core.rows import Row
 from hookscope.engine.decoders import CacheDecoder, Decoder, RerunDecoder
 from hookscope.engine.engine import Engine
-from hookscope.engine.job import Advance, HookedModel, forks_of, no_progress
+from hookscope.engine.job import HookedModel, forks_of
 from hookscope.engine.logprobs import not_finite
 from hookscope.engine.proof import BLOCK_WISE, PADDED, attempt, sample_rows
 from hookscope.engine.tree import split_by_size

@@ -13,11 +13,12 @@ from torch import Tensor
 from hookscope.core.errors import HookscopeError, HookscopeWarning
 from hookscope.core.layers import Key
 from hookscope.core.positions import Placement
+from hookscope.core.progress import Advance, no_progress
 from hookscope.core.rows import Row
 from hookscope.core.sites import FINAL, RESID
 from hookscope.engine.backward import Backward, Zeros, differentiating, obstacle, passes_gradients
 from hookscope.engine.engine import Engine
-from hookscope.engine.job import Advance, Job, Readout, Work, no_progress
+from hookscope.engine.job import Job, Readout, Work
 from hookscope.engine.metrics import AnswerMetric
 from hookscope.engine.mixers.differentiable import ChunkedAttention
 from hookscope.engine.proof import BLOCK_WISE, attempt, sample_rows

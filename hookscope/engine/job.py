@@ -1,6 +1,6 @@
 """The work that the engine is given: rows, what to read from them, and what to change."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hookscope.core.hashing import value_hash
 from hookscope.core.positions import Path, Pick, Placement, slot_offsets
+from hookscope.core.progress import Advance, no_progress
 from hookscope.core.rows import Row
 from hookscope.engine.kv_cache import KVCache
 from hookscope.hooks.interventions import Fork, Intervention
@@ -19,12 +20,6 @@ from hookscope.model.blocks import Stack
 from hookscope.model.calls import input_device
 from hookscope.model.spec import ModelSpec
 from hookscope.model.split import Team
-
-Advance = Callable[[float], None]  # takes the tokens done since the last call
-
-
-def no_progress(_done: float) -> None:
-    pass
 
 
 @dataclass

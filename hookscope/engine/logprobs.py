@@ -11,9 +11,9 @@ from torch import Tensor
 from hookscope.core.devices import uploaded
 from hookscope.core.errors import HookscopeError
 from hookscope.core.memory import release_freed
+from hookscope.core.progress import Advance, no_progress
 from hookscope.core.rows import Row
 from hookscope.engine.engine import Engine
-from hookscope.engine.job import Advance, no_progress
 from hookscope.engine.metrics import log_probabilities
 from hookscope.engine.tree import sort_keys
 from hookscope.hooks.interventions import Intervention

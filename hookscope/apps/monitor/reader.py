@@ -16,10 +16,11 @@ from hookscope.apps.monitor.stored import Readings, ReadRow
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
 from hookscope.core.positions import Pick, Range
+from hookscope.core.progress import Advance
 from hookscope.core.records import PASSAGES, PREFIX
 from hookscope.core.rows import Row
 from hookscope.engine.engine import Engine
-from hookscope.engine.job import Advance, Readout
+from hookscope.engine.job import Readout
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers
