@@ -14,11 +14,11 @@ from .api.edits import knock_out as knock_out
 from .api.edits import patch as patch
 from .api.edits import steer as steer
 from .api.extract import extract as extract
-from .api.generate import Reply as Reply
 from .api.generate import generate as generate
 from .api.gradients import gradients as gradients
 from .api.lens import Lens as Lens
 from .api.lens import logit_lens as logit_lens
+from .api.replies import Reply as Reply
 from .api.score import score as score
 from .api.trace import trace as trace
 from .api.traced import Trace as Trace

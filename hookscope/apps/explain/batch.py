@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from hookscope.api.generate import end_tokens
+from hookscope.api.replies import end_tokens
 from hookscope.api.spool import ids_digest
 from hookscope.apps.explain.explainer import Explainer, NothingToExplain
 from hookscope.apps.explain.question import Question

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hookscope.api.generate import Reply, reply_to
+from hookscope.api.replies import Reply, reply_to
 from hookscope.apps.explain import citations, search
 from hookscope.apps.explain.deletions import Deletions, SourceDeletion, deleting
 from hookscope.apps.explain.question import AS_WRITTEN, CHAT, JOINED, Question

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from hookscope.api.extraction import run_extraction
-from hookscope.api.generate import end_tokens, reply_to
+from hookscope.api.replies import end_tokens, reply_to
 from hookscope.apps.study import stored
 from hookscope.apps.study.asking import ask
 from hookscope.apps.study.causal import EDITS, CausalTest
