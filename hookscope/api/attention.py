@@ -1,7 +1,6 @@
 """`attention`: where some heads look, in memory that grows only with the result."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,8 @@ import psutil
 import torch
 
 from hookscope.analysis.patterns import Pattern
-from hookscope.core.errors import HookscopeError, redone_if_disproved
+from hookscope.api.opened import OpenModel
+from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.memory import format_bytes
 from hookscope.core.options import Options, Tracing
@@ -18,15 +18,12 @@ from hookscope.core.positions import ROLES, Span, Tokens
 from hookscope.core.progress import bar
 from hookscope.core.sites import ATTENTION, unit_name
 from hookscope.data.reading import read_prompts
-from hookscope.engine.engine import Engine
 from hookscope.engine.job import Patterns, Readout
 from hookscope.hooks import units
-from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers
-from hookscope.model.loading import Model, ModelSource
+from hookscope.model.loading import Model
 from hookscope.text.decoding import token_pieces, token_ranges
-from hookscope.text.encoding import Encoder
 
 
 @public
@@ -53,45 +50,43 @@ def attention(
     if (span is not None) != choice.needs_span:
         raise HookscopeError("span= goes together with tokens='span' or 'span-last'. Give both or neither.")
     settings = Options(chat=chat, tokens=choice.name, **options)
-    source = ModelSource(model, tokenizer, settings)
+    opened = OpenModel(model, tokenizer, settings)
     heads = heads if heads is None or isinstance(heads, str) or not isinstance(heads, Iterable) else list(heads)
-    by_layer, interventions = units.named_heads(source.outline, heads), active_interventions(source.outline)
+    by_layer = units.named_heads(opened.outline, heads)
     prompts = read_prompts([prompt], settings, spans=None if span is None else [span])
-    (row,) = Encoder(source, settings, interventions).rows(prompts)
+    (row,) = opened.rows(prompts)
     positions, stated = (
         np.arange(len(row.ids))[row.wanted_tokens],
-        getattr(source.outline.config, "num_attention_heads", 1),
+        getattr(opened.outline.config, "num_attention_heads", 1),
     )
     _require_room(sum(len(own or range(stated)) for own in by_layer.values()), len(positions), len(row.ids))
 
     def compute() -> Pattern:
-        with (
-            Engine.on(source.stack, settings.plan, settings.chunk_tokens) as engine,
-            bar(settings.progress, "Attending", len(row.ids), "tokens") as advance,
-        ):
-            sites = Sites(source.stack, ATTENTION, by_layer)
+        engine = opened.engine
+        with bar(settings.progress, "Attending", len(row.ids), "tokens") as advance:
+            sites = Sites(opened.stack, ATTENTION, by_layer)
             proof = engine.proof(sites)
             counts = {layer: proof.widths.get((ATTENTION, layer), 0) for layer in by_layer}
             if lacking := [layer for layer, count in counts.items() if not count and by_layer[layer]]:
                 raise HookscopeError(f"Block {lacking[0] - 1} bypasses transformers' attention interface.")
             units.require_heads(by_layer, counts)
             every = [(layer, index) for layer, count in counts.items() for index in range(count)]
-            chosen = every if heads is None else units.head_list(source.stack, heads)
+            chosen = every if heads is None else units.head_list(opened.stack, heads)
             places: dict[int, dict[int, int]] = {layer: {} for layer in by_layer}
             for n, (layer, index) in enumerate(chosen):
                 places[layer][index] = n
             engine.model.require_same_rows([row], chosen)
             weights = torch.zeros(len(chosen), len(positions), len(row.ids), dtype=torch.float32, device="cpu")
-            engine.run([row], Readout(sites, Buffers(0), patterns=Patterns(places, weights)), interventions, advance)
+            engine.run([row], Readout(sites, Buffers(0), patterns=Patterns(places, weights)), opened.edits, advance)
             for pattern in weights if engine.model.team.tensor_group else ():  # each process has filled its own heads
                 pattern.copy_(torch.stack(engine.model.team.tensor_parallel.gathered(pattern.clone())).amax(0))
             return Pattern(weights, [unit_name(*head) for head in chosen], [], positions.tolist(), engine.plan)
 
-    found, texts = redone_if_disproved(compute), [f"{token} " for token in row.ids.tolist()]
+    found, texts = opened.attempt(compute), [f"{token} " for token in row.ids.tolist()]
     if found.weights.sum().isnan():
         raise HookscopeError("The attention is not finite. Check the model's weights, its dtype and any edit.")
-    with suppress(HookscopeError):  # ids need no tokenizer
-        texts = token_pieces(*token_ranges(source.tokenizer, row.ids.tolist(), skip_special=False))
+    if opened.tokenizer_if_any is not None:
+        texts = token_pieces(*token_ranges(opened.tokenizer, row.ids.tolist(), skip_special=False))
     return replace(found, tokens=texts)
 
 

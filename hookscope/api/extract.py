@@ -5,15 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from hookscope.api.extraction import check_token_choice, run_extraction
+from hookscope.api.opened import OpenModel
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers
 from hookscope.core.options import Extracting, Options
 from hookscope.core.records import Record
 from hookscope.core.sites import SiteNames
 from hookscope.data.reading import read_prompts
-from hookscope.model.loading import Model, ModelSource
+from hookscope.model.loading import Model
 from hookscope.store.activations import Activations
+from hookscope.store.distributed import Processes
 from hookscope.store.pieces import whole
+from hookscope.store.writer import RunWriter
 
 
 @public
@@ -45,6 +48,7 @@ def extract(
     """
     settings = Options(layers=layers, chat=chat, out=out, sites=sites, tokens=tokens, **options)
     check_token_choice(settings, spans is not None or settings.span_column is not None)
-    source = ModelSource(model, tokenizer, settings)
+    opened = OpenModel(model, tokenizer, settings)
     rows = read_prompts(prompts, settings, stores=True, spans=spans, records=records)
-    return whole(run_extraction(source, rows, settings))
+    with opened.open_run(RunWriter, out, Processes()) as writer:
+        return whole(run_extraction(opened, rows, writer))

@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,21 +11,18 @@ import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from hookscope.api.replies import Reply, reply_to
+from hookscope.api.opened import OpenModel
+from hookscope.api.replies import Reply
 from hookscope.api.watching import OnToken, Watchers
 from hookscope.core.devices import uploaded
-from hookscope.core.errors import HookscopeError, redone_if_disproved
+from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.options import MAX_NEW_TOKENS, Options, Running, check_count
 from hookscope.core.progress import bar
 from hookscope.core.rows import Row
 from hookscope.data.reading import read_prompts
-from hookscope.engine.engine import Engine
 from hookscope.engine.generation import Choose, greedy
-from hookscope.hooks.harness import active_interventions
-from hookscope.model.head import require_head
-from hookscope.model.loading import Model, ModelSource
-from hookscope.text.encoding import Encoder
+from hookscope.model.loading import Model
 from hookscope.text.replies import ReplyReader
 
 if TYPE_CHECKING:
@@ -76,29 +72,32 @@ def generate(
         raise HookscopeError(f"stop= is a text that is not empty, or a list of those, not {stop!r:.80}.")
     new_sampler = partial(_sampler, temperature, top_k, top_p, seed)
     new_sampler()  # which checks its arguments
-    source = ModelSource(model, tokenizer, settings)
-    require_head(source.outline)
-    source.team.require_same(lambda: tuple(stops), "stop texts")
-    watchers = Watchers(source, probes, on_token)
-    interventions = active_interventions(source.outline)
-    to_continue = (replace(prompt, goes_on=True) for prompt in read_prompts(prompts, settings))
-    rows = Encoder(source, settings, interventions, takes_images=True).rows(to_continue)
-    found_tokenizer = source.tokenizer if stops or tokenizer is not None else None
-    with suppress(HookscopeError):  # ids need none
-        found_tokenizer = source.tokenizer
+    opened = OpenModel(model, tokenizer, settings, needs_head=True)
+    opened.team.require_same(lambda: tuple(stops), "stop texts")
+    watchers = Watchers(opened, probes, on_token)
+    rows = opened.rows((replace(prompt, goes_on=True) for prompt in read_prompts(prompts, settings)), takes_images=True)
+    tokenizer = opened.tokenizer if stops or tokenizer is not None else opened.tokenizer_if_any
 
     def reply_to_all() -> list[Reply]:
+        opened.load()
         with (
-            Engine.on(source.stack, settings.plan, settings.chunk_tokens) as engine,
             bar(settings.progress, "Generating", len(rows), "replies") as advance,
             watchers.watching(rows) as watched,
         ):
-            how = interventions, stops, new_sampler(), advance, watched, watchers.made, batch_size
-            return reply_to(engine, found_tokenizer, rows, max_new_tokens, *how)
+            return opened.generate(
+                rows,
+                max_new_tokens,
+                stops=stops,
+                choose=new_sampler(),
+                advance=advance,
+                watched=watched,
+                ends_on=watchers.made,
+                batch_size=batch_size,
+            )
 
-    replies = redone_if_disproved(reply_to_all)
+    replies = opened.attempt(reply_to_all)
     for row, reply in zip(rows, replies) if probes else ():
-        reply.readings, reply.tokens = watchers.readings_of(row), ReplyReader(found_tokenizer, row).tokens(reply.ids)
+        reply.readings, reply.tokens = watchers.readings_of(row), ReplyReader(tokenizer, row).tokens(reply.ids)
         reply.classes = {name: probe.classes for name, probe in watchers.probes.items()}
     return replies
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hookscope.api.extraction import check_token_choice, run_extraction
+from hookscope.api.opened import OpenModel
 from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers
@@ -14,10 +15,11 @@ from hookscope.core.options import Differentiating, Options
 from hookscope.core.records import Record
 from hookscope.core.sites import SiteNames
 from hookscope.data.reading import read_prompts
-from hookscope.model.head import require_head
-from hookscope.model.loading import Model, ModelSource
+from hookscope.model.loading import Model
 from hookscope.store.activations import Activations
+from hookscope.store.distributed import Processes
 from hookscope.store.pieces import whole
+from hookscope.store.writer import RunWriter
 
 
 @public
@@ -50,10 +52,10 @@ def gradients(
     if answers is None and settings.answer_column is None:
         raise HookscopeError("A gradient is that of an answer's log-probability. Give an answer for each prompt.")
     with torch.inference_mode(False):  # weights that were loaded under it could not join a graph
-        source = ModelSource(model, tokenizer, settings)
-        require_head(source.outline)
+        opened = OpenModel(model, tokenizer, settings, needs_head=True)
         rows = read_prompts(
             prompts, settings, stores=True, answers=answers, against=against, spans=spans, records=records
         )
         metric = "difference" if against is not None or settings.against_column else "answer"
-        return whole(run_extraction(source, rows, settings, gradient_of=metric))
+        with opened.open_run(RunWriter, out, Processes()) as writer:
+            return whole(run_extraction(opened, rows, writer, gradient_of=metric))

@@ -1,7 +1,6 @@
 """`logit_lens`: what a model would say from each layer's states."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +10,13 @@ import torch
 from matplotlib.figure import Figure
 
 from hookscope.analysis.plots import plot_curves
+from hookscope.api.opened import OpenModel
 from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.keywords import public
 from hookscope.core.options import Opening, Options, check_count
 from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import distributions, not_finite
-from hookscope.model.head import require_head
-from hookscope.model.loading import Model, ModelSource
+from hookscope.model.loading import Model
 from hookscope.store.activations import Activations
 from hookscope.store.vectors import last_vectors, require_run, require_states
 
@@ -92,18 +91,18 @@ def logit_lens(
     require_run(acts, "The lens")
     check_count("top", top)
     settings = Options(**options)
-    source = ModelSource(model, tokenizer, settings)
-    require_head(source.outline)
+    opened = OpenModel(model, tokenizer, settings, needs_head=True)
     if "resid" not in acts.sites:
         raise HookscopeError(
             f"The lens reads the site 'resid', and these states have only {listing(acts.sites)}. "
             "Extract them again with sites='resid'."
         )
     layers, width = acts.layers_of("resid"), acts.manifest["sites"]["resid"]["width"]
-    followed, found = None if answers is None else _first_tokens(source, answers, len(acts)), {}
-    require_states(acts, source.identity, "The lens")
+    followed, found = None if answers is None else _first_tokens(opened, answers, len(acts)), {}
+    require_states(acts, opened.identity, "The lens")
     logits = list[torch.Tensor]()
-    with Engine.on(source.stack, settings.plan, settings.chunk_tokens) as engine:
+    with opened.running():
+        engine = opened.engine
         engine.require_head_on_stream()
         proof = engine.proof(engine.last_layer)
         if width not in proof.widths.values():
@@ -116,11 +115,8 @@ def logit_lens(
             if keep_logits:
                 logits.insert(0, torch.cat(list(engine.head.in_slices(states, lambda found, _: found.cpu()))))
     top_ids, top_logprobs, logprob, rank = (np.stack(parts, 1) for parts in zip(*(found[layer] for layer in layers)))
-    tokenizer = None
-    with suppress(HookscopeError):  # then tokens stay ids
-        tokenizer = source.tokenizer
     kept = torch.stack(logits, 1) if keep_logits else None
-    return Lens(layers, top_ids, top_logprobs, np.asarray(followed), logprob, rank, tokenizer, kept)
+    return Lens(layers, top_ids, top_logprobs, np.asarray(followed), logprob, rank, opened.tokenizer_if_any, kept)
 
 
 def _read_layer(engine: Engine, states: torch.Tensor, followed: np.ndarray | None, top: int) -> list[np.ndarray]:
@@ -138,14 +134,14 @@ def _read_layer(engine: Engine, states: torch.Tensor, followed: np.ndarray | Non
     return columns
 
 
-def _first_tokens(source: ModelSource, answers: Iterable[Any], rows: int) -> np.ndarray:
+def _first_tokens(opened: OpenModel, answers: Iterable[Any], rows: int) -> np.ndarray:
     answers = [answers] * rows if isinstance(answers, str | int) else list(answers)
     if len(answers) != rows:
         raise HookscopeError(f"There are {len(answers)} answers for {rows} rows. Give one for each.")
     firsts = []
     for row, answer in enumerate(answers):
-        ids = np.ravel(_tokens_of(source.tokenizer, answer, row) if isinstance(answer, str) else answer)
-        if not len(ids) or ids.dtype.kind not in "iu" or not 0 <= ids[0] < (source.spec.vocabulary or np.inf):
+        ids = np.ravel(_tokens_of(opened.tokenizer, answer, row) if isinstance(answer, str) else answer)
+        if not len(ids) or ids.dtype.kind not in "iu" or not 0 <= ids[0] < (opened.spec.vocabulary or np.inf):
             raise HookscopeError(f"Row {row}: the answer {answer!r:.60} is empty, or neither text nor a token's id.")
         firsts.append(int(ids[0]))
     return np.array(firsts, np.int64)

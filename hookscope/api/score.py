@@ -3,17 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from hookscope.core.errors import HookscopeError, redone_if_disproved
+from hookscope.api.opened import OpenModel
+from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.options import Options, Scoring
 from hookscope.core.progress import bar
 from hookscope.data.reading import read_prompts
-from hookscope.engine.engine import Engine
-from hookscope.engine.logprobs import Scores, score_rows
-from hookscope.hooks.harness import active_interventions
-from hookscope.model.head import require_head
-from hookscope.model.loading import Model, ModelSource
-from hookscope.text.encoding import Encoder
+from hookscope.engine.logprobs import Scores
+from hookscope.model.loading import Model
 
 
 @public
@@ -41,18 +38,12 @@ def score(
     settings = Options(chat=chat, **options)
     if answers is None and settings.answer_column is None:
         raise HookscopeError("Row 0: there is no answer to score. Give one for each prompt, or answer_column=.")
-    source = ModelSource(model, tokenizer, settings)
-    require_head(source.outline)
-    interventions = active_interventions(source.outline)
-    rows = Encoder(source, settings, interventions, takes_images=True).rows(
-        read_prompts(prompts, settings, answers=answers, against=against)
-    )
+    opened = OpenModel(model, tokenizer, settings, needs_head=True)
+    rows = opened.rows(read_prompts(prompts, settings, answers=answers, against=against), takes_images=True)
 
-    def scores() -> Scores:
-        with (
-            Engine.on(source.stack, settings.plan, settings.chunk_tokens) as engine,
-            bar(settings.progress, "Scoring", sum(len(row.ids) for row in rows), "tokens") as advance,
-        ):
-            return score_rows(engine, rows, interventions, advance)
+    def score_all() -> Scores:
+        opened.load()
+        with bar(settings.progress, "Scoring", sum(len(row.ids) for row in rows), "tokens") as advance:
+            return opened.score(rows, advance=advance)
 
-    return redone_if_disproved(scores)
+    return opened.attempt(score_all)

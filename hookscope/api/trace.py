@@ -1,16 +1,16 @@
 """`trace`: patch one thing at a time from one prompt into another, and see what the answer gains."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
 
+from hookscope.api.opened import OpenModel
 from hookscope.api.patching import Pair, Patching
 from hookscope.api.traced import Trace, largest, mean_over_pairs
-from hookscope.core.errors import HookscopeError, listing, redone_if_disproved
+from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers
 from hookscope.core.options import Options, Tracing
@@ -18,13 +18,10 @@ from hookscope.core.positions import Span, Tokens, is_pair
 from hookscope.core.rows import Row
 from hookscope.core.sites import BRANCHES, OF_UNITS, RESID
 from hookscope.data.prompts import Prompt
-from hookscope.engine.engine import Engine
-from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.sites import Sites
-from hookscope.model.head import require_head
-from hookscope.model.loading import Model, ModelSource
+from hookscope.model.loading import Model
 from hookscope.text.decoding import token_labels
-from hookscope.text.encoding import Encoder, require_one_prompt
+from hookscope.text.encoding import require_one_prompt
 
 _SITES, _METHODS = (RESID, *BRANCHES, *OF_UNITS), ("patch", "gradient", "auto")
 _PATCHED_FIRST, _MEASURED_TOP = 12, 10  # cells, by `auto`
@@ -69,24 +66,22 @@ def trace(
             raise HookscopeError(f"For trace, {name} is one of {listing(choices)}, not {given!r}.")
     settings = Options(chat=chat, tokens=choice.name, **options)
     with torch.inference_mode(False):  # weights that were loaded under it could not join a graph
-        opened = ModelSource(model, tokenizer, settings)
-        require_head(opened.outline)
-        Sites(opened.outline, site, layers)
-        if active_interventions(opened.outline):
+        opened = OpenModel(model, tokenizer, settings, needs_head=True)
+        opened.sites(site, layers)
+        if opened.edits:
             raise HookscopeError("trace makes edits of its own. Call it outside steer, patch and the like.")
         prompts = _prompts(source, target, answer, against, spans)
-        rows = Encoder(opened, settings).rows(prompts)
+        rows = opened.rows(prompts)
         pairs = [_pair(choice, rows[n], rows[n + 1], prompts[n].place) for n in range(0, len(rows), 2)]
 
         sites = Sites(opened.stack, site, layers)
 
         def patch_all() -> tuple[Patching, np.ndarray, str]:
-            with Engine.on(opened.stack, settings.plan, settings.chunk_tokens, frugal=False) as engine:
-                patching = Patching(engine, sites, pairs, settings.progress)
-                _fill(patching, method, settings.chunk_tokens)
-                return patching, patching.unpatched().T, engine.plan
+            patching = Patching(opened.engine, sites, pairs, settings.progress)
+            _fill(patching, method, settings.chunk_tokens)
+            return patching, patching.unpatched().T, opened.engine.plan
 
-        patching, (after_sources, after_targets), plan = redone_if_disproved(patch_all)
+        patching, (after_sources, after_targets), plan = opened.attempt(patch_all, frugal=False)
 
     held, by_pair, measured = [layer for _, layer in sites.keys], patching.effects, patching.measured
     if site in OF_UNITS and layers is None:  # a row for each block, whether it has the site or not
@@ -97,7 +92,7 @@ def trace(
     longest = max(pairs, key=len)
     ids = longest.target.ids[slice(*longest.patched)].tolist()
     texts = list(map(str, ids))
-    with suppress(HookscopeError):  # ids need no tokenizer
+    if opened.tokenizer_if_any is not None:
         texts = token_labels(opened.tokenizer, longest.target.ids.tolist())[slice(*longest.patched)]
     logprob = mean_over_pairs(by_pair + after_targets[:, None, None])
     ends = float(after_sources.mean()), float(after_targets.mean())

@@ -19,7 +19,6 @@ from hookscope.core.sites import ATTENTION
 from hookscope.engine.watched import States, Watched
 from hookscope.hooks.model_lock import ModelLock
 from hookscope.hooks.sites import Sites
-from hookscope.model import fingerprints
 from hookscope.model.loading import ModelSource
 
 if TYPE_CHECKING:
@@ -112,7 +111,7 @@ def _checked(probes: Any, source: ModelSource) -> dict[str, "Probe"]:
             f"probes= is a dict of names and probes, such as {{'mood': load_probe(path)}}, not {probes!r:.60}."
         )
     for probe in probes.values():
-        require_fit(probe, fingerprints.describe(source.outline), "last", compare=architecture_difference)
+        require_fit(probe, source.architecture, "last", compare=architecture_difference)
     return dict(probes)
 
 

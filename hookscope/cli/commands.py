@@ -33,14 +33,16 @@ def capture(args: Namespace) -> None:
     first = next(found)  # a missing file or column shows before torch is imported
 
     from hookscope.api.extraction import check_token_choice, run_extraction
-    from hookscope.model.loading import ModelSource
+    from hookscope.api.opened import OpenModel
     from hookscope.store.distributed import launched_processes
+    from hookscope.store.writer import RunWriter
 
     check_token_choice(options, args.span_column is not None)
     with launched_processes(options.device, args.input, args.part) as processes:
         options.device = processes.device
-        prompts = itertools.chain([first], found)
-        acts = run_extraction(ModelSource(args.model, args.tokenizer, options), prompts, options, processes)
+        opened = OpenModel(args.model, args.tokenizer, options)
+        with opened.open_run(RunWriter, options.out, processes) as writer:
+            acts = run_extraction(opened, itertools.chain([first], found), writer)
     if processes.leads:
         cost = [("Time", f"{time.perf_counter() - start:,.1f} s"), ("Peak memory", _peak_memory())]
         show([*(part_done(args) if acts is None else _summary(args.out, acts.manifest)), *cost])

@@ -81,10 +81,10 @@ def _attribute_file(args: Namespace) -> None:
 
     columns = Columns(*(getattr(args, name) for name in _COLUMN_FLAGS))
     tasks = read_tasks_or_logs(args.tasks, args.format, columns, args.encoding, args.quoting)
+    from hookscope.api.opened import OpenModel
     from hookscope.apps.explain.batch import attribute_tasks
     from hookscope.apps.explain.report import write_attributions
     from hookscope.apps.explain.stored import AttributionFolder, AttributionSettings
-    from hookscope.model.loading import ModelSource
     from hookscope.store.distributed import launched_processes
 
     options = Options(**chosen_options(args), progress=True)
@@ -93,11 +93,10 @@ def _attribute_file(args: Namespace) -> None:
         if launched.leads:
             show([("Columns", tasks[0].found_in)])
         options.device = launched.device
-        source = ModelSource(args.model, None, options)
-        processes, chosen = launched.with_team(source.team), sample(tasks, args.limit, args.seed)
-        with AttributionFolder(args.out, overwrite=options.overwrite, resume=True, processes=processes) as run:
-            is_complete = attribute_tasks(source, chosen, settings, options, run, args.typed)
-            if processes.leads:
+        opened, chosen = OpenModel(args.model, None, options, needs_head=True), sample(tasks, args.limit, args.seed)
+        with opened.open_run(AttributionFolder, args.out, launched) as run:
+            is_complete = attribute_tasks(opened, chosen, settings, run, args.typed)
+            if run.processes.leads:
                 show_attributions(run.folder, write_attributions(run.folder)) if is_complete else show(part_done(args))
 
 

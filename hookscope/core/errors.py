@@ -1,10 +1,6 @@
 """What hookscope raises and warns."""
 
-import warnings
-from collections.abc import Callable, Iterable
-from typing import TypeVar
-
-T = TypeVar("T")
+from collections.abc import Iterable
 
 
 class HookscopeError(Exception):
@@ -25,19 +21,6 @@ class Disproved(Exception):
 
 class DisprovedWarning(HookscopeWarning):
     """The block-wise plan has failed on real work, and the call starts again on the padded plan."""
-
-
-def redone_if_disproved(work: Callable[[], T]) -> T:
-    """`work` opens an engine, and keeps nothing from an earlier try. The second time it gets the padded plan."""
-    try:
-        return work()
-    except Disproved as failure:
-        message = (
-            f"On this device {failure}, so hookscope does all of this call's work again on the padded plan, and keeps "
-            "to that. Please run `hookscope check`, and report what it prints."
-        )
-    warnings.warn(message, DisprovedWarning, stacklevel=2)
-    return work()
 
 
 def listing(items: Iterable[object], most: int = 20) -> str:

@@ -17,7 +17,6 @@ import transformers
 from safetensors import SafetensorError
 from torch import nn
 
-from hookscope.core import edit_scope
 from hookscope.core.errors import DeviceFull, HookscopeError, OutOfStep, first_line, listing
 from hookscope.core.hashing import value_hash
 from hookscope.core.memory import format_bytes
@@ -38,7 +37,7 @@ class ModelSource:
 
     def __init__(self, model: Model, tokenizer: Any, options: Options) -> None:
         self._processor = tokenizer if hasattr(tokenizer, "image_processor") else None
-        self._options, self._tokenizer = options, tokenizer_of(tokenizer) if self._processor else tokenizer
+        self.options, self._tokenizer = options, tokenizer_of(tokenizer) if self._processor else tokenizer
         self._hub: dict[str, Any] = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
         self._name: str | None = None  # of the checkpoint
         self._adapter: adapters.Adapter | None = None  # which goes on top of it
@@ -63,22 +62,21 @@ class ModelSource:
 
     @property
     def _is_to_be_split(self) -> bool:
-        return (self._options.tensor_parallel or 1) > 1
+        return (self.options.tensor_parallel or 1) > 1
 
     def _open(self, model: str | Path) -> nn.Module:
         path = Path(model).expanduser()
         self._name = str(path) if path.exists() or isinstance(model, Path) else model
-        _refuse_edited(self._name)
-        self._device = _checked_device(self._options.device)
+        self._device = _checked_device(self.options.device)
         if path.suffix.lower() == ".gguf":
             self._gguf, self._name, self._hub["gguf_file"] = path, str(path.parent), path.name
-            _check_gguf(path, self._options)
+            _check_gguf(path, self.options)
         with _explained(self._gguf or self._name):
             if (path / adapters.SETTINGS).is_file():
                 self._adapter = adapters.Adapter(path)
                 if not (path / "config.json").exists():
                     self._name = self._adapter.settings["base_model_name_or_path"]
-                    self._hub["revision"] = self._options.revision or self._adapter.settings.get("revision")
+                    self._hub["revision"] = self.options.revision or self._adapter.settings.get("revision")
             self._class, outline = self._outline(transformers.AutoConfig.from_pretrained(self._name, **self._hub))
             if (Path(self._name) / "generation_config.json").is_file():  # no hash of a folder covers its end tokens
                 outline.generation_config = transformers.GenerationConfig.from_pretrained(self._name)
@@ -91,7 +89,7 @@ class ModelSource:
             classes += [transformers.AutoModelForCausalLM, transformers.AutoModel]
         with torch.device("meta"):
             outlines = [
-                transformers_api.build_from_config(one, config, self._options.trust_remote_code) for one in classes
+                transformers_api.build_from_config(one, config, self.options.trust_remote_code) for one in classes
             ]
             best = int(np.argmax(list(map(self._adapter.weights_placed_in, outlines)))) if self._adapter else 0
             outline: Any = outlines[best]
@@ -169,7 +167,7 @@ class ModelSource:
         """The model with its weights."""
         if self._name is None:
             return self.outline
-        options = self._options
+        options = self.options
         quantised = getattr(getattr(self.outline.model, "config", None), "quantization_config", None)
         dtype = loading_dtype(options, bool(quantised))
         extra: dict[str, Any] = {"dtype": dtype if dtype == "auto" else getattr(torch, dtype)}
@@ -206,6 +204,11 @@ class ModelSource:
                 model = self._adapter.put_on(model)
         return find_stack(model, options.blocks)
 
+    def release(self) -> None:
+        """Let go of the weights that were loaded here."""
+        for name in "stack", "team":
+            vars(self).pop(name, None)
+
     @cached_property
     def about(self) -> dict[str, Any]:
         """The model as a manifest names it: by its commit on the hub, or by hashes that are quick to take."""
@@ -226,6 +229,11 @@ class ModelSource:
             about["adapter"] = str(self._adapter.folder)
             about["adapter_sha256"] = fingerprints.sampled_folder_digest(self._adapter.folder)
         return about
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        """What is known of the model before its weights are loaded, to compare with a probe's."""
+        return fingerprints.describe(self.outline)
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -251,15 +259,6 @@ def loading_dtype(options: Options, quantised: bool = False) -> str:
     """That a checkpoint's weights get; "auto" for its own."""
     widened = options.small_effects or _checked_device(options.device) == "cpu"
     return options.dtype or ("float32" if widened and not quantised else "auto")
-
-
-def _refuse_edited(name: str) -> None:
-    """An edit acts on one loaded model, and a name loads another."""
-    if any(edited and Path(edited).resolve() == Path(name).resolve() for edited in edit_scope.edited_names()):
-        raise HookscopeError(
-            f"An edit is active on the model that was loaded from {name}, and this call would load it again, without "
-            "the edit. Pass the model itself in place of its name, or make this call outside the edit's block."
-        )
 
 
 def _log_placement(model: Any) -> None:

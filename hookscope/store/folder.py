@@ -33,6 +33,7 @@ class RunFolder(ABC):
 
     WHAT: ClassVar[str]  # for messages
     SETUP: ClassVar[str]  # the file's name
+    HAS_PARTS: ClassVar[bool] = True  # whether processes that never meet can share the run
     OWN: ClassVar[re.Pattern[str]]  # all else that is ever written. `--overwrite` removes these files and no others.
 
     def __init__(

@@ -104,7 +104,7 @@ def test_a_dated_template_resumes_after_midnight(model, tmp_path, monkeypatch):
     today = run(tmp_path)
     (tmp_path / "shard-000001.safetensors").unlink()
     monkeypatch.setattr(encoding, "datetime", Tomorrow)
-    monkeypatch.setattr("hookscope.api.extraction.datetime", Tomorrow)
+    monkeypatch.setattr("hookscope.store.folder.datetime", Tomorrow)
     assert run(tmp_path).equal(today)
     assert not run(None).equal(today)
     assert json.loads((tmp_path / "manifest.json").read_text())["options"]["date"]

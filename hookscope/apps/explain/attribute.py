@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+from hookscope.api.opened import OpenModel
 from hookscope.apps.explain.explainer import Explainer
 from hookscope.apps.explain.result import Attribution
 from hookscope.apps.explain.sources import SENTENCES, Context
-from hookscope.core.errors import HookscopeError, redone_if_disproved
+from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.options import MAX_NEW_TOKENS, Attributing, Options
-from hookscope.model.loading import Model, ModelSource
+from hookscope.model.loading import Model
 
 
 @public
@@ -55,16 +56,16 @@ def attribute(
             raise HookscopeError(f"Source {number} of the context is empty. Fill it in, or remove it.")
     place = "The prompt" if context is None else "The question"
     given = None if context is None else Context.before(question, context, place, system, language, tools)
-    source = ModelSource(model, tokenizer, settings := Options(**options))
-    explainer = Explainer(source, settings, method, by_layer, max_new_tokens, chat, language)
+    opened = OpenModel(model, tokenizer, Options(**options), needs_head=True)
+    explainer = Explainer(opened, method, by_layer, max_new_tokens, chat, language)
     if given is None:
         asked = explainer.whole(question, answer, place, sources, system, tools)
     else:
         asked = explainer.with_context(given, answer, place)
 
     def explain() -> Attribution:
-        with explainer.running():
-            answered = explainer.with_reply(asked, explainer.reply(asked)) if asked.answer is None else asked
-            return explainer.explain(answered)
+        explainer.check_model()
+        answered = explainer.with_reply(asked, explainer.reply(asked)) if asked.answer is None else asked
+        return explainer.explain(answered)
 
-    return redone_if_disproved(explain)
+    return opened.attempt(explain, frugal=False)

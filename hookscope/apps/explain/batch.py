@@ -2,15 +2,14 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from hookscope.api.replies import end_tokens
+from hookscope.api.opened import OpenModel
 from hookscope.api.spool import ids_digest
 from hookscope.apps.explain.explainer import Explainer, NothingToExplain
 from hookscope.apps.explain.question import Question
@@ -27,9 +26,8 @@ from hookscope.apps.explain.stored import (
 from hookscope.apps.study.tasks.logs import Log
 from hookscope.apps.study.tasks.tasks import DEFAULT_CONTEXT, Task, refuse_images
 from hookscope.core.errors import HookscopeError
-from hookscope.core.options import Options
 from hookscope.core.progress import Advance
-from hookscope.model.loading import ModelSource, loading_dtype
+from hookscope.model.loading import loading_dtype
 from hookscope.store.failed_checks import require_trusted
 from hookscope.store.files import DamagedFile, read_json, reading, write_json
 from hookscope.store.pieces import Piece, compute_missing
@@ -50,26 +48,23 @@ class Explained:
 
 
 def attribute_tasks(
-    source: ModelSource,
+    opened: OpenModel,
     tasks: Sequence[Task],
     settings: AttributionSettings,
-    options: Options,
     run: AttributionFolder,
     command: str | None,
 ) -> bool:
     """Fill the folder, whose lock the caller keeps for the report. False while other parts have work."""
-    refuse_images(source, tasks)
-    date = run.date({})
-    explainer = Explainer(
-        source, options, settings.method, settings.by_layer, settings.max_new_tokens, None, settings.language, date
-    )
+    refuse_images(opened, tasks)
+    options = opened.options
+    explainer = Explainer(opened, settings.method, settings.by_layer, settings.max_new_tokens, None, settings.language)
     # Every task is checked before the weights are loaded.
     prompts = [_digest(explainer, task, settings) for task in tasks]
     texts = [(task.name, task.prompt, _context_of(task), task.answers, task.grader) for task in tasks]
     # After a failed check the user names another plan, and it is still the same run.
     earlier = run.checked({}) if run.failed_checks.exist else None
     setup = AttributionSetup(
-        model=source.exact_about,
+        model=opened.description,
         dtype=options.dtype,
         template_args=options.template_args,
         settings=settings,
@@ -78,44 +73,28 @@ def attribute_tasks(
             "truncate": options.truncate,
             **({"control_tokens": True} if options.control_tokens else {}),
             "plan": earlier["running"]["plan"] if earlier else options.plan,
-            "blocks": source.outline.names[0],
+            "blocks": opened.outline.names[0],
             "precision": loading_dtype(options),
-            "end tokens": end_tokens(source.outline.model, source.tokenizer),
+            "end tokens": opened.end_tokens,
         },
         tasks_sha256=digest(texts),
         prompts_sha256=digest(prompts),
         screen="gradient",
         tasks=len(tasks),
-        date=date.isoformat(),
+        date=explainer.encoder.date.isoformat(),
         command=command,
     )
     run.checked(msgspec.to_builtins(setup))
-    return _explain_all(explainer, run.failed_checks.plan_to_take(options.plan), tasks, setup, run, options.progress)
-
-
-def _explain_all(
-    explainer: Explainer,
-    plan: str,
-    tasks: Sequence[Task],
-    setup: AttributionSetup,
-    run: AttributionFolder,
-    progress: bool,
-) -> bool:
-    @cache
-    def load() -> None:
-        loaded.enter_context(explainer.running(plan))
 
     def explain(number: int, advance: Advance) -> None:
-        load()
         write_json(piece_path(run.folder, number), msgspec.to_builtins(_explain(explainer, tasks[number], setup)))
         advance(1)
 
-    with ExitStack() as loaded:
-        if setup.settings.by_layer:  # which the model may refuse, and then the folder is to stay free
-            load()
+    with opened.running(frugal=False):
+        explainer.check_model()  # before the start, so that a refusal leaves the folder free
         run.start(msgspec.to_builtins(setup))
         pieces = [Piece(1, partial(_is_done, run.folder, n, setup), partial(explain, n)) for n in range(len(tasks))]
-        return compute_missing(run, lambda: pieces, len(tasks), progress, "Attributing", "tasks") is not None
+        return compute_missing(run, lambda: pieces, len(tasks), options.progress, "Attributing", "tasks") is not None
 
 
 def read_results(folder: Path) -> tuple[AttributionSetup, list[Explained]]:

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hookscope.api.opened import OpenModel
 from hookscope.apps.explain.question import Question
 from hookscope.chats.conversations import Conversation
 from hookscope.core.positions import Range
 from hookscope.core.rows import Row
-from hookscope.engine.engine import Engine
-from hookscope.engine.logprobs import score_rows
 from hookscope.hooks.attention_edits import KnockOut
-from hookscope.hooks.interventions import Intervention
 
 
 @dataclass(frozen=True)
@@ -35,8 +33,8 @@ def hiding(*sources: int) -> SourceDeletion:
 class Deletions:
     """Each is computed once. Those that are asked for together share their text, so ask for many at a time."""
 
-    def __init__(self, engine: Engine, question: Question, interventions: Sequence[Intervention] = ()) -> None:
-        self._engine, self._question, self._interventions = engine, question, interventions
+    def __init__(self, opened: OpenModel, question: Question) -> None:
+        self._opened, self._question = opened, question
         self._logprobs: dict[SourceDeletion, np.ndarray] = {}
 
     @property
@@ -68,7 +66,7 @@ class Deletions:
         return self._logprobs[SourceDeletion()] - self._scored([self._question.row_of(conversation)], [])[0]
 
     def _scored(self, rows: list[Row], knock_outs: list[KnockOut]) -> list[np.ndarray]:
-        return score_rows(self._engine, rows, [*self._interventions, *knock_outs]).per_token
+        return self._opened.score(rows, knock_outs).per_token
 
     def _closed_ranges(self, deletion: SourceDeletion) -> list[Range]:
         """The hidden sources' tokens. Neighbours become one range."""
@@ -92,7 +90,7 @@ class Deletions:
             KnockOut(
                 spans=[closed[deletions[n]][place] for n in numbers],
                 since=[self._question.layout(deletions[n].deleted).question_start for n in numbers],
-                heads=dict.fromkeys(range(block + 1, self._engine.model.stack.depth + 1)),
+                heads=dict.fromkeys(range(block + 1, self._opened.stack.depth + 1)),
                 rows=range(numbers[0], numbers[-1] + 1),
             )
             for (block, place), numbers in served.items()

@@ -1,15 +1,15 @@
 """One model at work on attributions: it checks a prompt, replies, and chooses the search that the model allows."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from datetime import datetime
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hookscope.api.replies import Reply, reply_to
+from hookscope.api.opened import OpenModel
+from hookscope.api.replies import Reply
 from hookscope.apps.explain import citations, search
 from hookscope.apps.explain.deletions import Deletions, SourceDeletion, deleting
 from hookscope.apps.explain.question import AS_WRITTEN, CHAT, JOINED, Question
@@ -20,15 +20,11 @@ from hookscope.apps.explain.source_scores import sentence_ranges, tokens_within
 from hookscope.apps.explain.sources import Context, Sources, with_system
 from hookscope.chats.conversations import Conversation, is_conversation
 from hookscope.core.errors import DeviceFull, HookscopeError, OutOfStep, listing
-from hookscope.core.options import METHODS, Options, check_count
+from hookscope.core.options import METHODS, check_count
 from hookscope.data.prompts import Prompt
 from hookscope.engine import gradient_estimate
-from hookscope.engine.engine import Engine
 from hookscope.engine.proof import BLOCK_WISE
 from hookscope.hooks.attention_edits import KnockOut
-from hookscope.hooks.harness import active_interventions
-from hookscope.model.head import require_head
-from hookscope.model.loading import ModelSource
 from hookscope.text.chat_templates import has_template
 from hookscope.text.decoding import decoded, token_pieces, token_ranges
 from hookscope.text.encoding import Encoder
@@ -44,36 +40,32 @@ class NothingToExplain(HookscopeError):
 
 
 class Explainer:
-    """`with_context` and `whole` check the input without the weights; the rest needs `running`."""
+    """`with_context` and `whole` check the input without the weights; the rest needs the model's engine."""
 
     def __init__(
         self,
-        source: ModelSource,
-        options: Options,
+        opened: OpenModel,
         method: str,
         by_layer: bool,
         max_new_tokens: int,
         chat: bool | None = None,
         language: str | None = None,
-        date: datetime | None = None,
     ) -> None:
         if method not in METHODS:
             raise HookscopeError(f"method is one of {listing(METHODS)}, not {method!r}.")
+        options = opened.options
         if options.truncate == "right":
             raise HookscopeError("attribute needs the prompt's end. Use --truncate left (truncate='left').")
         check_count("max_new_tokens", max_new_tokens)
-        require_head(source.outline)
-        self._source, self._options, self._method, self._by_layer = source, options, method, by_layer
+        self._opened, self._options, self._method, self._by_layer = opened, options, method, by_layer
         self._new_tokens, self._language, self._chat = max_new_tokens, checked_language(language), chat
-        self._interventions = active_interventions(source.outline)
-        if not all(one.serves_any_prompt for one in self._interventions):
+        if not all(one.serves_any_prompt for one in self._opened.edits):
             raise HookscopeError(
                 "attribute runs many prompts of its own, which an edit with spans, roles or a vector for each row "
                 "cannot follow. Call it outside that block."
             )
         # Turns are dropped once, and not for each deletion, so that all rows have the same.
-        self.encoder = Encoder(source, replace(options, truncate=None), date=date, remedy_for_length=_SHORTEN)
-        self._engine: Engine
+        self.encoder = Encoder(opened, replace(options, truncate=None), date=opened.date, remedy_for_length=_SHORTEN)
 
     def with_context(self, context: Context, answer: Any, place: str) -> Question:
         shown = list(range(len(context.conversation.messages)))
@@ -106,20 +98,15 @@ class Explainer:
     def before_reply(self, conversation: Conversation, place: str) -> tuple[Conversation, str | None]:
         return conversation.before_reply(place, self.encoder.template.opening)
 
-    @contextmanager
-    def running(self, plan: str | None = None) -> Iterator[None]:
-        """Hold the engine within. `plan` is that of a stored run, in the place of the options' own."""
-        options = self._options
-        with Engine.on(self._source.stack, plan or options.plan, options.chunk_tokens, frugal=False) as engine:
-            self._engine = engine
-            if self._by_layer:
-                self._require_by_layer(self._against_knock_out())
-            yield
+    def check_model(self) -> None:
+        """Refuse `by_layer` where the model does not allow it. Only then are the weights loaded for this."""
+        if self._by_layer:
+            self._require_by_layer(self._against_knock_out())
 
     def reply(self, question: Question) -> Reply:
         asked = question.answered(None)
         new_tokens = max(1, self._room(asked))
-        return reply_to(self._engine, self._source.tokenizer, [asked.row()], new_tokens, self._interventions)[0]
+        return self._opened.generate([asked.row()], new_tokens)[0]
 
     def why_cut_off(self, reply: Reply) -> str | None:
         return None if not reply.cut_off else "limit" if len(reply.ids) >= self._new_tokens else "window"
@@ -135,12 +122,12 @@ class Explainer:
             )
         if not reply.text.strip():
             raise NothingToExplain("The model's reply is empty, so there is nothing to explain. Give an answer.")
-        is_whole_reply = decoded(self._source.tokenizer, reply.ids).strip() == reply.text.strip()
+        is_whole_reply = decoded(self._opened.tokenizer, reply.ids).strip() == reply.text.strip()
         return question.answered(reply.ids if is_whole_reply else reply.text, cut_off)
 
     def explain(self, question: Question) -> Attribution:
         sources, conversation = question.sources, question.sources.conversation
-        text, tokens = token_ranges(self._source.tokenizer, question.row().answer.tolist())
+        text, tokens = token_ranges(self._opened.tokenizer, question.row().answer.tolist())
         sentences = sentence_ranges(text, tokens, self._language)
         sentence_tokens, notes = tokens_within(sentences, tokens), list[str]()
         if dropped := len(conversation.messages) - len(question.shown):
@@ -149,12 +136,12 @@ class Explainer:
             notes.append(f"The model got as plain text what its chat template has no place for: {', '.join(as_text)}.")
 
         with ExitStack() as kept:
-            deletions = Deletions(self._engine, question, self._interventions)
+            deletions = Deletions(self._opened, question)
             obstacle = self._against_knock_out() or _against_hiding(question)
             chosen = self._search(question, deletions, sentence_tokens, obstacle, kept, notes)
             found = chosen.run()
             cited = {source for own in sentence_tokens for source in _cited(found, own)}
-            by_layer, control = np.full((len(sources), self._engine.model.stack.depth), np.nan), None
+            by_layer, control = np.full((len(sources), self._opened.engine.model.stack.depth), np.nan), None
             if self._by_layer:
                 control = _fill_by_layer(by_layer, deletions, found, cited, sources.texts)
         has_system = isinstance(sources, Context) and len(conversation.messages) > 1
@@ -175,7 +162,7 @@ class Explainer:
             control=control,
             method=chosen.method,
             notes=notes,
-            plan=self._engine.plan,
+            plan=self._opened.engine.plan,
             messages=conversation.messages,
             places=sources.places,
             token_ranges=tokens,
@@ -203,10 +190,12 @@ class Explainer:
             method = search.COARSE_TO_FINE
             notes.append(f"{slowness}. So sources were deleted, first in groups and then singly, without knock-out.")
         elif method in (search.AUTO, search.ESTIMATE):
-            if not (reason := gradient_estimate.obstacle(self._engine, self._interventions)):
-                past = kept.enter_context(self._engine.keeping(question.row()))
+            if not (reason := gradient_estimate.obstacle(self._opened.engine, self._opened.edits)):
+                past = kept.enter_context(self._opened.engine.keeping(question.row()))
                 spans = np.array(list(question.layout().spans.values()))
-                run = partial(gradient_estimate.estimate, self._engine, past, spans, interventions=self._interventions)
+                run = partial(
+                    gradient_estimate.estimate, self._opened.engine, past, spans, interventions=self._opened.edits
+                )
                 screen = Screen(run, sum(map(len, sentences)), count)
                 return search.Search(deletions, count, sentences, method, screen=screen)
             method = search.KNOCK_OUT if method == search.ESTIMATE else method
@@ -215,7 +204,7 @@ class Explainer:
 
     @property
     def _chats(self) -> bool:
-        return has_template(self._source.tokenizer) if self._chat is None else self._chat
+        return has_template(self._opened.tokenizer) if self._chat is None else self._chat
 
     def _checked(self, question: Question) -> Question:
         question.row()
@@ -239,7 +228,7 @@ class Explainer:
 
     def _against_knock_out(self) -> str | None:
         try:
-            self._engine.prepare([KnockOut(spans=(0, 1), heads={1: None})])
+            self._opened.engine.prepare([KnockOut(spans=(0, 1), heads={1: None})])
         except (DeviceFull, OutOfStep):
             raise
         except HookscopeError as refusal:
@@ -248,10 +237,10 @@ class Explainer:
 
     def _against_sharing(self, question: Question) -> str | None:
         """Where rows share no work, a knock-out costs as much as the deletion that it estimates."""
-        proof = self._engine.proof(self._engine.last_layer)
+        proof = self._opened.engine.proof(self._opened.engine.last_layer)
         if proof.plan != BLOCK_WISE:
             return f"The model takes the padded plan, because {proof.reason}"
-        if self._engine.model.spec.past_rope_threshold(len(question.row().ids)):
+        if self._opened.engine.model.spec.past_rope_threshold(len(question.row().ids)):
             return "The prompt passes the length at which the model's rotary tables change"
         return None
 

@@ -78,8 +78,8 @@ class AttributionFolder(RunFolder):
         return msgspec.to_builtins(read_setup(self.folder))
 
     def _changes(self, stored: dict[str, Any], wanted: Mapping[str, Any]) -> Changes:
-        if not wanted:
-            return {}
+        if wanted.keys() <= {"model"}:
+            return changes(stored, wanted)
         then, now = msgspec.convert(stored, AttributionSetup), msgspec.convert(wanted, AttributionSetup)
         if not then.running or then.screen != now.screen:
             return {"hookscope's version": ""}

@@ -1,7 +1,7 @@
 """Read a window of rows with a probe. Each state becomes its log-odds as it leaves the block, and is not kept."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import cast
 
 import numpy as np
@@ -10,40 +10,28 @@ from torch import Tensor
 
 from hookscope.analysis.probes import Probe, log_odds, logits_of
 from hookscope.analysis.stretches import best_stretch
+from hookscope.api.opened import OpenModel
 from hookscope.api.windows import tokens_in
 from hookscope.apps.monitor.rows import ScanEncoder, ScannedRow
 from hookscope.apps.monitor.stored import Readings, ReadRow
 from hookscope.core.errors import HookscopeError
-from hookscope.core.layers import Key
-from hookscope.core.positions import Pick, Range
+from hookscope.core.positions import Range
 from hookscope.core.progress import Advance
 from hookscope.core.records import PASSAGES, PREFIX
 from hookscope.core.rows import Row
-from hookscope.engine.engine import Engine
-from hookscope.engine.job import Readout
-from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.sites import Sites
-from hookscope.hooks.step import Buffers
-
-
-class _Outputs(Buffers):
-    """A sink that keeps only the products with a probe's weights."""
-
-    def __init__(self, slots: int, weight: np.ndarray) -> None:
-        super().__init__(slots)
-        self._weight = torch.from_numpy(weight.T.astype(np.float32))
-
-    def put(self, key: Key, pick: Pick, flat: Tensor) -> None:
-        self._weight = self._weight.to(flat.device)
-        with torch.autocast(flat.device.type, enabled=False):
-            super().put(key, pick, flat.float() @ self._weight)
 
 
 class ProbeReader:
     """`watched` is a place in the probe's classes."""
 
-    def __init__(self, probe: Probe, watched: int, encoder: ScanEncoder, interventions: Sequence[Intervention]) -> None:
-        self._probe, self._watched, self._encoder, self._interventions = probe, watched, encoder, interventions
+    def __init__(self, opened: OpenModel, probe: Probe, watched: int, encoder: ScanEncoder) -> None:
+        self._opened, self._probe, self._watched, self._encoder = opened, probe, watched, encoder
+        self._weight = torch.from_numpy(probe.weight.T.astype(np.float32))
+
+    def _products(self, states: Tensor) -> Tensor:
+        self._weight = self._weight.to(states.device)
+        return states.float() @ self._weight
 
     def piece(
         self, given: list[Row], readings: list[np.ndarray], hashes: tuple[str, str], keeps_rows: bool
@@ -69,19 +57,17 @@ class ProbeReader:
             *hashes, np.array(scores), np.array(lengths, np.int64), offsets, np.concatenate(readings), as_json
         )
 
-    def readings(self, engine: Engine, parts: list[list[Row]], advance: Advance) -> Iterator[np.ndarray]:
-        """Of one row after another."""
-        probe, sites = self._probe, Sites(engine.model.stack, self._probe.site, [self._probe.layer])
+    def readings(self, sites: Sites, parts: list[list[Row]], advance: Advance) -> Iterator[np.ndarray]:
+        """Give the log-odds at the wanted tokens of one row after another."""
+        probe = self._probe
         sections = [[section for row in rows for section in self._encoder.sections(row)] for rows in parts]
         counts = [[row.wanted[1] - row.wanted[0] for row in rows] for rows in parts]
-        sinks = [_Outputs(sum(own), probe.weight) for own in counts]
-        if work := [(own, Readout(sites, sink)) for own, sink in zip(sections, sinks) if own]:
-            share = tokens_in(parts) / tokens_in(sections)
-            engine.run_all(work, self._interventions, lambda done: advance(share * done))
-        else:
+        share = tokens_in(parts) / max(1, tokens_in(sections))
+        products = self._opened.values(sections, sites, self._products, lambda done: advance(share * done))
+        if not any(sections):
             advance(tokens_in(parts))
-        for own, sink in zip(counts, sinks):
-            outputs = sink.drain().get(sites.keys[0], torch.empty(0, len(probe.weight), device="cpu"))
+        for own, by_key in zip(counts, products):
+            outputs = by_key.get(sites.keys[0], torch.empty(0, len(probe.weight), device="cpu"))
             for found in np.split(outputs.double().numpy(), np.cumsum(own)[:-1]):
                 if self._encoder.tokens.pooled and len(found):  # they are linear, so this is the mean state's
                     found = found.mean(0, keepdims=True)

@@ -1,23 +1,20 @@
 """Rows for a scan: of any length, perhaps without a token to read, and with the way back from tokens to text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from hookscope.analysis.stretches import scored_passages
+from hookscope.api.opened import OpenModel
 from hookscope.apps.monitor.stored import Excerpt, ShownText
 from hookscope.chats.conversations import Conversation, Said
 from hookscope.core.errors import HookscopeError
-from hookscope.core.options import Options
 from hookscope.core.positions import Range
 from hookscope.core.rows import Row
 from hookscope.data.prompts import Prompt
-from hookscope.hooks.interventions import Intervention
-from hookscope.model.loading import ModelSource
 from hookscope.text.decoding import decoded
 from hookscope.text.encoding import Encoder
 from hookscope.text.passages import passages_of, source_characters
@@ -33,11 +30,9 @@ class ScannedRow(Row):
 
 
 class ScanEncoder(Encoder):
-    def __init__(
-        self, source: ModelSource, options: Options, interventions: Sequence[Intervention], date: datetime | None
-    ) -> None:
-        super().__init__(source, options, interventions, date)
-        self._edits, self.conversations = interventions, 0
+    def __init__(self, opened: OpenModel) -> None:
+        super().__init__(opened, opened.options, opened.edits, opened.date)
+        self._edits, self.conversations = opened.edits, 0
         self._section_tokens, self.limit = self.limit or 1 << 62, None
         if self._section_tokens < _SHORTEST_SECTION:
             raise HookscopeError(f"max_length is the length of a scan's sections. Give {_SHORTEST_SECTION} or more.")

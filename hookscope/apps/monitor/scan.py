@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from hookscope.analysis.probes import Probe, load_probe
+from hookscope.api.opened import OpenModel
 from hookscope.apps.monitor.report import write_scan
 from hookscope.apps.monitor.result import Scan, load_scan
-from hookscope.apps.monitor.scanning import Scanner, tokens_to_read
+from hookscope.apps.monitor.scanning import Scanner, check_probe, tokens_to_read
 from hookscope.apps.monitor.stored import ScanFolder
 from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
@@ -18,7 +19,7 @@ from hookscope.core.options import Options, Scanning
 from hookscope.core.records import Record
 from hookscope.data.locations import names_data
 from hookscope.data.reading import read_prompts
-from hookscope.model.loading import Model, ModelSource
+from hookscope.model.loading import Model
 from hookscope.store.distributed import Processes
 from hookscope.store.files import write_json
 from hookscope.store.pieces import whole
@@ -83,20 +84,16 @@ def run_scan(
     in_files = isinstance(harmless, str | Path)
     for_harmless = options if in_files else replace(options, format=None, encoding=None, quoting=None)
     for_harmless = replace(for_harmless, limit=None)
-    source, folder = ModelSource(model, tokenizer, options), None
-    source.team.require_same(lambda: options.out is None, "values of out=")
-    with ExitStack() as held:
-        if options.out is not None:
-            processes = processes.with_team(source.team)
-            folder = ScanFolder(options.out, overwrite=options.overwrite, resume=True, processes=processes)
-            held.enter_context(folder)
-        found = Scanner(source, probe, watch, options, folder, held).run(
+    opened = OpenModel(model, tokenizer, options)
+    watched = check_probe(opened, probe, watch)
+    with opened.open_run(ScanFolder, options.out, processes) as folder, ExitStack() as held:
+        found = Scanner(opened, probe, watched, folder, held).run(
             read_prompts(transcripts, options, stores=True, records=records),
             None if harmless is None else read_prompts(harmless, for_harmless, stores=True),
             false_alarms,
         )
         if folder and found is not None:
-            processes.led(partial(write_scan, found, folder.folder))
+            folder.processes.led(partial(write_scan, found, folder.folder))
     return found
 
 

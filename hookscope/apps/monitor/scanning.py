@@ -10,7 +10,8 @@ from typing import Any, cast
 
 from hookscope.analysis.labels import class_numbers, watched_class
 from hookscope.analysis.probes import Probe, require_fit
-from hookscope.api.extraction import described_input, described_plan, signature
+from hookscope.api.opened import OpenModel
+from hookscope.api.run_setup import described_input, described_plan
 from hookscope.api.spool import Spool, ids_digest
 from hookscope.api.windows import Window, tokens_in, windows_of_grown
 from hookscope.apps.monitor.alarms import check_rate, require_enough
@@ -27,23 +28,16 @@ from hookscope.apps.monitor.stored import (
     piece_path,
     setup_digest,
 )
-from hookscope.core.errors import HookscopeError, redone_if_disproved
+from hookscope.core.errors import HookscopeError
 from hookscope.core.grouping import in_groups
-from hookscope.core.hashing import value_hash
 from hookscope.core.identity import architecture_difference
-from hookscope.core.options import FALSE_ALARMS, Options
+from hookscope.core.options import FALSE_ALARMS
 from hookscope.core.positions import Tokens
 from hookscope.core.progress import Advance, bar
 from hookscope.core.sites import ATTENTION
 from hookscope.data.prompts import Prompt
-from hookscope.engine.engine import Engine
-from hookscope.hooks.harness import active_interventions
-from hookscope.hooks.model_lock import ModelLock
 from hookscope.hooks.sites import Sites
-from hookscope.model import fingerprints
-from hookscope.model.calls import input_device
-from hookscope.model.loading import ModelSource, loading_dtype
-from hookscope.model.streaming import TOKENS_AT_ONCE, tokens_at_once
+from hookscope.model.loading import loading_dtype
 from hookscope.store.files import write_bytes
 from hookscope.store.manifest import growth
 from hookscope.store.pieces import Piece, compute_missing
@@ -72,37 +66,32 @@ def _named_harmless(prompts: Iterable[Prompt]) -> Iterator[Prompt]:
         raise HookscopeError(f"In the harmless rows: {error}") from error
 
 
+def check_probe(opened: OpenModel, probe: Probe, watch: Any) -> int:
+    """Refuse a probe that cannot scan with this model. Gives the place of the watched class among its classes."""
+    if probe.classes is None or probe.site == ATTENTION:
+        what = "gives a quantity" if probe.classes is None else "reads attention to a span"
+        raise HookscopeError(f"The probe for {probe.label!r} {what}. A scan needs one for classes, on states.")
+    watched = watched_class(probe.classes, watch, "Name the class to look for with watch= (--watch)")
+    if probe.stretch and watched != 1:
+        raise HookscopeError(
+            f"This probe looks for stretches of {probe.classes[1]!r}. For {watch!r}, fit one with watch={watch!r}."
+        )
+    require_fit(probe, opened.architecture, str(opened.options.tokens), compare=architecture_difference)
+    opened.sites(probe.site, [probe.layer])
+    return watched
+
+
 class Scanner:
-    """Checks the probe, then every row, and loads the weights only if there is a row to compute."""
+    """Checks every row, and loads the weights only if there is a row to compute. `held` closes its spools."""
 
     def __init__(
-        self,
-        source: ModelSource,
-        probe: Probe,
-        watch: Any,
-        options: Options,
-        folder: ScanFolder | None,
-        held: ExitStack,
+        self, opened: OpenModel, probe: Probe, watched: int, folder: ScanFolder | None, held: ExitStack
     ) -> None:
-        if probe.classes is None or probe.site == ATTENTION:
-            what = "gives a quantity" if probe.classes is None else "reads attention to a span"
-            raise HookscopeError(f"The probe for {probe.label!r} {what}. A scan needs one for classes, on states.")
-        self._watched = watched_class(probe.classes, watch, "Name the class to look for with watch= (--watch)")
-        if probe.stretch and self._watched != 1:
-            raise HookscopeError(
-                f"This probe looks for stretches of {probe.classes[1]!r}. For {watch!r}, fit one with watch={watch!r}."
-            )
-        require_fit(probe, fingerprints.describe(source.outline), str(options.tokens), compare=architecture_difference)
-        Sites(source.outline, probe.site, [probe.layer])
-        self._source, self._probe, self._options, self._folder, self._held = source, probe, options, folder, held
-        with ModelLock.of(source.outline).held():
-            self._about = source.exact_about if folder else source.about
-        self._interventions = active_interventions(source.outline)
-        date = folder.date({"model": self._about}) if folder else None
-        self._encoder = ScanEncoder(source, options, self._interventions, date)
-        self._reader = ProbeReader(probe, self._watched, self._encoder, self._interventions)
+        self._opened, self._options, self._probe, self._watched = opened, opened.options, probe, watched
+        self._folder, self._held = folder, held
+        self._encoder = ScanEncoder(opened)
+        self._reader = ProbeReader(opened, probe, watched, self._encoder)
         self._spools: dict[str, Spool] = {}
-        self._running = held.enter_context(ExitStack())
 
     def run(
         self, prompts: Iterable[Prompt], harmless: Iterable[Prompt] | None, false_alarms: float | None
@@ -127,20 +116,12 @@ class Scanner:
         for kind in self._spools:
             setup["pieces"][kind] = [self._digest(kind, window) for window in self._windows(kind, setup)]
 
-        self._source.team.require_same(lambda: digest(setup["pieces"]), "rows")
-
-        self._plan_to_take = folder.failed_checks.plan_to_take(self._options.plan) if folder else self._options.plan
-
-        def attempt() -> Scan | None:
-            self._running.close()
-            vars(self).pop("_engine", None)
-            return self._on_disk(folder, setup, stored) if folder else self._in_memory(setup)
-
-        return redone_if_disproved(attempt)
+        self._opened.team.require_same(lambda: digest(setup["pieces"]), "rows")
+        return self._opened.attempt(lambda: self._on_disk(folder, setup, stored) if folder else self._in_memory(setup))
 
     def _spooled(self, kind: str, prompts: Iterable[Prompt], earlier_rows: int) -> Spool:
         encoder, before = self._encoder, self._encoder.conversations
-        rows = Spool(prompts, encoder, self._options.progress, self._source.spec.rope_threshold, earlier_rows)
+        rows = Spool(prompts, encoder, self._options.progress, self._opened.spec.rope_threshold, earlier_rows)
         self._held.callback(rows.close)
         if encoder.tokens.roles and encoder.conversations == before:
             raise HookscopeError(
@@ -179,14 +160,14 @@ class Scanner:
         }
 
     def _setup(self, rows: Spool, rate: float, harmless_rows: int) -> ScanSetup:
-        source, edits = self._source, [one.settings for one in self._interventions]
-        own = {"probe": self._described_probe, "edits_sha256": value_hash(edits) if edits else None}
-        described = described_input(self._options, self._encoder, rows, own | {"blocks": source.outline.names[0]})
+        opened = self._opened
+        own = {"probe": self._described_probe, "edits_sha256": opened.edits_digest}
+        described = described_input(self._options, self._encoder, rows, own | {"blocks": opened.outline.names[0]})
         return {
             "format_version": 1,
-            "model": cast(Any, self._about),
-            "dtype": None if source.came_loaded else loading_dtype(self._options),
-            "autocast": fingerprints.autocast_dtype(input_device(source.outline)) if source.came_loaded else None,
+            "model": cast(Any, opened.description),
+            "dtype": None if opened.came_loaded else loading_dtype(self._options),
+            "autocast": opened.autocast if opened.came_loaded else None,
             "tokens": self._encoder.tokens.name,
             "options": described["options"],
             "input": described["input"],
@@ -198,13 +179,14 @@ class Scanner:
         }
 
     @cached_property
-    def _engine(self) -> Engine:
-        source, options = self._source, self._options
-        require_fit(self._probe, source.identity, self._encoder.tokens.name)
-        return self._running.enter_context(Engine.on(source.stack, self._plan_to_take, options.chunk_tokens))
+    def _sites(self) -> Sites:
+        """The probe's site. The weights are loaded for this, and the probe must have been fitted on them."""
+        require_fit(self._probe, self._opened.identity, self._encoder.tokens.name)
+        return self._opened.sites(self._probe.site, [self._probe.layer])
 
     def _plan(self) -> dict[str, str]:
-        proof = self._engine.proof(Sites(self._source.stack, self._probe.site, [self._probe.layer]))
+        sites = self._sites
+        proof = self._opened.engine.proof(sites)
         return described_plan(proof, self._spools[SCANNED], self._options)
 
     def _windows(self, kind: str, setup: ScanSetup) -> Iterator[Window]:
@@ -219,7 +201,7 @@ class Scanner:
         return ((kind, n, window) for kind in kinds for n, window in enumerate(self._windows(kind, setup)))
 
     def _read(self, setup: ScanSetup, jobs: list[_Job], advance: Advance) -> Iterator[Readings]:
-        found = self._reader.readings(self._engine, [part for *_, window in jobs for part in window], advance)
+        found = self._reader.readings(self._sites, [part for *_, window in jobs for part in window], advance)
         for kind, number, window in jobs:
             hashes, rows = (
                 (setup_digest(setup), setup["pieces"][kind][number]),
@@ -227,26 +209,17 @@ class Scanner:
             )
             yield self._reader.piece(rows, list(itertools.islice(found, len(rows))), hashes, kind == SCANNED)
 
-    @property
-    def _at_once(self) -> int:
-        """Tokens that go to the engine together. This loads no weights."""
-        return (
-            TOKENS_AT_ONCE
-            if self._options.stream_weights
-            else tokens_at_once(self._source.outline) * self._source.came_loaded
-        )
-
     def _in_memory(self, setup: ScanSetup) -> Scan:
         setup, pieces = setup | {"plan": self._plan()}, {SCANNED: list[Readings](), HARMLESS: []}
         with bar(self._options.progress, "Scanning", self._tokens, "tokens") as advance:
-            for jobs in in_groups(self._jobs(setup), lambda job: tokens_in(job[2]), self._at_once):
+            for jobs in in_groups(self._jobs(setup), lambda job: tokens_in(job[2]), self._opened.tokens_at_once):
                 for (kind, *_), piece in zip(jobs, self._read(setup, jobs, advance)):
                     pieces[kind].append(piece)
         return Scan(setup | {"complete": True}, dict(pieces))
 
     def _on_disk(self, folder: ScanFolder, setup: ScanSetup, stored: ScanSetup | None) -> Scan | None:
-        if self._source.came_loaded:
-            setup = setup | {"signature": signature(self._engine, self._probe.layer, self._interventions)}
+        if self._opened.came_loaded:
+            setup = setup | {"signature": self._opened.signature(self._sites.deepest)}
         started = folder.start(setup | {"plan": stored["plan"] if stored and not folder.starts_anew else self._plan()})
         setup = setup | cast(Any, {name: started[name] for name in ("plan", "signature") if name in started})
 
@@ -262,7 +235,14 @@ class Scanner:
 
         if (
             compute_missing(
-                folder, pieces, self._tokens, self._options.progress, "Scanning", "tokens", compute, self._at_once
+                folder,
+                pieces,
+                self._tokens,
+                self._options.progress,
+                "Scanning",
+                "tokens",
+                compute,
+                self._opened.tokens_at_once,
             )
             is None
         ):

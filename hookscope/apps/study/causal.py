@@ -8,14 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookscope.api.opened import OpenModel
 from hookscope.apps.study.stored import Effects
 from hookscope.core.positions import Tokens
 from hookscope.core.rows import Row
-from hookscope.engine.engine import Engine
 from hookscope.engine.logprobs import distributions
 from hookscope.hooks.edits import StateEdit
-from hookscope.hooks.interventions import Intervention
-from hookscope.hooks.sites import Sites
 
 EDITS = ("own", "context mean", "control mean", "random")
 
@@ -24,17 +22,10 @@ class CausalTest:
     """`rows` has every task, with its answer, under the conditions bare, context and control."""
 
     def __init__(
-        self,
-        engine: Engine,
-        rows: dict[str, list[Row]],
-        clusters: Sequence[int],
-        layers: Sequence[int],
-        seed: int,
-        interventions: Sequence[Intervention],
+        self, opened: OpenModel, rows: dict[str, list[Row]], clusters: Sequence[int], layers: Sequence[int], seed: int
     ) -> None:
-        engine.require_head_on_stream()
-        self._engine, self._rows, self._layers, self._seed = engine, rows["bare"], layers, seed
-        self._interventions = interventions
+        opened.engine.require_head_on_stream()
+        self._opened, self._rows, self._layers, self._seed = opened, rows["bare"], layers, seed
         self._bare, self._context, control = (self._last_states(rows[name]) for name in ("bare", "context", "control"))
         self._clusters = torch.from_numpy(np.unique(clusters, return_inverse=True)[1]).long()
         self._sizes = self._clusters.bincount()
@@ -42,7 +33,7 @@ class CausalTest:
 
     def effects(self, n: int, scored: bool) -> Effects:
         """For task n: the KL from the with-context next token and, if `scored`, the gold answer's log-probability."""
-        edited, edits = self._edited_states(n), list(self._interventions)
+        edited, edits = self._edited_states(n), list(self._opened.edits)
         for place, layer in enumerate(self._layers):  # row 0 stays bare
             served = range(1 + place * len(EDITS), 1 + (place + 1) * len(EDITS))
             edits.append(
@@ -57,8 +48,8 @@ class CausalTest:
             )
         row = self._rows[n]
         variants = [row.variant(number) for number in range(1 + len(self._layers) * len(EDITS))]
-        states = self._engine.last_states(variants, edits)
-        on_host = partial(distributions, self._engine, read=lambda logprobs, _: logprobs.cpu())
+        states = self._opened.engine.last_states(variants, edits)
+        on_host = partial(distributions, self._opened.engine, read=lambda logprobs, _: logprobs.cpu())
         target = next(on_host(self._context[n, -1:].to(states.dtype)))[0].double()
 
         kl, logprob = np.zeros(len(variants)), np.zeros(len(variants))
@@ -92,6 +83,6 @@ class CausalTest:
             replace(row, ids=row.ids[: row.prompt_length], wanted=(row.prompt_length - 1, row.prompt_length))
             for row in rows
         ]
-        sites = Sites(self._engine.model.stack)
-        states = self._engine.states(prompts, sites, self._interventions)
+        sites = self._opened.sites()
+        states = self._opened.states(prompts, sites)
         return torch.stack([states[key] for key in sites.keys], 1).float()

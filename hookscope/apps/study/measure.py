@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from hookscope.api.extraction import run_extraction
-from hookscope.api.replies import end_tokens, reply_to
+from hookscope.api.opened import OpenModel
 from hookscope.apps.study import stored
 from hookscope.apps.study.asking import ask
 from hookscope.apps.study.causal import EDITS, CausalTest
@@ -23,11 +23,6 @@ from hookscope.core.options import Options
 from hookscope.core.progress import Advance
 from hookscope.core.rows import Row
 from hookscope.data.prompts import Prompt
-from hookscope.engine.engine import Engine
-from hookscope.engine.logprobs import score_rows
-from hookscope.hooks.harness import active_interventions
-from hookscope.model.head import require_head
-from hookscope.model.loading import ModelSource
 from hookscope.store.distributed import Processes
 from hookscope.store.files import DamagedFile, read_json, write_json
 from hookscope.store.pieces import Piece, compute_missing, whole
@@ -62,15 +57,13 @@ def changed_replies(folder: Path, design: Design, settings: Settings, runs_again
 
 
 class Measurement:
-    def __init__(self, source: ModelSource, design: Design, settings: Settings, writer: RunWriter) -> None:
+    def __init__(self, opened: OpenModel, design: Design, settings: Settings, writer: RunWriter) -> None:
         """Everything that can be wrong with the tasks shows here, before the weights are loaded."""
-        require_head(source.outline)
-        self._source, self._settings, self._writer, self._processes = source, settings, writer, writer.processes
+        self._opened, self._settings, self._writer, self._processes = opened, settings, writer, writer.processes
         self._folder: Path = writer.folder
-        refuse_images(source, design.tasks)
-        self._chat = has_template(source.tokenizer)
-        self._interventions = active_interventions(source.outline)
-        if by_row := [one for one in self._interventions if one.counts()]:
+        refuse_images(opened, design.tasks)
+        self._chat = has_template(opened.tokenizer)
+        if by_row := [one for one in opened.edits if one.counts()]:
             raise HookscopeError(
                 f"{by_row[0].name} has {' and '.join(by_row[0].counts())} for each row. A study makes its own rows, "
                 "which differ between states, scores and replies, so those would reach the wrong tasks. Give one for "
@@ -78,12 +71,11 @@ class Measurement:
             )
         earlier = writer.checked({})
         self._design = design
-        self._ends = end_tokens(source.outline.model, source.tokenizer)
+        self._ends = opened.end_tokens
         if earlier is not None:
             writer.refuse(changed_replies(self._folder, design, settings, True, end_tokens=self._ends))
-        date = writer.date({})
         options = replace(settings.options, tokens="last", sites="resid")
-        self._encoder = Encoder(source, options, date=date, remedy_for_length="Shorten the task.")
+        self._encoder = Encoder(opened, options, date=opened.date, remedy_for_length="Shorten the task.")
 
         trials = self._design.trials
         self._prompts = dict(zip((trial.key for trial in trials), self._encode(trials, with_answer=False)))
@@ -96,20 +88,11 @@ class Measurement:
             refuse_other_marks(self._folder)
 
     def run(self) -> None:
-        """The replies are graded once more at the end, so that all marks of a resumed study come from one grader."""
-        self._run()
-        self._processes.led(self._grade)
-
-    def _grade(self) -> None:
+        """Measure all that the folder lacks."""
         settings = self._settings
-        if settings.max_new_tokens and (settings.grader or not own_grader_of(self._folder)):
-            grade_replies(self._folder, settings.grader or Grader(), settings.options.progress)
-
-    def _run(self) -> None:
-        settings, options = self._settings, self._settings.options
         prompts = (replace(self._prompt(trial), record=trial.record()) for trial in self._design.trials)
         ours = {"design_sha256": self._design.digest(), "date": self._encoder.date_used}
-        acts = whole(run_extraction(self._source, prompts, options, None, self._writer, self._encoder.date, **ours))
+        acts = whole(run_extraction(self._opened, prompts, self._writer, **ours))
 
         answers = stored.read_answers(self._folder, mend=True)
         if self._processes.leads:
@@ -117,17 +100,22 @@ class Measurement:
                 **self._design.about(), chat=self._chat, command=settings.command, end_tokens=self._ends
             )
             write_json(self._folder / "study.json", msgspec.to_builtins(setup))
-        plan = self._writer.failed_checks.plan_to_take(options.plan)
         try:
-            with Engine.on(self._source.stack, plan, options.chunk_tokens, frugal=False) as engine:
-                self._answer(engine, {(row.task, row.condition): row for row in answers.rows})
+            with self._opened.running(frugal=False):
+                self._answer({(row.task, row.condition): row for row in answers.rows})
                 if settings.causal:
-                    self._edit(engine, acts.sites.get("resid", acts.layers))
+                    self._edit(acts.sites.get("resid", acts.layers))
         except (RuntimeError, ValueError, MemoryError) as error:
             raise HookscopeError(
                 f"The study stopped ({first_line(error)}). Its states are safe in {self._folder}; the same "
                 "command goes on from there, and `hookscope report` uses what is finished."
             ) from error
+        self._processes.led(self._grade)  # once more, so that all marks of a resumed study come from one grader
+
+    def _grade(self) -> None:
+        settings = self._settings
+        if settings.max_new_tokens and (settings.grader or not own_grader_of(self._folder)):
+            grade_replies(self._folder, settings.grader or Grader(), settings.options.progress)
 
     def _prompt(self, trial: Trial, answer: str | None = None) -> Prompt:
         return ask(trial.messages, self._chat, f"{trial.task.place}, under the condition {trial.condition!r}", answer)
@@ -143,7 +131,7 @@ class Measurement:
         prompts = [ask(trial.messages, self._chat, place, rival) for rival in trial.task.rivals]
         return self._encoder.rows(prompts) if prompts else []
 
-    def _answer(self, engine: Engine, done: dict[tuple[str, str], stored.Answer]) -> None:
+    def _answer(self, done: dict[tuple[str, str], stored.Answer]) -> None:
         """The pieces are the same in every attempt, so that a resumed study gives what an unbroken one does."""
         processes, new_tokens = self._processes, self._settings.max_new_tokens
 
@@ -151,10 +139,10 @@ class Measurement:
             return all(one.key in done and (done[one.key].answer is not None or not new_tokens) for one in trials)
 
         def answer(number: int, trials: list[Trial], advance: Advance) -> None:
-            entries = self._scored(engine, trials)
+            entries = self._scored(trials)
             if new_tokens:
-                rows, tokenizer = [self._prompts[trial.key] for trial in trials], self._source.tokenizer
-                replies = reply_to(engine, tokenizer, rows, new_tokens, self._interventions, advance=advance)
+                rows = [self._prompts[trial.key] for trial in trials]
+                replies = self._opened.generate(rows, new_tokens, advance=advance)
                 for trial, entry, reply in zip(trials, entries, replies):
                     entry.answer, entry.cut_off = reply.text.strip(), reply.cut_off
                     entry.thought, entry.still_thinking = reply.thought, reply.still_thinking
@@ -178,10 +166,10 @@ class Measurement:
 
         processes.led(join)
 
-    def _scored(self, engine: Engine, trials: list[Trial]) -> list[stored.Answer]:
+    def _scored(self, trials: list[Trial]) -> list[stored.Answer]:
         """An answer and its rivals are scored in one call, so their prompt is computed once."""
         rows = {one.key: [self._answered[one.key], *self._rivals[one.key]] for one in trials if one.task.gold}
-        scores = iter(score_rows(engine, [row for own in rows.values() for row in own], self._interventions).logprob)
+        scores = iter(self._opened.score([row for own in rows.values() for row in own]).logprob)
         entries = []
         for trial in trials:
             logprob, *rivals = [float(next(scores)) for _ in rows.get(trial.key, [])] or [math.nan]
@@ -197,12 +185,12 @@ class Measurement:
                     answer=None,
                     correct=None,
                     cut_off=None,
-                    seen=self._source.tokenizer.decode(self._prompts[trial.key].ids.tolist()),
+                    seen=self._opened.tokenizer.decode(self._prompts[trial.key].ids.tolist()),
                 )
             )
         return entries
 
-    def _edit(self, engine: Engine, layers: list[int]) -> None:
+    def _edit(self, layers: list[int]) -> None:
         processes, tasks = self._processes, sorted(self._design.tasks, key=lambda task: task.name)
         earlier = stored.read_causal(self._folder, mend=True)
         done = earlier.tasks if earlier else {}
@@ -211,7 +199,7 @@ class Measurement:
         def test() -> CausalTest:
             rows = {one: [self._answered[task.name, one] for task in tasks] for one in ("bare", "context", "control")}
             clusters = [task.cluster for task in tasks]
-            return CausalTest(engine, rows, clusters, layers, self._design.seed, self._interventions)
+            return CausalTest(self._opened, rows, clusters, layers, self._design.seed)
 
         def edit(n: int, advance: Advance) -> None:
             effects = {tasks[n].name: test().effects(n, scored=tasks[n].gold is not None)}

@@ -8,12 +8,14 @@ from typing import Any
 
 from torch import nn
 
+from hookscope.api.opened import OpenModel
 from hookscope.apps.study import DEFAULT_MODEL
 from hookscope.apps.study.design import Design
 from hookscope.apps.study.findings import Finding, all_findings, quick_findings
 from hookscope.apps.study.marks import Grader, GraderSource, find_grader, grade_replies, rules_can_mark
 from hookscope.apps.study.measure import Measurement, Settings
 from hookscope.apps.study.models import ModelFolders, name_and_revision
+from hookscope.apps.study.stored import StudyFolder
 from hookscope.apps.study.studies import Comparison, Study, load_study, model_folders
 from hookscope.apps.study.tasks.columns import Columns
 from hookscope.apps.study.tasks.tasks import TaskSource, read_tasks, sample
@@ -22,10 +24,9 @@ from hookscope.core.keywords import public
 from hookscope.core.options import MAX_NEW_TOKENS, Options, Studying, check_count
 from hookscope.core.sites import ATTENTION, SiteNames, site_names
 from hookscope.model.blocks import find_stack
-from hookscope.model.loading import Model, ModelSource
+from hookscope.model.loading import Model
 from hookscope.model.split import team_of
 from hookscope.store.distributed import Processes, launched_processes
-from hookscope.store.writer import RunWriter
 
 
 class Observer:
@@ -147,11 +148,11 @@ def _study(
     from hookscope.apps.study.report import write_study_report, write_tables
 
     model, revision = name_and_revision(model)
-    source = ModelSource(model, tokenizer, replace(settings.options, revision=revision or settings.options.revision))
-    processes = settings.processes.with_team(source.team) if settings.processes.size > 1 else settings.processes
-    with RunWriter(folder, overwrite=settings.options.overwrite, resume=True, processes=processes) as writer:
-        Measurement(source, design, settings, writer).run()
-        del source
+    options = replace(settings.options, revision=revision or settings.options.revision)
+    opened = OpenModel(model, tokenizer, options, needs_head=True)
+    with opened.open_run(StudyFolder, folder, settings.processes) as writer:
+        Measurement(opened, design, settings, writer).run()
+        opened.release()
         gc.collect()  # the weights go before the report, or the next model, takes their room
         if not settings.processes.leads:
             return None
@@ -202,7 +203,7 @@ def report_study(folder: Path, grader: Grader | None = None, color: str | None =
     """Write a stored study's tables and page again; with a `grader`, after it has marked the replies anew."""
     from hookscope.apps.study.report import write_study_report, write_tables
 
-    with RunWriter(folder) as run:
+    with StudyFolder(folder) as run:
         if grader:
             run.lock()
             grade_replies(folder, grader, progress=True)

@@ -14,8 +14,15 @@ from msgspec import Struct
 
 from hookscope.apps.study.grading.graders import Outcome
 from hookscope.store.files import DamagedFile, names_in, read_json, write_json
+from hookscope.store.writer import RunWriter
 
 T = TypeVar("T")
+
+
+class StudyFolder(RunWriter):
+    """A run of states, with a study's results beside them."""
+
+    HAS_PARTS = False
 
 
 class Expected(Struct):

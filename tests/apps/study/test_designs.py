@@ -13,6 +13,7 @@ import hookscope
 from hookscope import HookscopeError
 from hookscope.analysis import significance
 from hookscope.analysis.auroc import probe_evidence
+from hookscope.api import opened
 from hookscope.apps.study import measure, stored
 
 
@@ -146,8 +147,8 @@ def test_a_model_added_later_sees_the_same_texts_and_reuses_the_rest(cli, saved,
     out, tasks = tmp_path / "run", write_lines(tmp_path / "tasks.jsonl", TASKS[:4])
     words = "study", tasks, "--out", out, "--max-new-tokens", 2, "--no-report", "--model", saved
     cli(*words)
-    real, answered = measure.reply_to, []
-    monkeypatch.setattr(measure, "reply_to", lambda engine, *a, **k: answered.append(engine) or real(engine, *a, **k))
+    real, answered = opened.reply_to, []
+    monkeypatch.setattr(opened, "reply_to", lambda engine, *a, **k: answered.append(engine) or real(engine, *a, **k))
     cli(*words, "--model", other)
     assert [engine.model.stack.depth for engine in answered] == [2]
     first, second = hookscope.load_study(out).studies.values()

@@ -8,6 +8,7 @@ from support import HOSTILE, TASKS, alone, blocks_of, byte_tokenizer, chat_ids, 
 
 import hookscope
 from hookscope import HookscopeError
+from hookscope.api import opened
 from hookscope.apps.study import measure
 
 
@@ -78,7 +79,7 @@ def test_text_stays_text_in_a_spreadsheet(study):
 
 
 def test_states_survive_a_failure_and_the_study_resumes(saved, tmp_path, monkeypatch):
-    real, calls = measure.reply_to, []
+    real, calls = opened.reply_to, []
 
     def failing(*args, **kwargs):
         calls.append([row.ids.tolist() for row in args[2]])
@@ -91,7 +92,7 @@ def test_states_survive_a_failure_and_the_study_resumes(saved, tmp_path, monkeyp
 
     monkeypatch.setattr(measure, "_ANSWERS_AT_ONCE", 4)
     run("whole")
-    monkeypatch.setattr(measure, "reply_to", failing)
+    monkeypatch.setattr(opened, "reply_to", failing)
     with pytest.raises(HookscopeError, match="states are safe"):
         run("broken")
     assert len(hookscope.load(tmp_path / "broken")) == 12
