@@ -78,7 +78,8 @@ def _show_scan(folder: Path, found: "hookscope.Scan") -> None:
 
 
 def inspect(args: Namespace) -> None:
-    from hookscope.store.manifest import SCAN_SETUP, read_manifest
+    from hookscope.apps.monitor.stored import SCAN_SETUP
+    from hookscope.store.manifest import read_manifest
     from hookscope.store.verify import verify
 
     if (args.run / SCAN_SETUP).exists():
@@ -105,9 +106,9 @@ def export(args: Namespace) -> None:
 
 
 def report(args: Namespace) -> None:
+    from hookscope.apps.monitor.stored import SCAN_SETUP
     from hookscope.model.compat.other_apis import kernels_compiled_on_use
     from hookscope.store.files import names_in
-    from hookscope.store.manifest import SCAN_SETUP
 
     if args.grader is not None and not {"study.json", "models.json"} & set(names_in(args.run)):
         raise HookscopeError(f"--grader is for a study, and {args.run} holds none.")
@@ -130,6 +131,7 @@ def _write_report(args: Namespace) -> None:
     from hookscope.apps.study.findings import all_findings
     from hookscope.apps.study.marks import find_grader
     from hookscope.apps.study.run_study import report_study
+    from hookscope.apps.study.stored import holds_study
     from hookscope.apps.study.studies import MODELS, Comparison, model_folders
     from hookscope.store.files import names_in
 
@@ -143,7 +145,7 @@ def _write_report(args: Namespace) -> None:
         comparison = Comparison(args.run, studies)
         show_findings(comparison.summary())
         build.write_comparison(comparison)
-    elif "study.json" in names:
+    elif holds_study(args.run):
         show_findings(all_findings(report_study(args.run, grader, args.color).result).values())
     else:
         build.write_capture_report(hookscope.load(args.run), args.run, args.color)

@@ -19,7 +19,7 @@ from hookscope.store.files import DamagedFile, names_in, reading
 from hookscope.store.setups import Changes, changes, digest
 
 FORMAT_VERSION = 1
-NAME, SCAN_SETUP = "manifest.json", "scan.json"
+NAME = "manifest.json"
 _MAX_BYTES = 256 << 20
 _version = cache(metadata.version)  # a lookup takes milliseconds
 # What a run to go on with must have in common with the command.
@@ -87,6 +87,7 @@ class Manifest(TypedDict):
     grown: NotRequired[list[Growth]]
     options: NotRequired[dict[str, Any]]
     versions: NotRequired[dict[str, str]]
+    files_beside: NotRequired[list[str]]
     complete: NotRequired[bool]
     rows: NotRequired[Count]
     shards: NotRequired[list[ShardEntry]]
@@ -120,10 +121,9 @@ def read_manifest(folder: Path) -> Manifest:
     if NAME not in names:
         if any(name.startswith("shard-") for name in names):
             raise DamagedFile(f"{folder} is not a run: it has lost its {NAME}. Run the command that made it again.")
-        if SCAN_SETUP in names:
-            raise HookscopeError(f"{folder} holds a scan, which has readings and no states. Open it with load_scan.")
         cause = f"it has no {NAME}" if folder.exists() else "there is no such folder"
-        raise HookscopeError(f"{folder} is not a run: {cause}. Give the folder that --out named.")
+        others = " Results without states have a call of their own, such as load_scan." * bool(names)
+        raise HookscopeError(f"{folder} is not a run: {cause}. Give the folder that --out named.{others}")
     with reading(folder / NAME) as path:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError("it is larger than any manifest")

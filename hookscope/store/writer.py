@@ -3,7 +3,7 @@
 import hashlib
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.records import Record
-from hookscope.store.files import atomic, starts_with_mark, write_bytes, write_json
+from hookscope.store.files import atomic, names_in, starts_with_mark, write_bytes, write_json
 from hookscope.store.folder import RunFolder
 from hookscope.store.manifest import NAME, Manifest, differences, identity_digest, read_manifest
 from hookscope.store.setups import Changes, Setup
@@ -19,8 +19,7 @@ from hookscope.store.shards import Shard, TensorFile, encode_rows, shards_in
 
 _MANIFEST_START = b'{\n "format_version": '
 _OF_PROBES = re.compile(r"probe(-test)?\.csv|probe\.png")
-_OF_STUDY = re.compile(r"(study|answers|causal)\.json|(drift|answers|causal|conditions|probes)\.csv")
-_STUDY_PIECE = re.compile(r"(scores|answers|causal)-\d{6,}\.json")
+_PIECE_NUMBER = re.compile(r"-\d{6,}(?=\.)")
 
 
 class RunWriter(RunFolder):
@@ -37,13 +36,19 @@ class RunWriter(RunFolder):
     manifest: Manifest  # known from `start` on
 
     def own_files(self) -> list[Path]:
-        """With the tables of a study or of probes, where those are hookscope's. A saved probe is the user's."""
+        """Add the tables of probes, and the files that an application keeps beside the states.
+
+        The manifest names the latter, so that they go when any other run takes the folder. A saved probe stays.
+        """
         files = super().own_files()
         if starts_with_mark(self.folder / "probe.csv", b"label,site,layer,score,shuffled,n"):
             files += self._files(_OF_PROBES)
-        if self._files(_STUDY_PIECE) or starts_with_mark(self.folder / "study.json", b'{\n "tasks": ['):
-            files += self._files(_OF_STUDY) + self._files(_STUDY_PIECE)
-        return files
+        beside = {*self._files_beside(), *(self._readable() or {}).get("files_beside", ())}
+        return files + [self.folder / name for name in names_in(self.folder) if _PIECE_NUMBER.sub("", name) in beside]
+
+    def _files_beside(self) -> Sequence[str]:
+        """Name the files that this kind of run keeps beside its states. "a.json" also stands for "a-000001.json"."""
+        return ()
 
     def _read(self) -> Manifest:
         return read_manifest(self.folder)
@@ -78,7 +83,11 @@ class RunWriter(RunFolder):
             for path in self.own_files():
                 path.unlink()
         goes_on = stored is not None and stored.get("grown") == wanted.get("grown")
-        return stored if stored and goes_on else {**wanted, "complete": False}
+        manifest: Manifest = {**wanted, "complete": False}
+        manifest.pop("files_beside", None)  # which a copy of another run's states would bring along
+        if beside := self._files_beside():
+            manifest["files_beside"] = list(beside)
+        return stored if stored and goes_on else manifest
 
     def start(self, wanted: Manifest, size: int = 0) -> Manifest:
         """For a run of `size` bytes."""

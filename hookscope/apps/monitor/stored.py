@@ -23,10 +23,11 @@ from hookscope.core.errors import HookscopeError
 from hookscope.core.records import Record
 from hookscope.store.files import DamagedFile, names_in, reading, write_json
 from hookscope.store.folder import RunFolder
-from hookscope.store.manifest import SCAN_SETUP, Growth, ModelEntry, Signature, differences, identity_digest
+from hookscope.store.manifest import Growth, ModelEntry, Signature, differences, identity_digest
 from hookscope.store.setups import Changes, Setup
 
 SCANNED, HARMLESS = "scan", "harmless"
+SCAN_SETUP = "scan.json"
 _PIECE = re.compile(rf"({SCANNED}-\d{{6,}}|{HARMLESS}-[0-9a-f]{{16}})\.safetensors")
 _ARRAYS = ("scores", "lengths", "offsets", "readings", "rows")
 

@@ -11,6 +11,7 @@ import msgspec
 from hookscope.apps.study.design import Design
 from hookscope.apps.study.marks import refuse_other_marks
 from hookscope.apps.study.measure import Settings, changed_replies
+from hookscope.apps.study.stored import StudyFolder
 from hookscope.apps.study.studies import MODELS, ModelList
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import format_layers, resolve_layers
@@ -21,7 +22,6 @@ from hookscope.store.files import DamagedFile, make_folder, names_in, read_json,
 from hookscope.store.folder import START_ANEW, RunFolder
 from hookscope.store.manifest import NAME, read_manifest
 from hookscope.store.setups import Changes, Setup, changes
-from hookscope.store.writer import RunWriter
 
 
 def name_and_revision(model: Any) -> tuple[Any, str | None]:
@@ -101,7 +101,7 @@ class ModelFolders(RunFolder):
         if not self.exist:  # so that the folder stays one of ours, wherever the moving stops
             write_json(self.folder / MODELS, msgspec.to_builtins(ModelList(design.digest(), {})))
         probes = [] if self._overwrite else sorted(self.folder.glob("probe-*.safetensors"))
-        for path in [*RunWriter(self.folder).own_files(), *probes, self.folder / NAME]:
+        for path in [*StudyFolder(self.folder).own_files(), *probes, self.folder / NAME]:
             if self._overwrite:
                 path.unlink()
             else:

@@ -31,9 +31,9 @@ def main_points(acts: Activations) -> list[Key]:
 
 def with_answers(acts: Activations, run: Path) -> list[Record]:
     """The run's rows; for a study, each with its answer. An unclear reply's `correct` is None, so probes skip it."""
-    answers = {(row.task, row.condition): _fields(row) for row in stored.read_answers(run).rows}
-    if not answers:
+    if not stored.holds_study(run):
         return acts.rows
+    answers = {(row.task, row.condition): _fields(row) for row in stored.read_answers(run).rows}
     joined = []
     for row in acts.rows:
         answer = answers.get((row.get("task"), row.get("condition")), {})  # type: ignore[arg-type]

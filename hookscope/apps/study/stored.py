@@ -5,7 +5,7 @@ the same however large the study is, and processes do not get in each other's wa
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from hookscope.apps.study.grading.graders import Outcome
 from hookscope.store.files import DamagedFile, names_in, read_json, write_json
+from hookscope.store.manifest import read_manifest
 from hookscope.store.writer import RunWriter
 
 T = TypeVar("T")
@@ -23,6 +24,19 @@ class StudyFolder(RunWriter):
     """A run of states, with a study's results beside them."""
 
     HAS_PARTS = False
+
+    def _files_beside(self) -> Sequence[str]:
+        tables = "drift.csv", "answers.csv", "causal.csv", "conditions.csv", "probes.csv"
+        return "study.json", "scores.json", "answers.json", "causal.json", *tables
+
+
+def holds_study(folder: Path) -> bool:
+    """Whether the folder's study files belong to its states. Another run may have taken an earlier release's folder."""
+    if "study.json" not in names_in(folder):
+        return False
+    manifest = read_manifest(folder)
+    # Version 0.1.0 did not record a design.
+    return "design_sha256" in manifest.get("options", {}) or manifest.get("versions", {}).get("hookscope") == "0.1.0"
 
 
 class Expected(Struct):

@@ -13,6 +13,7 @@ from hookscope.apps.study import tables
 from hookscope.apps.study.findings import all_findings, quick_findings
 from hookscope.apps.study.findings.compared import Compared, compared_findings
 from hookscope.apps.study.result import Result
+from hookscope.apps.study.stored import holds_study
 from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.keywords import public
 from hookscope.store.files import names_in, read_json
@@ -173,7 +174,7 @@ def load_study(folder: str | Path) -> Study | Comparison:
     names = names_in(folder)
     if MODELS in names:
         return Comparison(folder)
-    if "study.json" not in names:
+    if not holds_study(folder):
         load(folder)
         raise HookscopeError(f"{folder} holds states but no study. Open it with hookscope.load, or finish the study.")
     return Study(folder)

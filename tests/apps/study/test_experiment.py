@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -124,3 +125,15 @@ def test_the_report_is_rebuilt_without_the_model(cli, study, tmp_path):
     run = shutil.copytree(study.report.parent, tmp_path / "run", ignore=shutil.ignore_patterns("*.html", "*.csv"))
     cli("report", run)
     assert (run / "report.html").read_bytes() == study.report.read_bytes()
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_run_that_overwrites_a_study_is_no_study(study, model, cli, tmp_path, released):
+    run = shutil.copytree(
+        Path(__file__).parents[2] / "data/550ff6e/models/tiny-a" if released else study, tmp_path / "a"
+    )
+    (run / "notes.csv").write_text("mine")
+    hookscope.extract(model, [[5, 6], [7, 8]], out=run, overwrite=True)
+    with pytest.raises(HookscopeError, match="states but no study"):
+        hookscope.load_study(run)
+    assert (run / "notes.csv").exists() and (run / "answers.json").exists() == released
