@@ -47,7 +47,7 @@ def saying(monkeypatch, tokenizer):
 
     def make(text, cut_off=False):
         reply = Generated(tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else text, cut_off)
-        monkeypatch.setattr("hookscope.api.generate.generate_rows", lambda _engine, rows, *_: [reply] * len(rows))
+        monkeypatch.setattr("hookscope.api.replies.generate_rows", lambda _engine, rows, *_: [reply] * len(rows))
 
     return make
 

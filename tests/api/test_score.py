@@ -67,7 +67,7 @@ def test_an_answer_follows_the_chat_template(model, tokenizer):
 
 
 def test_a_long_answer_never_has_all_its_logits_at_once(monkeypatch):
-    monkeypatch.setattr("hookscope.model.head._LOGITS_AT_ONCE", 1)
+    monkeypatch.setattr("hookscope.model.head._LOGITS_ON_CPU", 1)
     model, answer = tiny(), random_ids(100)
     with tokens_through(model.lm_head) as seen:
         found = hookscope.score(model, [[5]], [answer]).per_token[0]

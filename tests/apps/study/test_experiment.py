@@ -130,7 +130,7 @@ def test_the_report_is_rebuilt_without_the_model(cli, study, tmp_path):
 @pytest.mark.parametrize("released", [False, True])
 def test_a_run_that_overwrites_a_study_is_no_study(study, model, cli, tmp_path, released):
     run = shutil.copytree(
-        Path(__file__).parents[2] / "data/550ff6e/models/tiny-a" if released else study, tmp_path / "a"
+        Path(__file__).parents[2] / "data/550ff6e/models/tiny-a" if released else study.folder, tmp_path / "a"
     )
     (run / "notes.csv").write_text("mine")
     hookscope.extract(model, [[5, 6], [7, 8]], out=run, overwrite=True)
