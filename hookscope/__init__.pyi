@@ -18,6 +18,7 @@ from .api.generate import generate as generate
 from .api.gradients import gradients as gradients
 from .api.lens import Lens as Lens
 from .api.lens import logit_lens as logit_lens
+from .api.load_model import load_model as load_model
 from .api.replies import Reply as Reply
 from .api.score import score as score
 from .api.trace import trace as trace

@@ -25,8 +25,7 @@ from hookscope.hooks.sites import Sites
 from hookscope.hooks.units import head_size, named_heads
 from hookscope.model.blocks import Blocks, Stack, find_stack
 from hookscope.model.calls import input_device
-from hookscope.model.compat import transformers_api
-from hookscope.model.loading import ModelSource
+from hookscope.model.loading import ModelSource, loaded_name
 from hookscope.model.spec import refuse_learnt_tokens
 from hookscope.model.split import team_of
 from hookscope.store.activations import Activations
@@ -245,9 +244,7 @@ def intervening(stack: Stack, interventions: Sequence[Intervention]) -> ModelEdi
                     harness.follower.refuse_stray_calls(stack.blocks[min(one.first_block, stack.depth - 1)])
             yield
 
-    return ModelEdit(
-        stack.key, transformers_api.name_or_path(getattr(stack.model, "config", None)), interventions, hooked
-    )
+    return ModelEdit(stack.key, loaded_name(stack), interventions, hooked)
 
 
 def _each_layer(layer: Layers, depth: int) -> Sequence[Any]:

@@ -6,10 +6,10 @@ import tempfile
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +32,17 @@ Model = nn.Module | str | Path
 _tokenizers: weakref.WeakKeyDictionary[nn.Module, dict[tuple, Any]] = weakref.WeakKeyDictionary()
 
 
+class Origin(NamedTuple):
+    """What `load_model` knew of a model, and its config does not say."""
+
+    name: str  # as it was given, so that of an adapter or a GGUF file too
+    hub: dict[str, Any]
+    tokenizer: Any
+
+
+_origins: weakref.WeakKeyDictionary[nn.Module, Origin] = weakref.WeakKeyDictionary()  # by a model's first block
+
+
 class ModelSource:
     """A loaded model, a hub name or a folder. `outline` has the model's structure, maybe without weights."""
 
@@ -49,6 +60,8 @@ class ModelSource:
                 if getattr(options, name):
                     raise HookscopeError(f"{name}= applies to loading. Pass a name or folder, or leave it out.")
             self.outline = find_stack(model, options.blocks)
+        self._origin = _origins.get(self.outline.blocks[0])
+        self._hub = self._origin.hub if self._origin else self._hub
         self.spec = ModelSpec.of(self.outline)
 
     @property
@@ -102,6 +115,8 @@ class ModelSource:
     def tokenizer(self) -> Any:
         if self._tokenizer is not None and not isinstance(self._tokenizer, str | Path):
             return self._tokenizer
+        if not self._tokenizer and self._origin and self._origin.tokenizer is not None:
+            return self._origin.tokenizer
         name, hub = self._tokenizer, {}
         if not name and self._adapter and (self._adapter.folder / "tokenizer_config.json").exists():
             name = self._adapter.folder
@@ -204,6 +219,14 @@ class ModelSource:
                 model = self._adapter.put_on(model)
         return find_stack(model, options.blocks)
 
+    def remember(self, name: str | Path) -> None:
+        """Load the model, and note its name and tokenizer for the calls that will get it."""
+        tokenizer = None
+        with suppress(HookscopeError):  # a call that needs one will say what is wrong
+            tokenizer = self.tokenizer
+        path = Path(name).expanduser()
+        _origins[self.stack.blocks[0]] = Origin(str(path.resolve() if path.exists() else name), self._hub, tokenizer)
+
     def release(self) -> None:
         """Let go of the weights that were loaded here."""
         for name in "stack", "team":
@@ -253,6 +276,12 @@ class ModelSource:
         folders = [self._gguf or Path(self._name), *([self._adapter.folder] if self._adapter else [])]
         folders = [folder for folder in folders if folder.exists()]
         return self.about | ({"weights_xxh3": fingerprints.folder_digest(*folders)} if folders else {})
+
+
+def loaded_name(stack: Stack) -> str:
+    """The name or folder that would load this model again. It is empty for a model that was built in memory."""
+    origin = _origins.get(stack.blocks[0])
+    return origin.name if origin else transformers_api.name_or_path(getattr(stack.model, "config", None))
 
 
 def loading_dtype(options: Options, quantised: bool = False) -> str:
