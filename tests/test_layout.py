@@ -1,6 +1,6 @@
 import ast
 import graphlib
-from collections import Counter
+import re
 from pathlib import Path
 
 import pytest
@@ -8,8 +8,24 @@ import pytest
 import hookscope
 
 PACKAGE = Path(hookscope.__file__).parent
-ORDER = ["core", "model", "text", "grading", "tasks", "store", "hooks", "engine", "analysis", "api", "explain"]
-ORDER += ["monitor", "study", "report", "pipelines", "check", "bench", "cli"]
+ORDER = [
+    "core",
+    "model",
+    "chats",
+    "data",
+    "text",
+    "store",
+    "hooks",
+    "engine",
+    "pages",
+    "analysis",
+    "api",
+    "apps",
+    "cli",
+]
+# All that the study, attribute and scan take from engine/, hooks/ and model/. docs/development.md describes them.
+INNER_INTERFACE = {"Model", "loading_dtype", "name_or_path", "find_stack", "team_of", "Sites", "KnockOut", "StateEdit"}
+INNER_INTERFACE |= {"distributions", "BLOCK_WISE", "estimate", "obstacle", "GradientEstimate"}
 FILES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 FILES = {name.removesuffix(".__init__"): path for name, path in FILES.items()} | {"hookscope": PACKAGE / "__init__.pyi"}
 
@@ -61,7 +77,21 @@ def test_no_files_import_each_other_in_a_circle():
     graphlib.TopologicalSorter(imports).prepare()  # which raises, with the circle
 
 
-def test_no_two_classes_share_a_name():
-    nodes = [node for path in FILES.values() for node in ast.walk(ast.parse(path.read_bytes()))]
-    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
-    assert names["Activations"] == 1 and [name for name, count in names.items() if count > 1] == []
+def test_the_applications_stand_on_a_few_described_names():
+    taken = set()
+    for path in (path for app in ("study", "explain", "monitor") for path in (PACKAGE / "apps" / app).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [f"{getattr(node, 'module', '')}.{alias.name}" for alias in node.names]
+                taken |= {
+                    name.split(".")[-1] for name in names if re.search(r"hookscope\.(engine|hooks|model)\b", name)
+                }
+    assert taken == INNER_INTERFACE and len(taken) <= 15
+    manual = (PACKAGE.parent / "docs" / "development.md").read_text("utf-8")
+    assert [name for name in taken if f"`{name}`" not in manual] == []
+
+
+def test_the_toolkit_knows_no_file_of_an_application():
+    names = re.compile(r"\b(study|answers|causal|models|scan|attribution)\.(json|csv|html)\b")
+    toolkit = (path for folder in ORDER[: ORDER.index("apps")] for path in (PACKAGE / folder).rglob("*.py"))
+    assert [path.name for path in toolkit if names.search(path.read_text("utf-8"))] == []

@@ -22,7 +22,8 @@ from hookscope.chats.conversations import Conversation, is_conversation
 from hookscope.core.errors import DeviceFull, HookscopeError, OutOfStep, listing
 from hookscope.core.options import METHODS, check_count
 from hookscope.data.prompts import Prompt
-from hookscope.engine import gradient_estimate
+from hookscope.engine.gradient_estimate import estimate
+from hookscope.engine.gradient_estimate import obstacle as against_gradients
 from hookscope.engine.proof import BLOCK_WISE
 from hookscope.hooks.attention_edits import KnockOut
 from hookscope.text.chat_templates import has_template
@@ -190,12 +191,10 @@ class Explainer:
             method = search.COARSE_TO_FINE
             notes.append(f"{slowness}. So sources were deleted, first in groups and then singly, without knock-out.")
         elif method in (search.AUTO, search.ESTIMATE):
-            if not (reason := gradient_estimate.obstacle(self._opened.engine, self._opened.edits)):
+            if not (reason := against_gradients(self._opened.engine, self._opened.edits)):
                 past = kept.enter_context(self._opened.engine.keeping(question.row()))
                 spans = np.array(list(question.layout().spans.values()))
-                run = partial(
-                    gradient_estimate.estimate, self._opened.engine, past, spans, interventions=self._opened.edits
-                )
+                run = partial(estimate, self._opened.engine, past, spans, interventions=self._opened.edits)
                 screen = Screen(run, sum(map(len, sentences)), count)
                 return search.Search(deletions, count, sentences, method, screen=screen)
             method = search.KNOCK_OUT if method == search.ESTIMATE else method

@@ -16,7 +16,7 @@ from hookscope.apps.study.studies import MODELS, ModelList
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import format_layers, resolve_layers
 from hookscope.core.sites import RESID, site_names
-from hookscope.model.compat import transformers_api
+from hookscope.model.compat.transformers_api import name_or_path
 from hookscope.model.loading import loading_dtype
 from hookscope.store.files import DamagedFile, make_folder, names_in, read_json, write_json
 from hookscope.store.folder import START_ANEW, RunFolder
@@ -131,9 +131,7 @@ def _names(models: Sequence[Any]) -> list[str]:
     names: list[str] = []
     for model in models:
         if not isinstance(model, str | Path):
-            names.append(
-                _unused(transformers_api.name_or_path(getattr(model, "config", None)) or type(model).__name__, names)
-            )
+            names.append(_unused(name_or_path(getattr(model, "config", None)) or type(model).__name__, names))
         elif str(model) in names:
             raise HookscopeError(f"The model {str(model)!r} is given twice. Name each once.")
         else:
