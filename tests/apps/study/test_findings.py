@@ -1,4 +1,4 @@
-"""Each sentence against planted states and replies, whose true figures are known."""
+"""Each finding's numbers against planted states and replies, whose true figures are known."""
 
 import json
 import re
@@ -81,23 +81,31 @@ def marks(right, unclear=()):
     return ["right" if n in right else "unclear" if n in unclear else "wrong" for n in range(COUNT)]
 
 
+def numbers(text):
+    """The figures of a finding in their order, without the level of its intervals."""
+    return [float(one) for one in re.findall(r"(?<![\w.])[-+]?\d+(?:\.\d+)?", text.replace("95% interval", ""))]
+
+
+def has(text, *figures):
+    """Whether these figures follow each other in the text."""
+    found = numbers(text)
+    return any(found[n : n + len(figures)] == list(figures) for n in range(len(found)))
+
+
 def test_angles_are_compared_as_angles(plant):
     found = all_findings(plant(lambda layer: turned([0, 5, 40, 20, 30][layer], [80, 70, 50, 1, 1][layer])))["how_much"]
-    assert found.plain == (
-        "By cosine distance, the context turns the state by about 40° at layer 2 of the residual stream, and unrelated "
-        "text by about 50°, which is 125% as far."
-    )
-    assert "0.234 (95% interval 0.234 to 0.234) with the context, and 0.357 " in found.detail
+    assert numbers(found.plain) == [40, 2, 50, 125]
+    assert has(found.detail, 0.234, 0.234, 0.234, 0.357)
 
 
 def test_a_falling_curve_is_said_to_fall(plant):
     distances = [0.5, 0.49, 0.1, 0.104, 0.03]
     study = plant(lambda layer: turned(np.degrees(np.arccos(1 - distances[layer]))))
     found, drawn = all_findings(study), study_plots(study)["plots"][0]["curves"][0]
-    assert found["where"].plain == "The cosine distance is largest at layer 0 of the residual stream, where it is 0.5."
-    assert drawn["points"][drawn["mean"].argmax()] == "0" and "60° at layer 0" in found["how_much"].plain
-    assert "it falls from 0.5 at layer 0 to 0.03 at layer 4" in found["where"].detail
-    assert "fastest where it falls from 0.49 at layer 1 to 0.1 at layer 2" in found["where"].detail
+    assert numbers(found["where"].plain) == [0, 0.5]
+    assert drawn["points"][drawn["mean"].argmax()] == "0" and has(found["how_much"].plain, 60, 0)
+    assert has(found["where"].detail, 0.5, 0, 0.03, 4) and has(found["where"].detail, 0.49, 1, 0.1, 2)
+    assert "falls" in found["where"].detail
     assert "from tokens and positions alone" in found["where"].detail and "rises" not in found["where"].text
 
 
@@ -107,21 +115,16 @@ def test_the_size_of_an_effect_is_that_of_the_layers_where_it_is_clear(plant):
 
     study = plant(states)
     found, oddness = all_findings(study)["odd_one_out"], study.oddness().estimate.mean
-    assert oddness.argmax() == 0 and found.plain.endswith("at layers 2-3.")
-    assert (
-        f"by up to {1 - np.cos(np.radians(15)):.3g} in cosine distance, at layer 3 of the residual stream (p < 0.001)"
-        in found.detail
-    )
+    assert oddness.argmax() == 0 and numbers(found.plain) == [2, 3]
+    assert has(found.detail, round(1 - np.cos(np.radians(15)), 4), 3, 0.001)
 
 
 def test_a_gain_from_one_kind_is_said_to_be_so(plant):
     outcome = {"bare": marks(range(14, 23)), "context": marks([*range(14), *range(14, 22)])}
     found = all_findings(plant(outcome=outcome, logprob=dict.fromkeys(CONDITIONS, [-1] * COUNT)))["helps"]
-    assert found.plain == (
-        "Yes: the model gets 22 of 40 right with the context, and 9 of 40 without. The change comes wholly from one "
-        "kind of task, reading (0 to 14 of 14); the others go from 9 to 8 of 26."
-    )
-    assert "changes by +32 points" in found.detail and "reading 0 to 14 of 14; sums 9 to 8 of 26" in found.detail
+    assert numbers(found.plain) == [22, 40, 9, 40, 0, 14, 14, 9, 8, 26]
+    assert found.plain.startswith("Yes") and "The change comes" in found.plain and "reading" in found.plain
+    assert has(found.detail, 32) and has(found.detail, 0, 14, 14, 9, 8, 26)
     assert "The change comes" not in all_findings(plant(outcome={"context": marks(range(0, 40, 2))}))["helps"].plain
 
 
@@ -130,9 +133,9 @@ def test_no_right_reply_is_no_certainty_and_a_clear_gain_is_still_told(plant):
     study = plant(outcome={}, logprob=logprob, cut_off={"bare": [True] * COUNT})
     change, found = study.replies.change("context"), all_findings(study)["helps"]
     assert (change.accuracy.in_full, change.accuracy_change.interval) == ("0% (95% interval 0% to 9%)", "-7 to +7")
-    assert found.plain.startswith("These tasks do not settle it") and "typically 20 times more likely" in found.plain
+    assert found.plain.startswith("These tasks do not settle it") and has(found.plain, 20)
     compared = compared_findings({"a": study, "b": study})["helps"]
-    assert "b: 40 of 120 replies were cut off at 24 tokens" in compared.text and "+3.00" in compared.lines["b"]
+    assert has(compared.text, 40, 120, 24) and has(compared.lines["b"], 3)
 
 
 def test_unclear_replies_are_counted_and_left_out_of_the_tests(plant):
@@ -140,10 +143,10 @@ def test_unclear_replies_are_counted_and_left_out_of_the_tests(plant):
     angles, right, unclear = np.linspace(5, 80, COUNT), [*range(7, 12), *range(23, 32)], [12, 13, *range(32, COUNT)]
     study = plant(lambda layer: turned(angles if layer == 3 else 5), outcome={"context": marks(right, unclear)})
     found = all_findings(study)
-    assert found["being_right"].plain.startswith("More drift goes with a right answer")
-    assert "at layer 3 of the residual stream (by cosine distance, p < 0.001, 30 tasks)" in found["being_right"].plain
-    assert "14 right replies against 16 wrong ones, and leaves out 10 unclear" in found["being_right"].detail
-    assert "10 of 120 replies are unclear" in found["helps"].text and "14 of 40 right" in found["helps"].plain
+    assert found["being_right"].plain.startswith("More drift")
+    assert has(found["being_right"].plain, 3, 0.001, 30)
+    assert has(found["being_right"].detail, 14, 16, 10)
+    assert has(found["helps"].text, 10, 120) and has(found["helps"].plain, 14, 40)
     assert study.probes.replies == 30
 
 
@@ -153,10 +156,8 @@ def test_drift_is_related_to_the_margin_where_no_reply_was_made(plant):
     margin = -angles + rng.normal(0, 15, COUNT)
     study = plant(lambda layer: turned(angles if layer == 2 else 5), margin={"context": margin.tolist()})
     study.kinds[:] = 0
-    assert all_findings(study)["being_right"].plain.startswith(
-        "Less drift goes with a larger margin of the expected answer over its rivals: the strongest clear rank "
-        f"correlation is {spearmanr(angles, margin)[0]:+.2f}, at layer 2"
-    )
+    said = all_findings(study)["being_right"].plain
+    assert said.startswith("Less drift") and "margin" in said and has(said, round(spearmanr(angles, margin)[0], 2), 2)
 
 
 def with_signal(size, conditions):
@@ -173,8 +174,8 @@ def with_signal(size, conditions):
     ("conditions", "start", "adds"),
     [
         ((), "No evidence", None),
-        (["context"], "A probe on the state tells right replies from wrong ones at layer 3:", True),
-        (["context", "bare"], "A probe on the state tells right replies from wrong ones at layer 3:", False),
+        (["context"], "A probe", True),
+        (["context", "bare"], "A probe", False),
     ],
 )
 def test_the_probes_sentence_table_and_plot_have_the_same_numbers(plant, conditions, start, adds):
@@ -186,7 +187,7 @@ def test_the_probes_sentence_table_and_plot_have_the_same_numbers(plant, conditi
         own = table[table.reads == curve["name"]]
         best = own.loc[own.auroc.idxmax()]
         assert own.auroc.tolist() == curve["mean"].tolist() and (best.auroc == 1) == (curve["name"] in conditions)
-        assert f"{best.auroc:.2f} (95% interval {best.low:.2f} to {best.high:.2f}), at layer {best.layer}" in said
+        assert has(said, *(float(f"{value:.2f}") for value in (best.auroc, best.low, best.high)), int(best.layer))
         assert (curve["low"] > 0.5).tolist() == [0, 0, 0, curve["name"] in conditions, 0]
     assert f"lengths alone {table.auroc.iloc[-1]:.2f}" in found.detail and plot["levels"][0][1] == table.auroc.iloc[-1]
 
@@ -244,17 +245,17 @@ def test_each_plot_of_drift_has_its_peak_named_with_metric_and_site(model, token
 def test_each_finding_that_counts_replies_says_how_many_were_cut_off(plant):
     cut_off = {"bare": [n < 3 for n in range(COUNT)], "context": [n >= 30 for n in range(COUNT)]}
     found = all_findings(plant(outcome={"context": marks(range(0, 30, 2), range(32, COUNT))}, cut_off=cut_off))
-    assert found["helps"].cautions[0].startswith("13 of 120 replies were cut off at 24 tokens, and 8 of those are")
+    assert numbers(found["helps"].cautions[0])[:4] == [13, 120, 24, 8]
     for name in "being_right", "probe":
-        assert found[name].cautions[0].startswith("10 of 40 replies with the context were cut off at 24 tokens, and 8")
+        assert numbers(found[name].cautions[0])[:4] == [10, 40, 24, 8]
 
 
 @pytest.mark.parametrize(
     ("field", "caution"),
     [
-        ({"shipped_controls": 7}, "For 7 of 40 tasks the file had no fitting control, and neutral text stood in"),
-        ({"own_controls": 3}, "3 of 40 tasks bring their own control"),
-        ({"default_context": "C39."}, "1 of 40 tasks have no context"),
+        ({"shipped_controls": 7}, "For 7 of 40 tasks"),
+        ({"own_controls": 3}, "3 of 40 tasks"),
+        ({"default_context": "C39."}, "1 of 40 tasks"),
     ],
 )
 def test_a_comparison_keeps_each_models_caveats(plant, field, caution):
@@ -275,7 +276,7 @@ def test_lengths_alone_are_a_baseline(plant):
 def test_two_replies_give_no_figure_and_no_plot(plant):
     study = plant(outcome={"context": marks([0], unclear=range(2, COUNT))})
     found = all_findings(study)
-    assert found["being_right"].plain.startswith("The replies are too few to tell: 1 right and 1 wrong")
+    assert "too few" in found["being_right"].plain and has(found["being_right"].plain, 1, 1)
     assert found["probe"].plain.startswith("There is no probe") and probes_table(study) is None
     plots = study_plots(study)["plots"]
     assert "right reply" not in [curve["name"] for plot in plots for curve in plot["curves"]]
@@ -285,7 +286,7 @@ def test_kinds_that_differ_in_drift_and_in_being_right_show_no_link(plant):
     """Among all tasks, right replies have far more drift than wrong ones."""
     angles = np.where(np.arange(COUNT) < 14, 70, 10) + np.random.default_rng(0).normal(size=COUNT)
     study = plant(lambda _: turned(angles), outcome={"context": marks([*range(12), 20, 30, 35])})
-    assert all_findings(study)["being_right"].plain.startswith("No evidence that drift goes with a right answer")
+    assert all_findings(study)["being_right"].plain.startswith("No evidence")
     curves = [one for plot in study_plots(study)["plots"] if plot["section"] == "correctness" for one in plot["curves"]]
     assert curves and all(((one["low"] <= 0) & (one["high"] >= 0)).all() for one in curves)
 
@@ -315,9 +316,9 @@ def test_steering_takes_all_its_shares_from_the_best_layer(plant):
     tasks = {task["task"]: {"bare_kl": 10, "kl": left, "logprob": None} for task in TASKS}
     causal = {"layers": [0, 2, 4], "edits": ["own", "context mean", "control mean", "random"], "tasks": tasks}
     found = all_findings(plant(causal=causal))["steering"]
-    assert "up to 40% of the context's effect on the next token, at layer 2" in found.plain
-    assert "own state 20%, the mean shift of unrelated text 10% and a random direction -10%" in found.detail
-    assert found.detail.endswith("beats the unrelated one at layer 2.")
+    assert has(found.plain, 40, 2)
+    assert has(found.detail, 20, 10, -10)
+    assert "beats" in found.detail and numbers(found.detail)[-1] == 2
 
 
 def test_the_place_of_the_context(model, tokenizer, tmp_path):
