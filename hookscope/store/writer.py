@@ -19,7 +19,7 @@ from hookscope.store.shards import Shard, TensorFile, encode_rows, shards_in
 
 _MANIFEST_START = b'{\n "format_version": '
 _OF_PROBES = re.compile(r"probe(-test)?\.csv|probe\.png")
-_PIECE_NUMBER = re.compile(r"-\d{6,}(?=\.)")
+_PIECE_NUMBER = re.compile(r"-\d{6,}(?=\.json$)")
 
 
 class RunWriter(RunFolder):
@@ -43,11 +43,12 @@ class RunWriter(RunFolder):
         files = super().own_files()
         if starts_with_mark(self.folder / "probe.csv", b"label,site,layer,score,shuffled,n"):
             files += self._files(_OF_PROBES)
-        beside = {*self._files_beside(), *(self._readable() or {}).get("files_beside", ())}
-        return files + [self.folder / name for name in names_in(self.folder) if _PIECE_NUMBER.sub("", name) in beside]
+        named = [*self._files_beside(), *(self._readable() or {}).get("files_beside", ())]
+        beside = {name for name in named if name.endswith((".json", ".csv")) and name != NAME}
+        return files + [self.folder / name for name in names_in(self.folder) if _PIECE_NUMBER.sub("-N", name) in beside]
 
     def _files_beside(self) -> Sequence[str]:
-        """Name the files that this kind of run keeps beside its states. "a.json" also stands for "a-000001.json"."""
+        """Name the files that this kind of run keeps beside its states. "a-N.json" stands for "a-000001.json" too."""
         return ()
 
     def _read(self) -> Manifest:

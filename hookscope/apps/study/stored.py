@@ -27,7 +27,7 @@ class StudyFolder(RunWriter):
 
     def _files_beside(self) -> Sequence[str]:
         tables = "drift.csv", "answers.csv", "causal.csv", "conditions.csv", "probes.csv"
-        return "study.json", "scores.json", "answers.json", "causal.json", *tables
+        return "study.json", "answers.json", "causal.json", "scores-N.json", "answers-N.json", "causal-N.json", *tables
 
 
 def holds_study(folder: Path) -> bool:

@@ -132,8 +132,10 @@ def test_a_run_that_overwrites_a_study_is_no_study(study, model, cli, tmp_path, 
     run = shutil.copytree(
         Path(__file__).parents[2] / "data/550ff6e/models/tiny-a" if released else study.folder, tmp_path / "a"
     )
-    (run / "notes.csv").write_text("mine")
+    mine = [run / name for name in ("notes.csv", "answers-20261230.csv", "study-20261230.json", "scores.json")]
+    for path in mine:
+        path.write_text("mine")
     hookscope.extract(model, [[5, 6], [7, 8]], out=run, overwrite=True)
     with pytest.raises(HookscopeError, match="states but no study"):
         hookscope.load_study(run)
-    assert (run / "notes.csv").exists() and (run / "answers.json").exists() == released
+    assert all(map(Path.exists, mine)) and (run / "answers.json").exists() == released
