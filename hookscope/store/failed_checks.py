@@ -1,8 +1,7 @@
 """What becomes of a stored run after the block-wise plan has failed a check of real work."""
 
-from contextlib import suppress
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict, cast
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import UNCHECKED
@@ -29,10 +28,15 @@ class FailedChecks:
 
     def note(self, name: str) -> Doubt | None:
         """Read one of the files, if the folder has it."""
-        with suppress(DamagedFile):  # another part has just renamed it
-            if not self.discarded and name in names_in(self._folder):
-                return read_json(self._folder / name, Doubt)
-        return None
+        if self.discarded or name not in names_in(self._folder):
+            return None
+        try:
+            stored: Doubt | str = read_json(self._folder / name, cast(Any, Doubt | str))
+        except DamagedFile:
+            if name in names_in(self._folder):  # or else another part has just renamed it
+                raise
+            return None
+        return Doubt(failure=stored, plan="auto") if isinstance(stored, str) else stored  # as 0.2.0 stored it
 
     @property
     def exist(self) -> bool:
@@ -96,5 +100,6 @@ class FailedChecks:
 
 def require_trusted(folder: Path) -> None:
     """Refuse to open a run that is in doubt."""
-    if IN_DOUBT in names_in(folder):
-        raise FailedChecks(folder, False).error(read_json(folder / IN_DOUBT, Doubt))
+    checks = FailedChecks(folder, discarded=False)
+    if doubt := checks.note(IN_DOUBT):
+        raise checks.error(doubt)

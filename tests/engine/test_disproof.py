@@ -112,6 +112,13 @@ def test_a_stored_attribution_takes_either_way_on(saved, cli, tmp_path, plan):
     assert json.loads(last.read_text())["found"]
 
 
+def test_a_released_note_of_a_disproof_still_counts(model, tmp_path):
+    hookscope.extract(model, PROMPTS, shard_rows=2, out=tmp_path, plan="padded")
+    (tmp_path / "disproved.json").write_text('"a row differed"')
+    (tmp_path / "shard-000001.safetensors").unlink()
+    assert worst(hookscope.extract(model, PROMPTS, shard_rows=2, out=tmp_path).tensor(), alone(model, PROMPTS)) < EXACT
+
+
 def test_scores(model):
     hookscope.score(model, PROMPTS[:1], [[20]])
     with disproved():
