@@ -32,7 +32,8 @@ def load_model(
 
     `name` is a hub name, a folder, an adapter's folder or a GGUF file. hookscope remembers its tokenizer, so no call
     needs `tokenizer=`. By default the model is spread over the accelerators in its checkpoint's dtype, or else is on
-    the CPU in float32. The other options are those of `extract` for loading.
+    the CPU in float32. The other options are those of `extract` for loading. A model that needs `blocks` needs
+    it in each later call too.
     """
     if not isinstance(name, str | Path):
         raise HookscopeError(f"load_model takes a hub name or a path, not a {type(name).__name__}.")

@@ -61,7 +61,8 @@ class ModelSource:
                     raise HookscopeError(f"{name}= applies to loading. Pass a name or folder, or leave it out.")
             self.outline = find_stack(model, options.blocks)
         self._origin = _origins.get(self.outline.blocks[0])
-        self._hub = self._origin.hub if self._origin else self._hub
+        if self._origin:
+            self._hub = self._origin.hub | ({"trust_remote_code": True} if options.trust_remote_code else {})
         self.spec = ModelSpec.of(self.outline)
 
     @property
