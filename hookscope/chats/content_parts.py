@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hookscope.chats.messages import SERVER_FIELDS, Malformed, kind_of
+from hookscope.chats.messages import SERVER_FIELDS, Malformed, kind_of, refuse_unread_text
 from hookscope.core.values import as_list, plain
 
 _TEXT_PARTS = (None, "text", "input_text", "output_text", "refusal", "summary_text", "reasoning_text", "compaction")
@@ -15,8 +15,23 @@ _TEXT_NOTES = ("annotations", "citations", "logprobs", "meta", "_meta")
 
 def thought_of(part: Mapping[str, Any]) -> str:
     """Its own text, or else its summary. An encrypted one has neither."""
-    given = next((part[name] for name in ("thinking", "content", "text", "summary") if part.get(name)), None)
-    return text_of_parts(given, "\n\n")
+    names = ("summary",) if part.get("redacted") else ("thinking", "reasoning", "content", "text", "value", "summary")
+    text = text_of_parts(next((part[name] for name in names if part.get(name)), None), "\n\n")
+    if not text and not part.get("redacted"):
+        refuse_unread_text(part, ["data"] if kind_of(part) in ("redacted_thinking", "reasoning.encrypted") else [])
+    return text
+
+
+def on_own_lines(content: Any) -> Any:
+    """Put a line break between a message's texts, for a format whose own client joins them so."""
+    if not isinstance(content, list | tuple):
+        return content
+    parts, after_text = list[Any](), False
+    for part in as_list(content):
+        is_text = isinstance(part, str) or kind_of(part) == "text"
+        parts += ["\n", part] if is_text and after_text else [part]
+        after_text |= is_text
+    return parts
 
 
 def is_part(value: Any) -> bool:
@@ -42,7 +57,12 @@ def _text(part: Any) -> str:
     if isinstance(part, Mapping):
         if part.get("type") not in _TEXT_PARTS:
             raise no_text(part)
-        part = next((part[name] for name in ("text", "refusal", "content") if part.get(name) is not None), part)
+        texts = [part[name] for name in ("text", "refusal", "content", "value") if plain(part.get(name)) is not None]
+        texts = [text for text in texts if not isinstance(text, bool)]  # Inspect's `refusal` only says yes or no
+        if not any(texts) and part.get("type"):
+            refuse_unread_text(part)
+            return ""
+        part = next(filter(None, texts), next(iter(texts), part))
     if not isinstance(part, str):
         raise Malformed(f"has the content {part!r:.60}. Give text (in JSON, within quotes), or parts with 'text'.")
     return part

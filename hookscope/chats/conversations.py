@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from hookscope.chats import thoughts
+from hookscope.chats.chat_apis import KNOWN_FIELDS
 from hookscope.chats.content_parts import text_of_parts
-from hookscope.chats.message_formats import add_message
+from hookscope.chats.message_formats import add_message, log_format
 from hookscope.chats.messages import Malformed, Messages
 from hookscope.chats.tools import tools_of
 from hookscope.core.errors import HookscopeError
@@ -19,7 +20,7 @@ _SYSTEM = ("system", "gen_ai.system_instructions", "system_instructions")
 _TOOLS = ("tools", "functions", "gen_ai.tool.definitions")
 _REPLIES = ("output", "gen_ai.output.messages", "output_messages")
 _POINTERS = ("previous_response_id", "conversation", "prompt")  # to what a server holds
-BESIDE = (*_SYSTEM, *_TOOLS, *_REPLIES, "input", "instructions")  # the others that may hold a part of it
+BESIDE = (*_SYSTEM, *_TOOLS, *_REPLIES, "input", "instructions", "contents", "steps")  # these may hold a part of it
 
 
 class Said(NamedTuple):
@@ -29,6 +30,7 @@ class Said(NamedTuple):
     role: str  # the message's, "thought" or "call"
     text: str
     part: str | int = "content"  # of the message: that, "reasoning_content", or the number of a call
+    is_name: bool = False  # of an argument, as against its value
 
 
 @dataclass
@@ -41,6 +43,11 @@ class Conversation:
     @classmethod
     def of(cls, value: Any, place: str, row: Mapping[str, Any] | None = None) -> Self:
         """From a list of messages, or an object that has one. The object, or else `row`, may add system and tools."""
+        if isinstance(value, Mapping) and (format := _whole_log(value)):
+            try:
+                value = format.as_chat(value)
+            except Malformed as fault:
+                raise HookscopeError(f"{place}: the system message {fault}") from None
         requested = isinstance(value, Mapping) and _column_in(value) == REQUEST_COLUMN
         if isinstance(value, Mapping):
             row, value = value, _messages_in(value)
@@ -91,12 +98,22 @@ class Conversation:
         self.mapped(note)
         return found
 
+    @property
+    def unknown_fields(self) -> list[str]:
+        """The messages' fields that hookscope does not read. The chat template still gets them."""
+        return sorted({str(name) for message in self.messages for name in message.keys() - KNOWN_FIELDS})
+
     def mapped(self, change: Callable[[Said], str]) -> Self:
         """With what `change` makes of each of `texts`."""
 
         def arguments(number: int, call: int, value: Any) -> Any:
             if isinstance(value, Mapping):
-                return {name: arguments(number, call, inner) for name, inner in value.items()}
+                return {
+                    change(Said(number, "call", name, call, True)) if isinstance(name, str) else name: arguments(
+                        number, call, inner
+                    )
+                    for name, inner in value.items()
+                }
             if isinstance(value, list | tuple):
                 return [arguments(number, call, inner) for inner in value]
             return change(Said(number, "call", value, call)) if isinstance(value, str) else value
@@ -165,11 +182,29 @@ class Conversation:
 def is_conversation(value: Any) -> bool:
     """Whether it is meant as one. It may yet be malformed."""
     if isinstance(value, Mapping):
-        return any(column in value for column in COLUMNS) or is_request(value) or value.keys() == {"input"}
+        return (
+            any(column in value for column in COLUMNS) or column_of_log(value) is not None or value.keys() == {"input"}
+        )
     return isinstance(value, list | tuple) and any(isinstance(plain(one), Mapping) for one in value)
 
 
-def is_request(row: Mapping[str, Any]) -> bool:
+def column_of_log(row: Mapping[str, Any]) -> str | None:
+    """Name the column of messages in a row that is to be read as a whole, such as a request. Else give None."""
+    reader = _whole_log(row)
+    return reader.COLUMN if reader else REQUEST_COLUMN if _is_request(row) else None
+
+
+def _whole_log(row: Mapping[str, Any]) -> Any:
+    return None if any(row.get(column) is not None for column in COLUMNS[:2]) else log_format(row)
+
+
+def with_surroundings(messages: Any, *holders: Mapping[str, Any]) -> dict[str, Any]:
+    """Join messages with the system message and tools that stand beside them. The last holder that has one counts."""
+    beside = {name: holder[name] for holder in holders for name in (*_SYSTEM, *_TOOLS) if name in holder}
+    return beside | {"messages": messages}
+
+
+def _is_request(row: Mapping[str, Any]) -> bool:
     """Whether a row is a request to OpenAI's Responses API. Many data sets have a column `input` too."""
     if any(isinstance(row.get(name), str | list) for name in ("prompt", "text", "messages", "instruction")):
         return False

@@ -8,7 +8,7 @@ from hookscope.chats.messages import Malformed, Message, without_fields
 from hookscope.chats.tools import tool_call, tool_result
 from hookscope.core.values import plain
 
-_ITEM_FIELDS = ("type", "id", "call_id", "status", "name", "caller", "fingerprint", "container_id")
+_ITEM_FIELDS = ("type", "namespace", "id", "call_id", "status", "name", "caller", "fingerprint", "container_id")
 _RESULT_FIELDS = ("output", "outputs", "result", "results", "error")
 
 
@@ -23,6 +23,7 @@ def from_item(item: Mapping[str, Any]) -> Iterator[Message]:
     elif (kind.endswith("_call") or kind == "program") and not kind.startswith("image"):
         arguments = item.get("arguments", without_fields(item, _ITEM_FIELDS + _RESULT_FIELDS))
         call = {"id": id, "name": item.get("name", kind.removesuffix("_call")), "arguments": arguments}
+        call["namespace"] = item.get("namespace")
         yield {"role": "assistant", "content": "", "tool_calls": [tool_call(call)]}
         if results := {name: item[name] for name in _RESULT_FIELDS if name in item}:
             yield tool_result(id, next(iter(results.values())) if len(results) == 1 else results)

@@ -5,9 +5,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from hookscope.chats.content_parts import is_part, no_text, text_of_parts
-from hookscope.chats.messages import SERVER_FIELDS, Malformed, Message, kind_of, without_fields
+from hookscope.chats.messages import (
+    SERVER_FIELDS,
+    Malformed,
+    Message,
+    kind_of,
+    paragraphs,
+    refuse_unread_text,
+    without_fields,
+)
 from hookscope.core.errors import first_line
 from hookscope.core.values import as_list, parsed, plain
+
+_ARGUMENTS = ("arguments", "input", "args", "parameters", "server_tool_call")
 
 
 def tool_result(id: Any, content: Any) -> Message:
@@ -33,14 +43,34 @@ def _readable(value: Any) -> Any:
 
 
 def tool_call(call: Any) -> dict[str, Any]:
+    if isinstance(call, Mapping) and isinstance(call.get("function"), str):
+        call = {**call, "name": call["function"], "function": None}
     function = plain(call.get("function") or call.get("custom") or call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise Malformed(f"has the tool call {call!r:.60}. Give an object with the function's 'name' and 'arguments'.")
-    names = ("arguments", "input", "args", "parameters", "server_tool_call")
-    given: Any = next((function[name] for name in names if function.get(name)), {})
+    given: Any = next((function[name] for name in _ARGUMENTS if function.get(name)), {})
+    if not any(name in function for name in _ARGUMENTS):
+        refuse_unread_text(function, ("namespace", "result", "error", "view"))
     arguments = {"input": given} if call.get("custom") else parsed(given)
+    name = ".".join(filter(None, (function.get("namespace"), function["name"])))
     named = {"id": call["id"]} if call.get("id") else {}
-    return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    return named | {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def with_error(result: Message, error: Any) -> Message:
+    """Add a tool's error, a text or an object with a `message`, to its result."""
+    error = plain(error)
+    if isinstance(error, Mapping):
+        error = error.get("message") or json.dumps(error, ensure_ascii=False, default=str)
+    if not isinstance(error, str) or error in result["content"]:
+        return result
+    return result | {"content": paragraphs(result["content"], f"Error: {error}")}
+
+
+def marked_as_error(result: Message) -> Message:
+    """Say in a result's text that it is an error, unless it does so already."""
+    says_so = result["content"].lower().startswith("error")
+    return result if says_so else result | {"content": f"Error: {result['content']}"}
 
 
 def tools_of(given: Any) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from hookscope.core.errors import HookscopeError, listing
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
-FORMATS = ("txt", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "xlsx")
+FORMATS = ("txt", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "xlsx", "eval")
 MAX_NEW_TOKENS = 96
 FALSE_ALARMS = 0.01
 UNCHECKED = "block-wise, unchecked"  # the plan of a run that its user lets go on after a failed check of real work
@@ -21,7 +21,7 @@ class Topic(Flag):
     """What an option is about. A call takes those about some of these things."""
 
     MODEL, BLOCKS, PROGRESS, TEMPLATE, LENGTH, CHAT_END, FOLDER, LAYERS = (1 << n for n in range(8))
-    ENCODING, DATA, SPANS, ANSWERS, TRUNCATION = (1 << n for n in range(8, 13))
+    ENCODING, DATA, SPANS, ANSWERS, TRUNCATION, SKIPPING = (1 << n for n in range(8, 14))
 
 
 # What a call annotates its `**options` with. `public` spells them out in its signature, and the parser as flags.
@@ -32,8 +32,8 @@ _RUNNING = _ASKING | Topic.CHAT_END | Topic.ENCODING | Topic.DATA
 Tracing = Annotated[Any, _ASKING | Topic.CHAT_END]
 Running = Annotated[Any, _RUNNING]
 Scoring = Annotated[Any, _RUNNING | Topic.ANSWERS]
-Extracting = Annotated[Any, _RUNNING | Topic.FOLDER | Topic.SPANS]
-Scanning = Annotated[Any, _RUNNING & ~Topic.TRUNCATION | Topic.FOLDER | Topic.SPANS]
+Extracting = Annotated[Any, _RUNNING | Topic.FOLDER | Topic.SPANS | Topic.SKIPPING]
+Scanning = Annotated[Any, _RUNNING | Topic.FOLDER | Topic.SPANS]
 Differentiating = Annotated[Any, _RUNNING | Topic.FOLDER | Topic.SPANS | Topic.ANSWERS]
 Studying = Annotated[Any, Topic.MODEL | Topic.TEMPLATE | Topic.FOLDER | Topic.LAYERS | Topic.ENCODING]
 
@@ -90,6 +90,9 @@ class Options:
         None,
         "last (default), mean, last:N, all, image, span, or a role: system, user, assistant, tool, thought, call; "
         "span and roles also with -last or -mean",
+    )
+    skip_empty: bool = _option(
+        False, Topic.SKIPPING, "leave out and count the rows that lack the chosen tokens", action="store_true"
     )
     chat: bool = _option(False, None, "put each text into the chat template, as a user's message", action="store_true")
     generation_prompt: bool | None = _option(

@@ -1,4 +1,4 @@
-"""Read one file as a stream of values: text, JSON Lines, JSON, CSV, TSV, Parquet, Arrow or xlsx."""
+"""Read one file as a stream of values: text, JSON Lines, JSON, CSV, TSV, Parquet, Arrow, xlsx or Inspect's."""
 
 import codecs
 import io
@@ -13,10 +13,12 @@ from typing import IO, Any
 
 import pyjson5
 
-from hookscope.chats.conversations import is_conversation, is_request
+from hookscope.chats.conversations import column_of_log, is_conversation
+from hookscope.chats.message_formats import is_message
 from hookscope.core.errors import HookscopeError, first_line, listing
 from hookscope.core.options import FORMATS
 from hookscope.core.surrogates import without_escaped_halves
+from hookscope.data import inspect_logs
 from hookscope.data.arrow import read_arrow
 from hookscope.data.limits import MAX_JSON, MAX_JSON_MARKS, MAX_NESTING, MAX_ROW, check_row, too_long
 from hookscope.data.locations import File, are_splits, files_of, several_splits
@@ -39,6 +41,9 @@ def read_values(file: File, format: str, needed: Sequence[str], encoding: str | 
         wanted = set(map(fold, needed))
         if format in ("parquet", "arrow"):
             yield from read_arrow(raw, file.name, format)
+            return
+        if format == "eval":
+            yield from inspect_logs.read_eval(file)
             return
         if format == "xlsx":
             from hookscope.data.sheets import read_sheet  # openpyxl is slow to import
@@ -174,6 +179,9 @@ def _whole_json(start: str, stream: IO[str], name: str) -> str:
 def _json(text: str, name: str, needed: Sequence[str]) -> Values:
     if not text or text.isspace():
         return
+    if inspect_logs.JSON_START.match(text):
+        yield from inspect_logs.read_json(text, name)
+        return
     rows, is_long = _rows_of_json(parse_json(text, name), name, needed), len(text) > MAX_ROW
     del text  # which would stay in memory for as long as rows are read
     for number, row in enumerate(rows, 1):
@@ -186,7 +194,7 @@ def _rows_of_json(value: Any, name: str, needed: Sequence[str]) -> Iterable[Any]
     if isinstance(value, dict):  # {"tasks": [...]}, or a single row
         wrapped = len(value) == 1 and isinstance(inner := next(iter(value.values())), list)
         is_row = (
-            "messages" in value or is_request(value) or (wrapped and is_conversation(value) and _are_messages(inner))
+            "messages" in value or column_of_log(value) or (wrapped and is_conversation(value) and _are_messages(inner))
         )
         if not is_row and are_splits(value):
             raise several_splits(name, list(value), "by saving it to a file of its own")
@@ -225,4 +233,4 @@ def rows_of_columns(columns: Mapping[Any, Any], name: str) -> Iterator[dict[Any,
 
 
 def _are_messages(items: list[Any]) -> bool:
-    return bool(items) and all(isinstance(item, dict) and ("role" in item or "from" in item) for item in items)
+    return bool(items) and all(map(is_message, items))

@@ -7,11 +7,12 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from hookscope.chats.conversations import COLUMNS, REQUEST_COLUMN, is_conversation, is_request
+from hookscope.chats.chat_apis import role_of
+from hookscope.chats.conversations import COLUMNS, REQUEST_COLUMN, column_of_log, is_conversation, with_surroundings
 from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.options import Options
 from hookscope.core.records import Record, check_columns
-from hookscope.core.values import as_list, plain
+from hookscope.core.values import as_list, parsed, plain
 from hookscope.data.locations import names_data
 from hookscope.data.prompts import Prompt
 from hookscope.data.records import messages_in, missing_column, read_records, rows_in, value_at
@@ -160,8 +161,10 @@ class _Chooser:
         if self._found is None or not in_files:
             found = [name for name in ("prompt", "text", "messages") if row.get(name) is not None]
             found = found or [name for name in _USUAL if name in row][:1]
-            if is_request(row) or (not in_files and row.keys() == {REQUEST_COLUMN}):
-                found = [REQUEST_COLUMN]
+            if column := column_of_log(row) or (
+                REQUEST_COLUMN if not in_files and row.keys() == {REQUEST_COLUMN} else None
+            ):
+                found = [column]
             if len(found) > 1 and (in_files or "messages" not in found):
                 raise HookscopeError(
                     f"{place} has the columns {listing(found)}. Choose one with --text-column (text_column=)."
@@ -176,10 +179,15 @@ class _Chooser:
 
 def _prompt_in(row: Mapping[str, Any], column: str, place: str) -> Any:
     value = _cell(row, column, place, "--text-column (text_column=)")
-    if column == REQUEST_COLUMN and is_request(row) and is_conversation(value):
-        return row
+    path, _, name = ("", "", column) if column in row else column.rpartition(".")
+    holder = parsed(plain(value_at(row, path))) if path else row
+    if isinstance(holder, Mapping) and name == column_of_log(holder) and is_conversation(parsed(value)):
+        return holder
     is_json = column not in ("prompt", "text") and isinstance(value, str) and _MESSAGES_AS_JSON.match(value)
     value = messages_in(value, place) if is_json or column in (*COLUMNS, IDS) else value
+    if isinstance(value, list) and is_conversation(value) and column != "prompt":
+        value = _question_for(value, row, place) + value if column not in COLUMNS else value
+        return with_surroundings(value, row, holder) if path and isinstance(holder, Mapping) else value
     are_ids = isinstance(value, list) and value and type(value[0]) is int
     if are_ids and (mask := plain(messages_in(row.get(MASK), place))) is not None:
         if not isinstance(mask, list) or not isinstance(value, list) or len(mask) != len(value):
@@ -188,3 +196,12 @@ def _prompt_in(row: Mapping[str, Any], column: str, place: str) -> Any:
             )
         return [id for id, real in zip(value, mask) if real]
     return value
+
+
+def _question_for(messages: list[Any], row: Mapping[str, Any], place: str) -> list[Any]:
+    """TRL keeps a prompt apart from its replies. Messages that do not start with the assistant have their own."""
+    first, prompt = plain(messages[0]), plain(row.get("prompt"))
+    if not prompt or not isinstance(first, Mapping) or role_of(first) != "assistant":
+        return []
+    prompt = messages_in(prompt, place) if isinstance(prompt, str) and _MESSAGES_AS_JSON.match(prompt) else prompt
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else as_list(prompt)

@@ -19,12 +19,13 @@ from hookscope.core.options import Options
 from hookscope.core.positions import Range
 from hookscope.model.compat import transformers_api
 from hookscope.model.tokenizers import encodes_chats_itself
-from hookscope.text.rewrites import OPTIONAL, SPELLINGS, Rewrite, rewritten, written_as_text
+from hookscope.text.rewrites import OPTIONAL, SPELLINGS, Rewrite, rewritten, with_thinking, written_as_text
 from hookscope.text.tokenizing import TextTokenizer
 
 Place = tuple[int, int, int]  # a message's number, and a start and stop among the characters of its text
 _OPEN, _CLOSE = "\U000f0001", "\U000f0002"  # private-use characters, to mark text on its way through a template
-_MARK = re.compile(rf"(?:{_OPEN}|\\udb80\\udc01)(\d+)(?:{_CLOSE}|\\udb80\\udc02)")  # also as JSON escapes them
+# A mark is also found as JSON escapes it, and as Python's `repr` does.
+_MARK = re.compile(rf"(?:{_OPEN}|\\udb80\\udc01|\\U000f0001)(\d+)(?:{_CLOSE}|\\udb80\\udc02|\\U000f0002)")
 _OURS = {"tokenize", "add_generation_prompt", "continue_final_message", "return_dict", "return_tensors", "conversation"}
 _REFUSALS = jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError
 _WITH_NULLS = (
@@ -125,20 +126,35 @@ class ChatTemplate:
 
     def find(self, conversation: Conversation, pieces: Sequence[Place], text: str) -> list[Range | None]:
         """Where each piece is in `text`, if it is there. Here a piece starts with a number in `conversation.texts`."""
-        if (marks := self._marks(conversation, pieces, text)) is not None:
-            pairs = ((marks.get(2 * n), marks.get(2 * n + 1)) for n in range(len(pieces)))
-            return [None if start is None or stop is None else (start, stop) for start, stop in pairs]
-        texts, found, done = conversation.texts, list[Range | None](), 0
+        texts = conversation.texts
+        is_name = [texts[number].is_name for number, *_ in pieces]
+        for with_names in (True, False) if any(is_name) else (False,):  # marks may change how a template sorts names
+            if (marks := self._marks(conversation, pieces, text, with_names)) is not None:
+                for n, (_, start, stop) in enumerate(pieces):
+                    if is_name[n] and 2 * n + 1 in marks:
+                        marks[2 * n] = marks[2 * n + 1] - (stop - start)
+                pairs = ((marks.get(2 * n), marks.get(2 * n + 1)) for n in range(len(pieces)))
+                return [None if start is None or stop is None else (start, stop) for start, stop in pairs]
+        found, done = list[Range | None](), 0
         for number, start, stop in pieces:
-            first = text.find(texts[number].text[start:stop], done)
+            first = -1 if texts[number].is_name else text.find(texts[number].text[start:stop], done)
             found.append(None if first < 0 else (first, done := first + stop - start))
         return found
 
-    def _marks(self, conversation: Conversation, pieces: Sequence[Place], text: str) -> dict[int, int] | None:
-        """Where piece n starts (2n) and stops (2n + 1) in `text`. None if marks change what the template does."""
-        ends: list[list[Range]] = [[] for _ in conversation.texts]  # each mark's character and number
+    def _marks(
+        self, conversation: Conversation, pieces: Sequence[Place], text: str, with_names: bool
+    ) -> dict[int, int] | None:
+        """Where piece n starts (2n) and stops (2n + 1) in `text`. None if marks change what the template does.
+
+        An argument's name is marked only at its end, so that names mostly keep their order.
+        """
+        texts = conversation.texts
+        ends: list[list[Range]] = [[] for _ in texts]  # each mark's character and number
         for n, (number, start, stop) in enumerate(pieces):
-            ends[number] += [(start, 2 * n), (stop, 2 * n + 1)]
+            if not texts[number].is_name:
+                ends[number].append((start, 2 * n))
+            if not texts[number].is_name or with_names:
+                ends[number].append((stop, 2 * n + 1))
         ends_of_next = iter(ends)
 
         def with_marks(said: Said) -> str:
@@ -254,6 +270,7 @@ class ChatTemplate:
         try:
             if encodes_chats_itself(self._tokenizer):
                 return apply(messages, tokenize=True, return_dict=False, **settings)
+            messages = with_thinking(messages) if self._needs_thinking(messages) else messages
             in_parts = self._needs_parts or any(IMAGE_MARK in (message["content"] or "") for message in messages)
             messages = list(map(_in_parts, messages)) if in_parts else messages
             with transformers_api.template_clock(self._now):
@@ -280,6 +297,24 @@ class ChatTemplate:
 
         message = {"role": "user", "content": f"a{_OPEN}"}
         return not shows(message) and shows(_in_parts(message))
+
+    def _needs_thinking(self, messages: Sequence[Message]) -> bool:
+        return any(message.get("reasoning_content") for message in messages) and self._has_one_channel
+
+    @cached_property
+    def _has_one_channel(self) -> bool:
+        """gpt-oss's template reads a thought from `thinking`, and takes either that or a text beside a call."""
+        call = {"type": "function", "function": {"name": "a", "arguments": {}}}
+
+        def shows(text: str) -> bool:
+            step = {"role": "assistant", "thinking": _OPEN, "content": text, "tool_calls": [call]}
+            with suppress(*_REFUSALS):
+                return _OPEN in self._tokenizer.apply_chat_template(
+                    [{"role": "user", "content": "a"}, step], tokenize=False
+                )
+            return False
+
+        return shows("") and not shows("a")
 
     def _now(self) -> datetime:
         self.asked_for_date = True

@@ -33,7 +33,7 @@ def passages_of(prompt: Text) -> list[Passage]:
     pieces = [(n, *piece) for n, said in enumerate(texts) for piece in _pieces(said, template.opening)]
     places = template.find(conversation, [(n, *source) for n, _, source in pieces], prompt.text)
     for (n, role, _), rendered in zip(pieces, places):
-        if rendered is None and role != "thought":  # templates remove earlier thoughts
+        if rendered is None and role != "thought" and not texts[n].is_name:  # templates remove earlier thoughts
             raise HookscopeError(
                 f"{prompt.place}: the chat template changes the text of message {texts[n].message} so that it cannot "
                 "be found in the prompt. Use another template, or give the prompt as plain text."
@@ -44,6 +44,14 @@ def passages_of(prompt: Text) -> list[Passage]:
         if start < stop:
             found.append(Passage(n, role, source, rendered, (start, stop)))
     return found
+
+
+def count_thoughts(prompt: Text) -> int:
+    """Count the thoughts in a prompt's conversation, with those that the template drops."""
+    if prompt.chat is None:
+        return 0
+    template, conversation = prompt.chat
+    return sum(role == "thought" for said in conversation.texts for role, _ in _pieces(said, template.opening))
 
 
 def _pieces(said: Said, opening: str) -> Iterator[tuple[str, Range]]:

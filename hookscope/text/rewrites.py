@@ -1,6 +1,6 @@
 """Ways to write a conversation for a chat template that has no place for a part of it, or refuses it as it is.
 
-Each keeps all texts as they are and in their order. `chats.py` finds the fewest that a template needs.
+Each keeps all texts as they are and in their order. `chat_templates.py` finds the fewest that a template needs.
 """
 
 import hashlib
@@ -60,6 +60,21 @@ def rewritten(conversation: Conversation, rewrites: Collection[Rewrite]) -> Conv
         if rewrite in rewrites:
             conversation = replace(conversation, messages=change(conversation.messages))
     return conversation
+
+
+def with_thinking(messages: Messages) -> Messages:
+    """Spell thoughts for a template that reads `thinking`, and has room for only one text beside a call."""
+    found = Messages()
+    for given in messages:
+        message, thought = _but(given, "reasoning_content"), given.get("reasoning_content")
+        if "tool_calls" in message and not thought and found and "tool_calls" not in found[-1]:
+            thought = found[-1].pop("thinking", None)  # of the text that was parted from this call
+        if thought and message["content"] and "tool_calls" in message:
+            message["content"] = paragraphs(thought, message["content"])
+        elif thought:
+            message["thinking"] = thought
+        found.append(message)
+    return found
 
 
 def _json(value: Any) -> str:

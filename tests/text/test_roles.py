@@ -53,7 +53,7 @@ TEXTS = {
     "assistant": ["Thought.", "Wait.", "At 6:10."],
     "thought": ["Ask.", "Early."],
     "tool": ["6:10"],
-    "call": ["Oban", "user"],
+    "call": ["port", "Oban", "days", "more", "user"],
     "tool,assistant": ["Thought.", "Wait.", "6:10", "At 6:10."],
 }
 

@@ -7,7 +7,7 @@ from typing import Any
 from hookscope.apps.study.grading.statements import without_documents
 from hookscope.apps.study.tasks.columns import NAMES, Columns
 from hookscope.apps.study.tasks.tasks import KNOWN_COLUMNS, Task, held, tasks_of
-from hookscope.chats.conversations import COLUMNS, REQUEST_COLUMN, Conversation, is_conversation, is_request
+from hookscope.chats.conversations import COLUMNS, Conversation, column_of_log, is_conversation
 from hookscope.core.errors import HookscopeError
 from hookscope.data.readers import fold
 from hookscope.data.records import messages_in, missing_column, read_records
@@ -41,7 +41,7 @@ def read_tasks_or_logs(
     for (place, record), name in zip(records, ids):
         if column not in record:
             raise missing_column(place, [column], list(record), _FLAG)
-        given = record if column == REQUEST_COLUMN else messages_in(record[column], place)
+        given = record if column == column_of_log(record) else messages_in(record[column], place)
         conversations.append(Conversation.of(given, place, record))
         if not (asked := conversations[-1].last_question).strip():
             raise HookscopeError(f"{place}: no message has any text. Fill one in, or remove the row.")
@@ -55,7 +55,7 @@ def _conversations_column(first: dict[str, Any], needed: list[str], columns: Col
     names = {fold(column) for column in first}
     if not columns.prompt and names & {*NAMES["prompt"]} and (columns.context or names & {*NAMES["context"]}):
         return None
-    if not columns.prompt and is_request(first):
-        return REQUEST_COLUMN
+    if not columns.prompt and (column := column_of_log(first)):
+        return column
     named = [column for column in COLUMNS if column in first and column in needed]
     return next(iter(named or [column for column in needed if is_conversation(first.get(column))]), None)
