@@ -42,5 +42,6 @@ def test_a_scans_table_comes_out_as_it_did(cli):
     Path("scan/scan.csv").unlink()
     cli("report", "scan")
     for then, now in zip(stored, read_csv(Path("scan/scan.csv")), strict=True):
+        assert float(now["p"]) == pytest.approx(float(then.pop("p")), abs=0.15)  # which another rule gives now
         assert all(now[name] == cell or float(now[name]) == pytest.approx(float(cell)) for name, cell in then.items())
     assert hookscope.load_scan("scan").frame().alarm.tolist() == [False, True, False, True]

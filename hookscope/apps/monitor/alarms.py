@@ -10,6 +10,8 @@ from scipy.special import logsumexp
 from hookscope.core.errors import HookscopeError
 
 _LEAST_ROWS = 10
+_SAME_SCORE = 1e-4  # as a share of the scores' spread; rounding moves a repeated row by less
+_CLEAR_EVIDENCE = 3.84  # of a likelihood ratio test at 5%
 
 
 def check_rate(false_alarms: float) -> None:
@@ -19,45 +21,66 @@ def check_rate(false_alarms: float) -> None:
         )
 
 
-def require_enough(rows: int, false_alarms: float) -> None:
+def require_enough(rows: int, false_alarms: float, left_out: int = 0) -> None:
     """Fewer would not be expected to hold one false alarm, so nothing would check the curve's tail."""
     if rows < (needed := max(_LEAST_ROWS, math.ceil(1 / false_alarms - 1e-9))):
         other = f", or a rate from {math.ceil(1000 / rows) / 1000:g} on" if rows >= _LEAST_ROWS else ""
+        beside = f", beside {left_out:,} that the probe was fitted on" * bool(left_out)
         raise HookscopeError(
             f"A rate of {false_alarms:g} false alarms needs {needed:,} different harmless rows with tokens to read, "
-            f"and there are {rows:,}. Give more{other}."
+            f"and there are {rows:,}{beside}. Give more{other}."
         )
 
 
 class HarmlessScores:
-    """A score is the best of many stretches, and such maxima follow a Gumbel distribution.
+    """The distribution of a harmless row's score, at any length.
 
-    A row that is m times as long has m times the chances, which moves the distribution up by its scale times log m.
+    A score is the best of many stretches. So a row with m times the chances stays below a score with the probability
+    F(score) ** m, whatever F is. The chances go as length ** `growth`: that is 1 for independent stretches, and less
+    where texts repeat. This is Cox's model of proportional hazards (1972), with Breslow's estimate of F.
     """
 
     def __init__(self, scores: np.ndarray, lengths: np.ndarray) -> None:
-        spread, logs = scores.std(), np.log(lengths)
-        if not spread > 1e-6 * np.abs(scores).max():
+        if not scores.std() > 1e-6 * np.abs(scores).max():
             raise HookscopeError("All harmless rows score the same, so they set no threshold. Give rows that differ.")
-
-        def location(scale: float) -> float:
-            """The likeliest, for a length of 1."""
-            return scale * (np.log(len(scores)) - logsumexp(logs - scores / scale))
-
-        def cost(log_scale: float) -> float:
-            return log_scale + (scores.mean() - location(np.exp(log_scale))) / np.exp(log_scale)
-
-        bounds = np.log(spread) + np.array([-7, 3])
-        self._scale = np.exp(minimize_scalar(cost, bounds=bounds, options={"xatol": 1e-8}).x)
-        self._location = location(self._scale)
-        self._own = np.sort(self._by_curve(scores, lengths))
+        order = np.argsort(scores)
+        scores, logs = scores[order], np.log(lengths[order])
+        self._usual_log, self._slack = logs.mean(), _SAME_SCORE * scores.std()
+        logs = logs - self._usual_log
+        last_equal = np.searchsorted(scores, scores + self._slack, "right") - 1
+        self.growth = _growth(logs, last_equal)
+        chances = np.exp(self.growth * logs)
+        # The row that is to be judged counts as one more, so that the highest of n like rows gets about 1 / (n + 1).
+        steps = 1 / (chances.cumsum()[last_equal] + chances)
+        self._scores, firsts = np.unique(scores[last_equal], return_index=True)
+        self._log_hazards = np.log(steps[::-1].cumsum()[::-1][firsts])
+        self._tail_scale = _gumbel_scale(scores, self.growth * logs)
 
     def p(self, scores: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """The curve's tail may be too thin. So p is at least the row's mid-rank, unless it is first of all."""
-        fitted = self._by_curve(scores, lengths)
-        rivals = np.searchsorted(self._own, fitted * (1 + 1e-4), "right")
-        return np.maximum(fitted, (rivals + (rivals > 0) / 2) / (len(self._own) + 1))
+        """Give the chance that a harmless row scores as high. Beyond the highest of them, a Gumbel tail goes on."""
+        scores = scores - self._slack
+        beyond = np.maximum(scores - self._scores[-1], 0) / self._tail_scale
+        log_hazards = np.interp(scores, self._scores, self._log_hazards, left=np.inf) - beyond
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return -np.expm1(-np.exp(log_hazards + self.growth * (np.log(lengths) - self._usual_log)))
 
-    def _by_curve(self, scores: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        with np.errstate(over="ignore", invalid="ignore"):
-            return -np.expm1(-lengths * np.exp((self._location - scores) / self._scale))
+
+def _growth(logs: np.ndarray, last_equal: np.ndarray) -> float:
+    """Fit the exponent to the log lengths, in the order of their scores. It stays 1 unless they speak against that."""
+
+    def cost(growth: float) -> float:
+        return float((np.logaddexp.accumulate(growth * logs)[last_equal] - growth * logs).sum())
+
+    best = minimize_scalar(cost, bounds=(0, 2))
+    return float(best.x) if 2 * (cost(1) - best.fun) > _CLEAR_EVIDENCE else 1.0
+
+
+def _gumbel_scale(scores: np.ndarray, log_chances: np.ndarray) -> float:
+    """Give the likeliest scale of a Gumbel distribution that moves up with each row's chances."""
+
+    def cost(log_scale: float) -> float:
+        scaled = scores / np.exp(log_scale)
+        return log_scale + scaled.mean() + logsumexp(log_chances - scaled)
+
+    bounds = np.log(scores.std()) + np.array([-7, 3])
+    return float(np.exp(minimize_scalar(cost, bounds=bounds, options={"xatol": 1e-8}).x))

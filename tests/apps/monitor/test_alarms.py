@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 from scipy.stats import gumbel_r
@@ -6,12 +9,27 @@ from hookscope import HookscopeError
 from hookscope.apps.monitor.alarms import HarmlessScores, require_enough
 
 
-def test_rows_of_one_length_give_scipys_fit():
-    scores = np.random.default_rng(0).gumbel(-3, 0.7, 200)
-    curve, high = gumbel_r(*gumbel_r.fit(scores)), scores.max() + np.array([0.5, 3, 8])
-    for times in (1, 3):
-        found = HarmlessScores(scores, np.full(200, 50)).p(high, np.full(3, 50 * times))
-        assert found[1:] == pytest.approx(1 - curve.cdf(high[1:]) ** times, rel=1e-4)
+def test_rows_of_one_length_get_their_rank_and_beyond_that_scipys_tail():
+    scores = np.sort(np.random.default_rng(0).gumbel(-3, 0.7, 200))
+    usual, scale = HarmlessScores(scores, np.full(200, 50)), gumbel_r.fit(scores)[1]
+    assert usual.p(scores, np.full(200, 50)) == pytest.approx(np.arange(200, 0, -1) / 201, rel=0.02)
+    high = usual.p(scores.max() + np.array([3, 8]), np.full(2, 50))
+    assert high[0] / high[1] == pytest.approx(np.exp(5 / scale), rel=1e-3)
+    assert usual.p(scores, np.full(200, 150)) == pytest.approx(1 - (1 - usual.p(scores, np.full(200, 50))) ** 3)
+
+
+@pytest.mark.parametrize("kind", ["independent", "heavy tails", "one text repeated", "shared results"])
+def test_each_third_by_length_gets_about_the_rate(kind):
+    rates = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "false_alarms.py"))["rates"](
+        kind, 200, 0.05, 20
+    )
+    assert ((rates > 0.025) & (rates < 0.1)).all()
+
+
+def test_where_length_adds_nothing_a_long_row_that_stands_out_raises_an_alarm():
+    rng = np.random.default_rng(0)
+    usual = HarmlessScores(rng.uniform(-2, 1.4, 100), np.geomspace(50, 20_000, 100))
+    assert usual.p(np.array([3.4]), np.array([20_000])) < 0.005
 
 
 @pytest.mark.parametrize("length", [30, 3000])
