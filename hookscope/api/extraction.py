@@ -12,6 +12,7 @@ from hookscope.api.window_states import WindowStates
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Options
 from hookscope.core.positions import Tokens
+from hookscope.core.rows import Row
 from hookscope.core.sites import ATTENTION, site_names
 from hookscope.data.prompts import Prompt
 from hookscope.engine.gradients import Gradients
@@ -51,14 +52,25 @@ def run_extraction(
     encoder = Encoder(opened, options, opened.edits, opened.date, takes_images=not options.gradients)
     stored = writer and writer.checked({})
     earlier_rows = stored["input"]["rows"] if stored else 0
-    with closing(Spool(prompts, encoder, options.progress, opened.spec.rope_threshold, earlier_rows)) as rows:
+    if options.skip_empty and any(edit.counts() for edit in opened.edits):
+        raise HookscopeError("An edit with a value for each row cannot follow skip_empty. Leave the rows out yourself.")
+    why_left_out = _without_tokens if options.skip_empty else None
+    rows = Spool(prompts, encoder, options.progress, opened.spec.rope_threshold, earlier_rows, why_left_out)
+    with closing(rows):
+        if not rows.count:
+            raise HookscopeError(f"No row has tokens={encoder.tokens.name!r}. Choose other tokens.")
         setup = described_input(options, encoder, rows, own_options) | {"tokens": encoder.tokens.name}
+        setup |= {"remarks": dict(rows.remarks)} if rows.remarks else {}
         if stored and (grown := growth(stored, rows.count, rows.start_sha256)):
             setup["grown"] = grown
         opened.team.require_same(lambda: rows.sha256, "rows")
         if writer:
             writer.checked(setup)
         return opened.attempt(partial(_compute, opened, description, edits, rows, setup, writer))
+
+
+def _without_tokens(row: Row) -> str | None:
+    return "lacked the chosen tokens, and went unread" if row.wanted[0] == row.wanted[1] else None
 
 
 def _compute(

@@ -4,7 +4,8 @@ import hashlib
 import json
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -20,9 +21,19 @@ class Spool:
     """Rows as they will be stored: each `record` has hookscope's columns too."""
 
     def __init__(
-        self, prompts: Iterable[Prompt], encoder: Encoder, progress: bool, long_from: int | None, start: int = 0
+        self,
+        prompts: Iterable[Prompt],
+        encoder: Encoder,
+        progress: bool,
+        long_from: int | None,
+        start: int = 0,
+        why_left_out: Callable[[Row], str | None] | None = None,
     ) -> None:
-        """`long` counts the rows with more than `long_from` tokens. `start_sha256` is of the first `start` rows."""
+        """`long` counts the rows with more than `long_from` tokens. `start_sha256` is of the first `start` rows.
+
+        A row is left out where `why_left_out` has a remark on it. `remarks` counts those, and the other rows' own.
+        """
+        self.remarks = Counter[str]()
         self._file, self._encoder = tempfile.SpooledTemporaryFile(1 << 20), encoder  # noqa: SIM115
         self.count = self.tokens = self.vectors = self.long = self.with_images = self._batches = 0
         self.as_text: dict[str, None] = {}  # all that some row has as plain text
@@ -30,6 +41,9 @@ class Spool:
         digest = hashlib.sha256()
         with bar(progress, "Checking", None, "rows") as advance:
             for rows in encoder.batches(prompts):
+                if why_left_out and not (rows := self._kept(rows, why_left_out)):
+                    continue
+                self.remarks.update(remark for row in rows for remark in row.remarks)
                 for row, record in zip(rows, as_stored([row.record for row in rows])):
                     row.record, row.added_columns = record | row.added_columns, {}
                 lengths = [len(row.ids) for row in rows]
@@ -69,6 +83,17 @@ class Spool:
 
     def close(self) -> None:
         self._file.close()
+
+    def _kept(self, rows: list[Row], why_left_out: Callable[[Row], str | None]) -> list[Row]:
+        """Number the rows that stay without gaps. Their column `hookscope_row` keeps their place in the input."""
+        kept = list[Row]()
+        for row in rows:
+            if remark := why_left_out(row):
+                self.remarks[remark] += 1
+            else:
+                row.number = self.count + len(kept)
+                kept.append(row)
+        return kept
 
     def _write(self, rows: list[Row]) -> None:
         try:

@@ -22,6 +22,7 @@ class Row(RowInfo):
     record: Record = field(default_factory=dict)  # the user's columns
     added_columns: Record = field(default_factory=dict)  # ours
     as_text: tuple[str, ...] = ()  # what the chat template had no place for, and so got as plain text
+    remarks: tuple[str, ...] = ()  # for a run's summary, which counts them. Each goes on from "3 rows"
     starts_message: bool = False  # whether what follows the prompt is a new message, and does not go on with its text
     images: Images | None = None
     scattered: np.ndarray | None = None  # the tokens to read, where they lie apart; `wanted` then only counts them

@@ -169,7 +169,7 @@ class Activations:
         if chosen.ndim != 1 or not len(chosen):
             raise HookscopeError("That selects no row. Give a flat list of indices, or a mask with a true value.")
         manifest: Any = {
-            name: value for name, value in self.manifest.items() if name not in ("input", "grown", "shards")
+            name: value for name, value in self.manifest.items() if name not in ("input", "grown", "shards", "remarks")
         }
         selected = Activations(manifest | {"rows": len(chosen)}, select_rows(self._parts, chosen))
         if "rows" in vars(self):

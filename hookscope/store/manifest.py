@@ -87,6 +87,7 @@ class Manifest(TypedDict):
     grown: NotRequired[list[Growth]]
     options: NotRequired[dict[str, Any]]
     versions: NotRequired[dict[str, str]]
+    remarks: NotRequired[dict[str, int]]
     files_beside: NotRequired[list[str]]
     complete: NotRequired[bool]
     rows: NotRequired[Count]
@@ -151,6 +152,11 @@ def joined_settings(manifests: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         "edits": list(dict.fromkeys(edit for manifest in manifests for edit in manifest.get("edits", ()))),
         "options": {name: each[0] if each.count(each[0]) == len(each) else each for name, each in by_run.items()},
     }
+
+
+def remarks_in_words(remarks: Mapping[str, int], kind: str = "") -> list[str]:
+    """Write a sentence for each remark on a run's rows, with its count."""
+    return [f"{count:,} {kind}{'row' if count == 1 else 'rows'} {remark}." for remark, count in remarks.items()]
 
 
 def identity_digest(manifest: Mapping[str, Any]) -> str:

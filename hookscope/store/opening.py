@@ -67,7 +67,9 @@ def concat(runs: Iterable[Activations]) -> Activations:
         )
         if change:
             raise HookscopeError(f"Run {n} does not fit run 0: {change}. Extract both in the same way.")
-    manifest: Any = {name: value for name, value in first.items() if name not in ("input", "grown", "shards")}
+    manifest: Any = {
+        name: value for name, value in first.items() if name not in ("input", "grown", "shards", "remarks")
+    }
     manifest["special_ids"] = sorted({token for run in runs for token in run.manifest.get("special_ids", ())})
     manifest |= joined_settings([run.manifest | {"rows": len(run)} for run in runs])
     return Activations(manifest | {"rows": sum(map(len, runs))}, [part for run in runs for part in run._parts])

@@ -25,7 +25,7 @@ from hookscope.text.answers import joined_tokens, refuse_missing_space, tokens_a
 from hookscope.text.chat_templates import ChatTemplate
 from hookscope.text.image_prompts import ImagePrompts
 from hookscope.text.padding import PaddingCheck
-from hookscope.text.passages import passages_of
+from hookscope.text.passages import count_thoughts, passages_of
 from hookscope.text.texts import Ids, Text, common_end
 from hookscope.text.tokenizing import TextTokenizer, checked_text
 
@@ -262,11 +262,21 @@ class Encoder:
             self._find_roles(row, text, np.arange(given) if numbers is None else numbers, prompt.place)
         if (prompt.answer is None and self.tokens.name != "last") or self._options.gradients:  # else as `Row.of` has it
             self._choose_tokens(row, prompt.place)
+        row.remarks = self._remarks(row, text) if text.chat or cut is not None else ()
         for intervention in self._interventions:
             if (span := intervention.given_span(number)) is not None:
                 row.located_spans[span] = located(span)
             intervention.check_row(row, len(ids) + len(answer), prompt.place)
         return row
+
+    def _remarks(self, row: Row, text: Text | Ids) -> tuple[str, ...]:
+        """Say what of a row the model does not see, or may not."""
+        fields = text.chat[1].unknown_fields if text.chat else []
+        remarks = [f"had messages with the field {name!r:.40}, which hookscope does not read" for name in fields]
+        if "thought" in self.tokens.roles and isinstance(text, Text):
+            seen = sum(role == "thought" for role, _ in row.roles or ())
+            remarks += ["had thoughts that the chat template drops"] * (seen < count_thoughts(text))
+        return *remarks, *["had to be truncated"] * (f"{PREFIX}truncated" in row.added_columns)
 
     def _find_roles(self, row: Row, text: Text | Ids, numbers: np.ndarray, place: str) -> None:
         if isinstance(text, Text) and text.chat and not text.images:
@@ -285,7 +295,7 @@ class Encoder:
             row.want(np.flatnonzero(row.ids == self._image_token) if row.images else NO_TOKENS)
         else:
             row.wanted = self.tokens.range_in_prompt(row.prompt_length, row.span)
-        if row.wanted[0] == row.wanted[1]:
+        if row.wanted[0] == row.wanted[1] and not self._options.skip_empty:
             self._without_tokens(place)
         if row.roles is not None and self.tokens.ragged:
             # A row's first token is unlike all others, so it is in no passage.
@@ -295,7 +305,10 @@ class Encoder:
 
     def _without_tokens(self, place: str) -> None:
         what = "no text of that role which the model sees" if self.tokens.roles else "no image"
-        raise HookscopeError(f"{place} has {what}, and tokens={self.tokens.name!r} needs one. Leave the row out.")
+        raise HookscopeError(
+            f"{place} has {what}, and tokens={self.tokens.name!r} needs one. Leave such rows out, with "
+            "--skip-empty (skip_empty=True)."
+        )
 
     def _truncated(
         self, prompt: Prompt, text: Text | Ids, ids: np.ndarray, answer: np.ndarray
