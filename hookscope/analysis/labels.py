@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 
 from hookscope.core.errors import HookscopeError, listing
+from hookscope.core.records import Record
+from hookscope.data.records import value_at
 from hookscope.store.activations import Activations
 from hookscope.store.columns import as_text, column_name
 from hookscope.store.vectors import require_run
@@ -20,9 +22,24 @@ _MOST_CLASSES = 10  # a column of more different numbers than this is a quantity
 def labelled_rows(acts: Activations, label: Label) -> tuple[str, np.ndarray, list[Any]]:
     """The label's name, the rows that have one, and their values."""
     require_run(acts, "A probe")
-    name = column_name(acts.rows, label) if isinstance(label, str) else "label"
-    values = [row.get(name) for row in acts.rows] if isinstance(label, str) else pd.Series(label).tolist()
+    name, values = label_column(acts.rows, label) if isinstance(label, str) else ("label", pd.Series(label).tolist())
     return name, *with_labels(values, len(acts), name)
+
+
+def label_column(rows: Sequence[Record], label: str) -> tuple[str, list[Any]]:
+    """Give a column's name as the rows spell it, and its values. A dot reaches inside one, as in "metadata.attack"."""
+    values = [label_of(row, label) for row in rows]
+    if any(value is not None for value in values):
+        return label, values
+    name = column_name(rows, label)
+    return name, [row.get(name) for row in rows]
+
+
+def label_of(row: Record, label: str) -> Any:
+    try:
+        return value_at(row, label)
+    except LookupError:
+        return None
 
 
 def with_labels(values: list[Any], rows: int, name: str) -> tuple[np.ndarray, list[Any]]:

@@ -11,6 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from hookscope.analysis.distances import scale_of
 from hookscope.analysis.drift import groups_of
+from hookscope.analysis.fitted_rows import half_of, hashes_of_run
 from hookscope.analysis.folds import related_rows
 from hookscope.analysis.labels import Label, as_targets, labelled_rows, watched_class
 from hookscope.analysis.linear_models import class_means, in_fitting_precision, linear_model, nearest_mean
@@ -24,6 +25,7 @@ from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, format_layers, resolve_layers
 from hookscope.core.progress import bar
 from hookscope.store.activations import Activations, holds_gradients
+from hookscope.store.opening import concat
 from hookscope.store.vectors import read_vectors
 
 _SHUFFLES = 3
@@ -35,6 +37,7 @@ def probe(
     label: Label,
     group: str | None = None,
     *,
+    harmless: Activations | None = None,
     method: str = "logistic",
     watch: Any = None,
     numeric: bool | None = None,
@@ -58,8 +61,11 @@ def probe(
     Where rows have several vectors, the probe looks for the class `watch` (of two, by default the second) in each
     row's best stretch. That class becomes the second of `classes`, and all others together the first.
     `method="mean"` takes the difference of the classes' means in place of a logistic regression.
+
+    `harmless` is a run of your usual rows, without labels. A seeded half of them joins the class that is not watched.
+    `scan` leaves those out of its harmless rows, so the same file serves both.
     """
-    fitting = ProbeFitting(acts, label, group, method, watch, numeric, seed)
+    fitting = ProbeFitting(acts, label, group, method, watch, numeric, seed, harmless)
     found, tested = fitting.best(layers, site, [] if test is None else [test], progress)
     found.scores = pd.concat([found.scores, *tested], axis=1)
     return found
@@ -77,30 +83,46 @@ class ProbeFitting:
         watch: Any,
         numeric: bool | None,
         seed: int,
+        harmless: Activations | None = None,
     ) -> None:
         if method not in ("logistic", "mean"):
             raise HookscopeError(f"method is 'logistic' or 'mean', not {method!r}.")
         self._acts, self._label, self._by_means, self._seed = acts, label, method == "mean", seed
         self._name, self._rows, values = labelled_rows(acts, label)
+        labelled = len(acts)
+        self._chat = bool(np.all(acts.manifest.get("options", {}).get("chat")))  # joined runs may have a list
+        if harmless is not None:
+            self._acts = acts = _joined(acts, half_of(harmless, acts.select(self._rows), seed))
         self._passages = RunPassages(acts) if acts.manifest["ragged"] else None
-        needs_classes = self._passages is not None or self._by_means or watch is not None
+        watches = self._passages is not None or watch is not None or harmless is not None
         labels, self._numeric = as_targets(values, self._name, numeric)
-        if self._numeric and needs_classes:
+        if self._numeric and (watches or self._by_means):
             raise HookscopeError(
-                f"{self._name!r} is a quantity, and stretches, watch= and method='mean' are for classes. Turn it into "
-                "classes, or say that it is with numeric=False (--no-numeric)."
+                f"{self._name!r} is a quantity, and stretches, watch=, harmless= and method='mean' are for classes. "
+                "Turn it into classes, or say that it is with numeric=False (--no-numeric)."
             )
         if self._passages:
             scored = self._passages.scored[self._rows]
             self._rows, labels = self._rows[scored], labels[scored]
         self._classes, self._others = None if self._numeric else np.unique(labels).tolist(), list[Any]()
-        if self._classes and len(self._classes) > 1 and (self._passages or watch is not None):
+        if self._classes and len(self._classes) > 1 and watches:
             n = watched_class(self._classes, watch, "Name the class to look for with watch= (--watch)")
             watched, rest = self._classes.pop(n), self._classes
             self._others = rest if len(rest) > 1 else []
             self._classes = [f"not {watched}", watched] if self._others else [*rest, watched]
             labels = np.where(labels == watched, 1, 0)
-        groups = related_rows(acts, self._rows, self._name) if group is None else groups_of(acts, group, self._rows)
+        groups = None if group is None else groups_of(acts, group, self._rows)
+        if harmless is not None:
+            if self._classes is None or len(self._classes) < 2:
+                raise HookscopeError(f"All rows have the same {self._name!r}. Add some of the other class.")
+            added = np.arange(labelled, len(acts))
+            added = added[self._passages.scored[added]] if self._passages else added
+            self._rows, labels = np.append(self._rows, added), np.append(labels, np.zeros(len(added), int))
+            if groups is not None:  # each harmless row is a group of its own
+                groups = np.append(np.unique(groups, return_inverse=True)[1], -1 - np.arange(len(added)))
+        groups = related_rows(acts, self._rows, self._name) if groups is None else groups
+        hashes = hashes_of_run(acts)
+        self._fitted_on = None if hashes is None else np.unique(hashes[self._rows])
         try:
             self._validation = CrossValidation(labels, groups, _SHUFFLES, seed, None, self._numeric, self._classes)
         except CannotProbe as reason:
@@ -161,7 +183,8 @@ class ProbeFitting:
             reads_gradients=holds_gradients(self._acts),
             stretch=STRETCH if self._passages else None,
             others=self._others,
-            chat=bool(np.all(manifest.get("options", {}).get("chat"))),  # joined runs may have a list
+            fitted_on=self._fitted_on,
+            chat=self._chat,
         ), predicted
 
     def _on_one_vector(self, states: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -184,6 +207,15 @@ class ProbeFitting:
         score, *shuffled = self._validation.scores_of(predicted)
         low, high = self._validation.interval(predicted[:, 0], self._seed)
         return {"score": score, "low": low, "high": high, "shuffled": np.mean(shuffled), "n": len(predicted)}
+
+
+def _joined(acts: Activations, harmless: Activations) -> Activations:
+    try:
+        both = concat([acts, harmless])
+    except HookscopeError as error:
+        raise HookscopeError(f"The harmless rows are run 1 here. {error}") from None
+    both.rows = [*acts.rows, *harmless.rows]  # which may have columns that are not stored
+    return both
 
 
 def _tested(fitted: Probe, test: Activations) -> dict[str, float]:

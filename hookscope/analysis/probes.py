@@ -29,7 +29,8 @@ from hookscope.store.activations import Activations, held_layer, holds_gradients
 from hookscope.store.files import write_bytes
 from hookscope.store.vectors import one_vector_a_row, read_vectors, require_run
 
-_TENSORS = ("weight", "bias", "means", "layer_means")
+_OPTIONAL_TENSORS = ("layer_means", "fitted_on")
+_TENSORS = ("weight", "bias", "means", *_OPTIONAL_TENSORS)
 _BLANK = "0" * 64
 _OTHER_FORMATS = (".gguf", ".pt", ".pth", ".pkl", ".pickle", ".joblib", ".npy", ".npz", ".onnx", ".json", ".csv")
 
@@ -76,6 +77,7 @@ class Probe:
     others: list[Any] = field(default_factory=list)  # the labels that the first class stands for, if it has several
     chat: bool = False  # whether its texts were made users' messages
     layer_means: np.ndarray | None = None  # `means` for each line of `scores`; None in files that do not say
+    fitted_on: np.ndarray | None = None  # a hash of each row of its fit, where those are known
 
     def __repr__(self) -> str:
         best = self.scores.set_index("layer").loc[self.layer]
@@ -211,7 +213,10 @@ def load_probe(path: str | Path) -> Probe:
             if "hookscope_probe" not in (file.metadata() or {}):
                 raise HookscopeError(f"{path} is not a probe: it holds other tensors, such as states. {remedy}")
             about = msgspec.structs.asdict(msgspec.convert(json.loads(file.metadata()["hookscope_probe"]), _About))
-            tensors = {name: file.get_tensor(name) for name in _TENSORS if name != "layer_means" or name in file.keys()}  # noqa: SIM118
+            held = file.keys()
+            tensors = {
+                name: file.get_tensor(name) for name in _TENSORS if name not in _OPTIONAL_TENSORS or name in held
+            }
         scores = pd.DataFrame(about["scores"], dtype=float).astype({"layer": int, "n": int})
         stated, data = about.pop("sha256"), path.read_bytes()
     except OSError as error:

@@ -17,7 +17,7 @@ from hookscope.core.records import Record
 from hookscope.pages.sheets import cell, write_table
 from hookscope.store.activations import Activations, check_whole
 from hookscope.store.files import DamagedFile, atomic, reading, write_bytes
-from hookscope.store.opening import load
+from hookscope.store.opening import concat, load
 
 _COLUMNS = ["label", "site", "layer", "score", "shuffled", "n", "group", "low", "high", "measure"]
 _TEST_COLUMNS = ["label", "site", "layer", "score", "test_score", "test_auroc", "test_n", "test", "group", "measure"]
@@ -42,6 +42,8 @@ def write_probes(
     watch: str | None,
     numeric: bool | None,
     seed: int,
+    added: Sequence[Path],
+    harmless: Path | None,
     rows_of: Callable[[Activations, Path], list[Record]],
 ) -> list[SavedProbe]:
     """Fit and save a probe for each site. Results for another label, grouping or test run stay in the tables.
@@ -49,7 +51,12 @@ def write_probes(
     `rows_of` gives a run's rows, with any columns that an application has stored beside them.
     """
     acts, others, saved = _opened(run, rows_of), [_opened(test, rows_of) for test in tests], []
-    fitting = ProbeFitting(acts, label, group, method, watch, numeric, seed)
+    if more := [_opened(other, rows_of) for other in added]:
+        rows, acts = [row for one in (acts, *more) for row in one.rows], concat([acts, *more])
+        acts.rows = rows
+    fitting = ProbeFitting(
+        acts, label, group, method, watch, numeric, seed, _opened(harmless, rows_of) if harmless else None
+    )
     wanted = set(resolve_layers(layers, acts.manifest["model"]["depth"]))
     for site in [site for site, held in acts.sites.items() if wanted.intersection(held)] or acts.sites:
         found, tested = fitting.best(layers, site, others, progress=True)
@@ -60,6 +67,9 @@ def write_probes(
         one.earlier = _save_beside_earlier(one.probe, one.path)
     measure = "r2" if saved[0].probe.classes is None else "balanced accuracy"
     name = label + f" = {watch}" * (watch is not None) + " (by means)" * (method == "mean")
+    name += (
+        f" (with {', '.join(other.name for other in extra)})" if (extra := [*added, *filter(None, [harmless])]) else ""
+    )
     ours = {"label": cell(name), "group": cell(group or ""), "measure": measure}
     scores = pd.concat([one.probe.scores.assign(site=one.probe.site, **ours) for one in saved])
     table = _added(run / "probe.csv", scores[_COLUMNS], ours)
