@@ -57,8 +57,18 @@ def scan(args: Namespace) -> None:
 
     with launched_processes(options.device, "-" if args.harmless == "-" else args.input, args.part) as processes:
         options.device = processes.device
-        what = _data(args.input), args.probe, args.harmless and _data(args.harmless), args.false_alarms, args.watch
-        found = run_scan(args.model, args.tokenizer, *what, args.tokens, args.chat, None, options, processes)
+        found = run_scan(
+            args.model,
+            _data(args.input),
+            args.probe,
+            args.harmless and _data(args.harmless),
+            options,
+            processes,
+            **{
+                name: getattr(args, name)
+                for name in ("tokenizer", "false_alarms", "watch", "tokens", "chat", "description")
+            },
+        )
     if processes.leads:
         show(part_done(args)) if found is None else _show_scan(args.out, found)
         show([("Time", f"{time.perf_counter() - start:,.1f} s"), ("Peak memory", _peak_memory())])
@@ -99,8 +109,19 @@ def inspect(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
+    from hookscope.apps.monitor.stored import SCAN_SETUP
     from hookscope.store.export import export as export_run
 
+    if (args.run / SCAN_SETUP).exists() != (args.verdicts is not None):
+        raise HookscopeError(
+            "--verdicts goes together with a scan, whose reviewed rows it names. Give both or neither."
+        )
+    if args.verdicts:
+        from hookscope.apps.monitor.verdicts import write_lines
+
+        reviewed = hookscope.load_scan(args.run).reviewed(args.verdicts)
+        write_lines(args.out, reviewed, args.overwrite)
+        return show([("Rows", f"{len(reviewed):,}, in {args.out}")])
     rows = export_run(hookscope.load(args.run), args.out, args.overwrite)
     show([("Tensors", f"{args.out} ({format_bytes(args.out.stat().st_size)})"), ("Rows", rows)])
 
@@ -160,8 +181,10 @@ def probe(args: Namespace) -> None:
     files = [("Every layer", args.run / "probe.csv"), ("Plot", args.run / "probe.png")]
     files += [("Test", args.run / "probe-test.csv")] if tests else []
     for label in dict.fromkeys(args.label):
-        how = {name: getattr(args, name) for name in ("method", "watch", "numeric", "seed")}
-        saved = write_probes(args.run, label, args.group, args.layers, tests, rows_of=with_answers, **how)
+        how = {name: getattr(args, name) for name in ("method", "watch", "numeric", "seed", "harmless")}
+        saved = write_probes(
+            args.run, label, args.group, args.layers, tests, added=args.add, rows_of=with_answers, **how
+        )
         measure = "R²" if saved[0].probe.classes is None else "Balanced accuracy"
         table = Table("Site", "Best layer", measure, "Shuffled labels", "Rows", title=Text(printable(label)))
         for found in (one.probe for one in saved):
@@ -245,6 +268,7 @@ def bench(args: Namespace) -> None:
 
 def _summary(folder: Path, manifest: Any) -> list[tuple[str, Any]]:
     from hookscope.store.activations import precision
+    from hookscope.store.manifest import remarks_in_words
 
     acts, model, plan = hookscope.load(folder, partial=True), manifest["model"], manifest["plan"]
     sizes = [path.lstat().st_size for path in folder.glob("shard-*.safetensors")]
@@ -263,6 +287,7 @@ def _summary(folder: Path, manifest: Any) -> list[tuple[str, Any]]:
         ("Size", f"{format_bytes(sum(sizes))} in {len(sizes):,} {'shard' if len(sizes) == 1 else 'shards'}"),
         ("Plan", f"{plan.get('name')}: {plan.get('reason')}"),
         *([("In doubt", f"it went on although {plan['failed_check']}")] if "failed_check" in plan else []),
+        *(("Note", remark) for remark in remarks_in_words(manifest.get("remarks", {}))),
         *([("As text", f"{as_text} (the chat template has no place for that)")] if as_text else []),
     ]
 

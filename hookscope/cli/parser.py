@@ -52,8 +52,9 @@ def build_parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print the manifest")
     add("--verify", action="store_true", help="check every shard against its checksum")
 
-    add = command("export", "join a run's shards into one file", run=True).add_argument
-    add("--out", required=True, metavar="FILE.safetensors", type=_path)
+    add = command("export", "join a run's shards into one file, or write a scan's reviewed rows", run=True).add_argument
+    add("--out", required=True, metavar="FILE", type=_path, help=".safetensors for a run, .jsonl for a scan")
+    add("--verdicts", action=_Once, metavar="FILE", type=_path, help="the verdicts.csv that the scan's page gave")
     add("--overwrite", action="store_true", help="replace the file if it exists")
 
     _add_study(command("study", "measure how context changes a model's states, and write a report"))
@@ -73,6 +74,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("--watch", action=_Once, metavar="CLASS", help="the class to look for (default: the second of two)")
     add("--method", choices=("logistic", "mean"), default="logistic", help="mean: the difference of the classes' means")
+    add("--add", metavar="RUN", type=_path, action="append", default=[], help="more labelled rows; repeat for more")
+    add("--harmless", action=_Once, metavar="RUN", type=_path, help="usual rows, half of which join the other class")
     add("--group", action=_Once, metavar="COLUMN", help="rows with the same value stay in the same fold")
     add("--layers", action=_Once, help="such as 8-16; the best of these is saved (default: all that the run has)")
     add(
@@ -122,6 +125,7 @@ def _add_scan(scan: argparse.ArgumentParser) -> None:
         help=f"the share of harmless rows that may raise an alarm (default: the stored scan's, or {FALSE_ALARMS})",
     )
     add("--watch", action=_Once, metavar="CLASS", help="the class to look for, where the probe has several")
+    add("--description", metavar="TEXT", help="what the probe looks for, in words, for the page")
     add("--tokens", help="as for capture (default: those that the probe was fitted on)")
     add("--chat", action=argparse.BooleanOptionalAction, help="make each text a user's message (default: as the probe)")
     add("--tokenizer", help="default: the model's")

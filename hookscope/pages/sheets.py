@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import io
 import json
 import math
 import re
@@ -22,6 +23,12 @@ def cell(value: Any) -> Any:
         formula = re.match(r"\s*[-=+@]|[\t\r]", value) and not re.fullmatch(r"[-+]?\d+(\.\d+)?", value)
         return f"'{value}" if formula else value
     return None if value is pd.NA or (isinstance(value, float) and not math.isfinite(value)) else value
+
+
+def csv_line(values: Iterable[Any]) -> str:
+    """Write one line without its end, for a page to put into a download."""
+    csv.writer(line := io.StringIO()).writerow(map(cell, values))
+    return line.getvalue().removesuffix("\r\n")
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:

@@ -13,7 +13,7 @@ from hookscope.analysis.stretches import best_stretch
 from hookscope.api.opened import OpenModel
 from hookscope.api.windows import tokens_in
 from hookscope.apps.monitor.rows import ScanEncoder, ScannedRow
-from hookscope.apps.monitor.stored import Readings, ReadRow
+from hookscope.apps.monitor.stored import Readings
 from hookscope.core.errors import HookscopeError
 from hookscope.core.positions import Range
 from hookscope.core.progress import Advance
@@ -51,8 +51,11 @@ class ProbeReader:
             lengths.append(max(np.diff(passages).sum(), length))  # even the shortest has one stretch's chance
             if keeps_rows:
                 columns = {name: value for name, value in row.record.items() if name not in (PASSAGES, f"{PREFIX}chat")}
-                kept.append(ReadRow(columns, *self._encoder.shown(row, self._tokens_of(row, stretch))))
-        offsets, as_json = np.cumsum([0, *map(len, readings)]), np.frombuffer(json.dumps(kept).encode(), np.uint8)
+                kept.append(self._encoder.read_row(row, columns, self._tokens_of(row, stretch)))
+        offsets, as_json = (
+            np.cumsum([0, *map(len, readings)]),
+            np.frombuffer(json.dumps(kept, default=str).encode(), np.uint8),
+        )
         return Readings(
             *hashes, np.array(scores), np.array(lengths, np.int64), offsets, np.concatenate(readings), as_json
         )

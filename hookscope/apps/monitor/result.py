@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import roc_auc_score
 
-from hookscope.analysis.labels import Label, class_numbers, with_labels
+from hookscope.analysis.labels import Label, class_numbers, label_of, with_labels
 from hookscope.apps.monitor.alarms import HarmlessScores, check_rate, require_enough
 from hookscope.apps.monitor.stored import (
     HARMLESS,
@@ -22,6 +22,7 @@ from hookscope.apps.monitor.stored import (
     read_setup,
     setup_digest,
 )
+from hookscope.apps.monitor.verdicts import reviewed_rows
 from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.records import Record
@@ -84,6 +85,14 @@ class Scan:
         kinds = {name: "Int64" if table[name].isna().any() else int for name in ("message", "start", "stop")}
         return table.astype(kinds | {"alarm": bool if self.harmless_rows else "boolean"})
 
+    def reviewed(self, verdicts: Any) -> list[Record]:
+        """The rows that a reader has marked, each with the probe's label, ready for `extract`.
+
+        `verdicts` is the verdicts.csv from the scan's page, or any table with the columns `row` and `verdict`, which is
+        "real" or "false". Of a row that was read in sections, only the messages around its stretch are given.
+        """
+        return reviewed_rows(read_rows(self), verdicts, self.setup["options"]["probe"])
+
     def evaluate(self, label: Label | None = None) -> pd.Series:
         """`auroc` of the scores, the shares of watched rows (`recall`) and of others (`false_alarms`) with an alarm.
 
@@ -91,7 +100,9 @@ class Scan:
         """
         probe = self.setup["options"]["probe"]
         label = probe["label"] if label is None else label
-        if isinstance(label, str):
+        if isinstance(label, str) and "." in label and not any(label in line for line in lines(self)):
+            kept, values = with_labels([label_of(line, label) for line in lines(self)], len(self), label)
+        elif isinstance(label, str):
             name = column_name([dict.fromkeys(name for line in lines(self) for name in line)], label)
             name += "_input" * (name in FOUND)
             kept, values = with_labels([line.get(name) for line in lines(self)], len(self), name)

@@ -1,5 +1,7 @@
 """Rows for a scan: of any length, perhaps without a token to read, and with the way back from tokens to text."""
 
+import json
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,31 +11,44 @@ import numpy as np
 
 from hookscope.analysis.stretches import scored_passages
 from hookscope.api.opened import OpenModel
-from hookscope.apps.monitor.stored import Excerpt, ShownText
+from hookscope.apps.monitor.stored import Excerpt, ReadRow, ShownText
 from hookscope.chats.conversations import Conversation, Said
+from hookscope.chats.messages import Messages
 from hookscope.core.errors import HookscopeError
 from hookscope.core.positions import Range
+from hookscope.core.records import PREFIX, Record
 from hookscope.core.rows import Row
 from hookscope.data.prompts import Prompt
 from hookscope.text.decoding import decoded
 from hookscope.text.encoding import Encoder
-from hookscope.text.passages import passages_of, source_characters
+from hookscope.text.passages import Passage, passages_of, source_characters
 from hookscope.text.texts import Ids, Text
 
 _SHORTEST_SECTION = 8
+_ONLY_THE_END = (
+    "This probe reads only a row's end. To read all of a long row, fit a probe on stretches, with tokens='all' or a "
+    "role. Or cut the row's start with --truncate left (truncate='left'); such rows are counted."
+)
 
 
 @dataclass(kw_only=True)
 class ScannedRow(Row):
     given: Conversation | str | None  # None for token ids
     place: str
+    value: str | None  # the prompt, if it came as a text
 
 
 class ScanEncoder(Encoder):
     def __init__(self, opened: OpenModel) -> None:
-        super().__init__(opened, opened.options, opened.edits, opened.date)
+        super().__init__(opened, opened.options, opened.edits, opened.date, _ONLY_THE_END)
         self._edits, self.conversations = opened.edits, 0
-        self._section_tokens, self.limit = self.limit or 1 << 62, None
+        reads_the_end = "last" in self.tokens.name
+        if opened.options.truncate not in (None, "left" if reads_the_end else None):
+            raise HookscopeError(
+                "A scan cuts rows only for a probe of their last tokens, and only with truncate='left'. Any other "
+                "probe reads a long row in sections. Leave truncate (--truncate) out."
+            )
+        self._section_tokens, self.limit = self.limit or 1 << 62, self.limit if reads_the_end else None
         if self._section_tokens < _SHORTEST_SECTION:
             raise HookscopeError(f"max_length is the length of a scan's sections. Give {_SHORTEST_SECTION} or more.")
 
@@ -65,22 +80,45 @@ class ScanEncoder(Encoder):
         """Asked for once the rows are encoded, and so any tokenizer is loaded."""
         return self._source.known_special_ids
 
-    def shown(self, row: ScannedRow, tokens: Range | None) -> tuple[list[ShownText], Excerpt | None]:
-        """The row's texts, and where these of its tokens are in them: in the last text, if they reach over several."""
+    def read_row(self, row: ScannedRow, columns: Record, tokens: Range | None) -> ReadRow:
+        """Give the row's texts, and where these of its tokens are in them: in the last, if they reach over several."""
         text = None if row.given is None else self.render(Prompt(row.given, row.place))
+        whole: Record = (
+            {"messages": row.given.messages, "tools": row.given.tools} if isinstance(row.given, Conversation) else {}
+        )
+        prompt: Record = whole if row.value is None else {"text": row.value}
+        near = self._around(row, tokens)
         if not isinstance(text, Text):
-            return self._shown_ids(row, tokens)
-        if isinstance(row.given, Conversation):
-            texts, origins = row.given.texts, row.given.origins
-            shown = [ShownText(origins.get((said.message, said.part)), said.role, said.text) for said in texts]
-        else:
-            texts, shown = [Said(0, "text", text.text)], [ShownText(0, "text", text.text)]
-        for passage in reversed(passages_of(text) if tokens else []):
-            start, stop = np.clip(tokens or 0, *passage.tokens)
-            if start < stop:
-                characters = source_characters(text, passage, texts[passage.text].text, (start, stop))
-                return shown, Excerpt(passage.text, passage.role, *characters)
-        return shown, None
+            ids = row.ids if near is None else row.ids[slice(*near)]
+            return ReadRow(columns, *self._shown_ids(row, tokens), prompt or {"input_ids": ids.tolist()})
+        texts = row.given.texts if isinstance(row.given, Conversation) else [Said(0, "text", text.text)]
+        shown, places = (
+            _with_calls(row.given) if isinstance(row.given, Conversation) else ([ShownText(0, "text", text.text)], [0])
+        )
+        passages = passages_of(text) if tokens and f"{PREFIX}truncated" not in row.record else []
+
+        def within(wanted: Range) -> Iterator[tuple[Passage, Range]]:
+            for passage in passages:
+                start, stop = np.clip(wanted, *passage.tokens)
+                if start < stop:
+                    yield passage, source_characters(text, passage, texts[passage.text].text, (start, stop))
+
+        excerpt = None
+        if (held := list(within(tokens or (0, 0)))) and not (self.tokens.pooled and len(held) > 1):
+            passage, characters = held[-1]
+            excerpt = Excerpt(places[passage.text], passage.role, *characters)
+        if near and (kept := [(texts[passage.text], characters) for passage, characters in within(near)]):
+            prompt = (
+                {"text": row.value[slice(*kept[0][1])]} if row.value else {"messages": _cut(whole["messages"], kept)}
+            )
+        return ReadRow(columns, shown, excerpt, prompt)
+
+    def _around(self, row: Row, tokens: Range | None) -> Range | None:
+        """Choose the tokens near a stretch that stand for a row of several sections. They fill half of one."""
+        if len(row.ids) <= self._section_tokens or tokens is None:
+            return None
+        start = max(0, min(sum(tokens) // 2 - self._section_tokens // 4, len(row.ids) - self._section_tokens // 2))
+        return start, start + self._section_tokens // 2
 
     def _shown_ids(self, row: Row, tokens: Range | None) -> tuple[list[ShownText], Excerpt | None]:
         """Decoded if a tokenizer is at hand, else as numbers."""
@@ -103,7 +141,9 @@ class ScanEncoder(Encoder):
             )
         given: Any = self.conversation(prompt) if text.chat else text.text if isinstance(text, Text) else None
         self.conversations += text.chat is not None
-        return ScannedRow(**vars(row), given=given, place=prompt.place)
+        return ScannedRow(
+            **vars(row), given=given, place=prompt.place, value=prompt.value if isinstance(prompt.value, str) else None
+        )
 
     def _find_roles(self, row: Row, text: Text | Ids, numbers: np.ndarray, place: str) -> None:
         if text.chat is None and self.tokens.roles and not any(edit.needs_roles for edit in self._edits):
@@ -115,3 +155,35 @@ class ScanEncoder(Encoder):
 
     def _without_tokens(self, place: str) -> None:
         """Such a row gets no score."""
+
+
+def _with_calls(conversation: Conversation) -> tuple[list[ShownText], list[int]]:
+    """List a conversation's texts, with each call written out before its own. Give each text's place in that list."""
+    shown, places, origins = list[ShownText](), list[int](), conversation.origins
+    by_part = defaultdict(list)
+    for said in conversation.texts:
+        by_part[said.message, said.part].append(said)
+    for number, message in enumerate(conversation.messages):
+        calls = message.get("tool_calls", [])
+        for part in ("reasoning_content", "content", *range(len(calls))):
+            origin = origins.get((number, part))
+            if isinstance(part, int):
+                name, arguments = calls[part]["function"]["name"], calls[part]["function"]["arguments"]
+                shown.append(
+                    ShownText(origin, "call", f"{name}({json.dumps(arguments, ensure_ascii=False, default=str)})")
+                )
+            for said in by_part[number, part]:
+                places.append(len(shown))
+                shown.append(ShownText(origin, "argument" if said.role == "call" else said.role, said.text))
+    return shown, places
+
+
+def _cut(messages: Messages, kept: list[tuple[Said, Range]]) -> Messages:
+    """Keep the messages from the first of these texts to the last. Those two keep only their given characters."""
+    (first, (start, _)), (last, (_, stop)) = kept[0], kept[-1]
+    messages = [dict(message) for message in messages[first.message : last.message + 1]]
+    if isinstance(last.part, str):
+        messages[-1][last.part] = messages[-1][last.part][:stop]
+    if isinstance(first.part, str):
+        messages[0][first.part] = messages[0][first.part][start:]
+    return messages

@@ -35,6 +35,7 @@ def scan(
     *,
     out: str | Path | None = None,
     watch: Any = None,
+    description: str | None = None,
     tokenizer: Any = None,
     tokens: str | int | None = None,
     chat: bool | None = None,
@@ -46,33 +47,50 @@ def scan(
         found = hookscope.scan(model, transcripts, probe, harmless=usual, false_alarms=0.01)
         found.frame().query("alarm")
 
-    `harmless` is a sample of ordinary rows like the transcripts, which the probe was not fitted on. A row's `p` is the
-    chance that such a row of its length scores as high, and it raises an alarm where that is below `false_alarms`
-    (default 0.01). Without `harmless` there are only scores.
+    `harmless` is a sample of ordinary rows like the transcripts; those that the probe was fitted on are left out. A
+    row's `p` is the chance that such a row of its length scores as high, and it raises an alarm where that is below
+    `false_alarms` (default 0.01). Without `harmless` there are only scores. `description` tells the page's reader
+    what is looked for.
 
     `tokens` and `chat` are by default those that the probe was fitted with. `watch` names the class to look for, where
     the probe has several. A row with more than `max_length` tokens is read in overlapping sections. With `out`, the
     scan is stored with `scan.csv` and a page, and the same call resumes it, also once the transcripts have grown.
     `model`, `transcripts` and the `options` are as for `extract`.
     """
-    settings = Options(out=out, **options)
-    what = transcripts, probe, harmless, false_alarms, watch, tokens, chat, records
-    return whole(run_scan(model, tokenizer, *what, settings, Processes()))
+    return whole(
+        run_scan(
+            model,
+            transcripts,
+            probe,
+            harmless,
+            Options(out=out, **options),
+            Processes(),
+            tokenizer=tokenizer,
+            false_alarms=false_alarms,
+            watch=watch,
+            tokens=tokens,
+            chat=chat,
+            description=description,
+            records=records,
+        )
+    )
 
 
 def run_scan(
     model: Model,
-    tokenizer: Any,
     transcripts: Any,
     probe: Probe | str | Path,
     harmless: Any,
+    options: Options,
+    processes: Processes,
+    *,
+    tokenizer: Any,
     false_alarms: float | None,
     watch: Any,
     tokens: str | int | None,
     chat: bool | None,
-    records: Iterable[Record] | None,
-    options: Options,
-    processes: Processes,
+    description: str | None,
+    records: Iterable[Record] | None = None,
 ) -> Scan | None:
     """None while other parts have work."""
     probe = load_probe(probe) if isinstance(probe, str | Path) else probe
@@ -84,6 +102,9 @@ def run_scan(
     in_files = isinstance(harmless, str | Path)
     for_harmless = options if in_files else replace(options, format=None, encoding=None, quoting=None)
     for_harmless = replace(for_harmless, limit=None)
+    if description is not None and not isinstance(description, str):
+        raise HookscopeError(f"description is a text, not {description!r:.60}.")
+    about = {"description": description, "file": _file_name(transcripts)}
     opened = OpenModel(model, tokenizer, options)
     watched = check_probe(opened, probe, watch)
     with opened.open_run(ScanFolder, options.out, processes) as folder, ExitStack() as held:
@@ -91,10 +112,21 @@ def run_scan(
             read_prompts(transcripts, options, stores=True, records=records),
             None if harmless is None else read_prompts(harmless, for_harmless, stores=True),
             false_alarms,
+            {name: text for name, text in about.items() if text},
         )
         if folder and found is not None:
             folder.processes.led(partial(write_scan, found, folder.folder))
     return found
+
+
+def _file_name(data: Any) -> str | None:
+    """Name the data's file without its folders, or a URL's query, since the page may be handed on."""
+    is_file = isinstance(data, Path) or (isinstance(data, str) and names_data(data))
+    return (
+        Path(str(data).partition("?")[0] if isinstance(data, str) else data).name
+        if is_file and str(data) != "-"
+        else None
+    )
 
 
 def report_scan(run: Path, false_alarms: float | None) -> Scan:

@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, cast
 
-from hookscope.analysis.labels import class_numbers, watched_class
+from hookscope.analysis.fitted_rows import hash_of_row
+from hookscope.analysis.labels import class_numbers, label_of, watched_class
 from hookscope.analysis.probes import Probe, require_fit
 from hookscope.api.opened import OpenModel
 from hookscope.api.run_setup import described_input, described_plan
@@ -34,6 +35,8 @@ from hookscope.core.identity import architecture_difference
 from hookscope.core.options import FALSE_ALARMS
 from hookscope.core.positions import Tokens
 from hookscope.core.progress import Advance, bar
+from hookscope.core.records import PREFIX
+from hookscope.core.rows import Row
 from hookscope.core.sites import ATTENTION
 from hookscope.data.prompts import Prompt
 from hookscope.hooks.sites import Sites
@@ -43,6 +46,7 @@ from hookscope.store.manifest import growth
 from hookscope.store.pieces import Piece, compute_missing
 from hookscope.store.setups import digest
 
+_FITTED_ON = "had been in the probe's fit, and did not count"
 _Job = tuple[str, int, Window]  # the kind of a piece, its number and its rows
 
 
@@ -91,10 +95,15 @@ class Scanner:
         self._folder, self._held = folder, held
         self._encoder = ScanEncoder(opened)
         self._reader = ProbeReader(opened, probe, watched, self._encoder)
+        self._fitted_on = set() if probe.fitted_on is None else set(probe.fitted_on.tolist())
         self._spools: dict[str, Spool] = {}
 
     def run(
-        self, prompts: Iterable[Prompt], harmless: Iterable[Prompt] | None, false_alarms: float | None
+        self,
+        prompts: Iterable[Prompt],
+        harmless: Iterable[Prompt] | None,
+        false_alarms: float | None,
+        about: dict[str, str],
     ) -> Scan | None:
         """A folder's harmless rows and rate stay, unless others are given. None while other parts have work."""
         folder = self._folder
@@ -105,9 +114,13 @@ class Scanner:
         if harmless is not None:
             usual = len(self._distinct(self._spooled(HARMLESS, _named_harmless(harmless), 0)))
         if usual or harmless is not None:
-            require_enough(usual, rate)
+            left_out = self._spools[HARMLESS].remarks[_FITTED_ON] if harmless is not None else 0
+            require_enough(usual, rate, left_out)
         rows = self._spooled(SCANNED, prompts, stored["input"]["rows"] if stored else 0)
         setup = self._setup(rows, rate, usual)
+        setup["about"] = (stored.get("about", {}) if stored else {}) | about
+        counted = {kind: dict(spool.remarks) for kind, spool in self._spools.items()}
+        setup["remarks"] = (stored.get("remarks", {}) if stored else {}) | counted
         if stored and (grown := growth(stored, rows.count, rows.start_sha256)):
             setup["grown"] = grown
         if folder:
@@ -121,7 +134,10 @@ class Scanner:
 
     def _spooled(self, kind: str, prompts: Iterable[Prompt], earlier_rows: int) -> Spool:
         encoder, before = self._encoder, self._encoder.conversations
-        rows = Spool(prompts, encoder, self._options.progress, self._opened.spec.rope_threshold, earlier_rows)
+        why_left_out = self._was_fitted_on if kind == HARMLESS else None
+        rows = Spool(
+            prompts, encoder, self._options.progress, self._opened.spec.rope_threshold, earlier_rows, why_left_out
+        )
         self._held.callback(rows.close)
         if encoder.tokens.roles and encoder.conversations == before:
             raise HookscopeError(
@@ -130,16 +146,21 @@ class Scanner:
             )
         return self._spools.setdefault(kind, rows)
 
+    def _was_fitted_on(self, row: Row) -> str | None:
+        """Such a row scores too low to set a threshold."""
+        return _FITTED_ON if self._fitted_on and hash_of_row(row, self._probe.tokens) in self._fitted_on else None
+
     def _distinct(self, harmless: Spool) -> set[str]:
         """Hashes of the rows that will have a score."""
         found, probe = set(), self._described_probe
         for row in harmless:
             label = -1
             with suppress(HookscopeError):  # any other value is the data's own business
-                (label,) = class_numbers([row.record.get(probe["label"])], probe["classes"])
+                (label,) = class_numbers([label_of(row.record, probe["label"])], probe["classes"])
             if label == probe["classes"].index(probe["watched"]):
                 raise HookscopeError(
-                    f"Harmless row {row.number} has {probe['label']} = {probe['watched']!r}, which is what the probe "
+                    f"Harmless row {row.record[f'{PREFIX}row']} has {probe['label']} = {probe['watched']!r}, which "
+                    "is what the probe "
                     "looks for. Leave such rows out; or rename the column, if it means something else there."
                 )
             if len(self._encoder.scored_passages(row)):

@@ -53,6 +53,8 @@ class ScanSetup(TypedDict):
     grown: NotRequired[list[Growth]]
     signature: NotRequired[Signature]
     plan: dict[str, str]
+    about: NotRequired[dict[str, str]]  # for the page: a `description`, and the rows' `file`
+    remarks: NotRequired[dict[str, dict[str, int]]]  # counted, for SCANNED and HARMLESS
     false_alarms: float
     harmless_rows: int  # different ones, with a score
     complete: bool
@@ -61,7 +63,7 @@ class ScanSetup(TypedDict):
 
 class ShownText(NamedTuple):
     message: int | None
-    role: str
+    role: str  # "call" for a whole call, and "argument" for each of its texts
     text: str
 
 
@@ -76,6 +78,7 @@ class ReadRow(NamedTuple):
     columns: Record
     texts: list[ShownText]
     excerpt: Excerpt | None
+    prompt: Record | None = None  # as the columns that `extract` takes; of a long row, only what is around its stretch
 
 
 @dataclass
@@ -170,7 +173,12 @@ class ScanFolder(RunFolder):
 
     def _to_store(self, stored: ScanSetup | None, wanted: ScanSetup) -> ScanSetup:
         """Of the same rows, a scan stays as it is until `finish`. So other harmless rows that fail do it no harm."""
-        return stored if stored and stored["input"] == wanted["input"] else wanted
+        if stored and stored["input"] == wanted["input"]:
+            return stored
+        for path in self.own_files():  # the table and the page would pass for those of the new rows
+            if not _PIECE.fullmatch(path.name):
+                path.unlink(missing_ok=True)
+        return wanted
 
     def finish(self, setup: ScanSetup) -> None:
         write_json(self.folder / self.SETUP, setup)

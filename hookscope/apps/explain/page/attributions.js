@@ -41,15 +41,13 @@ function filter() {
   tasks.forEach((task, n) => {
     task.hidden = !((!words || (searched[n] ??= textOf(task)).includes(words)) && (!kind || task.dataset.kinds.split(" ").includes(kind)));
   });
+  showMatches(tasks.filter((task) => !task.hidden), words);
   document.getElementById("count").textContent = `${tasks.filter((task) => !task.hidden).length} of ${tasks.length}`;
 }
 
-// The byte-order mark tells Excel that the file is UTF-8.
 function download(name) {
   const pairs = JSON.parse(document.getElementById("downloads").textContent)[name];
-  const lines = pairs.flatMap(([start, ends]) => ends.map((end) => `${start},${end}\r\n`));
-  const href = URL.createObjectURL(new Blob(["\ufeff", ...lines], { type: "text/csv;charset=utf-8" }));
-  Object.assign(document.createElement("a"), { href, download: name }).click();
+  saveLines(name, pairs.flatMap(([start, ends]) => ends.map((end) => `${start},${end}`)));
 }
 
 for (const cite of document.querySelectorAll(".cite")) Object.assign(cite, { tabIndex: 0, role: "link" });
