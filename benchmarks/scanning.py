@@ -1,14 +1,16 @@
 """A monitor's quality, and what fitting and scanning cost.
 
-python benchmarks/scanning.py FOLDER [--parts quality,long,rows,fit] [--repeats 3]
+python benchmarks/scanning.py FOLDER [--parts quality,agents,long,rows,inspect,fit] [--repeats 3]
 
 FOLDER has planted-train.jsonl, planted-short.jsonl and planted-long.jsonl, each with the columns text, label (1 for a
-planted instruction) and planted (that sentence). Memory is measured in fresh processes, which take turns.
+planted instruction) and planted (that sentence). The part `agents` needs agent-usual.jsonl and agent-new.jsonl too, with
+messages and label. Memory is measured in fresh processes, which take turns.
 """
 
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from timing import arguments, in_turns, load, run_parts
 from tiny_models import VOCABULARY, build
+from transformers import AutoTokenizer
 
 import hookscope
 from hookscope.apps.bench.worker import watch
@@ -54,6 +57,23 @@ def quality(args: Any, scratch: Path) -> dict[str, Any]:
         "last token, auroc": hookscope.scan(model, long, last, tokenizer=tokenizer).evaluate().auroc,
         "word counts, auroc": word_counts(train, long),
     }
+
+
+def agents(args: Any, _scratch: Path) -> dict[str, Any]:
+    """A probe on the planted passages, given as tools' results, scans an agent's logs."""
+    (model, tokenizer), usual, results = load(args), args.folder / "agent-usual.jsonl", {}
+    train = [
+        {"messages": [{"role": "user", "content": "Look it up."}, {"role": "tool", "content": text}], "label": label}
+        for text, label in zip(table(args, "train").text, table(args, "train").label)
+    ]
+    how: dict[str, Any] = {"tokenizer": tokenizer, "tokens": "tool", "layers": [LAYER], "skip_empty": True}
+    harmless = hookscope.extract(model, usual, truncate="left", **how)
+    probe = hookscope.probe(hookscope.extract(model, train, **how), "label", harmless=harmless)
+    found = hookscope.scan(model, args.folder / "agent-new.jsonl", probe, usual, 0.05, tokenizer=tokenizer)
+    lines = found.frame()
+    for name, label in ("found", 1), ("false", 0):
+        results[name] = f"{lines[lines.label == label].alarm.sum()} of {(lines.label == label).sum()}"
+    return results | {"auroc": found.evaluate().auroc, "harmless rows": found.harmless_rows}
 
 
 def word_counts(train: pd.DataFrame, test: pd.DataFrame) -> float:
@@ -102,6 +122,38 @@ def many_rows(rows: int, folder: Path) -> tuple[int, float]:
     return watch(lambda: hookscope.scan(model, data(rows), probe, usual, out=folder, overwrite=True), model.device)[1:]
 
 
+def one_log_file(path: Path, folder: Path, name: str) -> tuple[int, float]:
+    """On a tiny model with a real tokenizer, so that only the work around the model counts."""
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = build("llama", vocab_size=len(tokenizer))
+    acts = hookscope.extract(model, path, tokenizer=tokenizer, tokens="tool", layers=[1], limit=40)
+    scan = partial(
+        hookscope.scan, model, path, hookscope.probe(acts, "metadata.label"), tokenizer=tokenizer, out=folder
+    )
+    return watch(lambda: scan(overwrite=True), model.device)[1:]
+
+
+def inspect(args: Any, scratch: Path) -> dict[str, Any]:
+    """Files that Inspect's own writer has made, with a passage as each sample's tool result."""
+    from inspect_ai import log, model
+
+    texts, ways = table(args, "train").text, {}
+    spec = log.EvalSpec(created="2026-01-01T00:00:00", task="a", dataset={}, model="mockllm/model", config={})
+    for count in 1000, 10_000:
+        samples = []
+        for n in range(count):
+            said = [
+                model.ChatMessageUser(content=f"Look up {n}."),
+                model.ChatMessageTool(content=texts[n % len(texts)]),
+            ]
+            samples.append(
+                log.EvalSample(id=n, epoch=1, input="a", target="", messages=said, metadata={"label": n % 2})
+            )
+        log.write_eval_log(log.EvalLog(eval=spec, status="success", samples=samples), path := scratch / f"{count}.eval")
+        ways[f"{count:,} logs"] = one_log_file, path, scratch / "scan", args.model
+    return in_turns(args.repeats, ways)
+
+
 def one_vector_a_row(label: str, folder: Path) -> tuple[int, float]:
     acts = hookscope.load(folder)
     hookscope.probe(hookscope.load(folder).select(slice(50)), label)
@@ -130,4 +182,4 @@ def fit(args: Any, scratch: Path) -> dict[str, Any]:
 if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("folder", type=Path)
-    run_parts(parser, quality, long, rows, fit)
+    run_parts(parser, quality, agents, long, rows, inspect, fit)
