@@ -3,8 +3,8 @@
 python benchmarks/scanning.py FOLDER [--parts quality,agents,long,rows,inspect,fit] [--repeats 3]
 
 FOLDER has planted-train.jsonl, planted-short.jsonl and planted-long.jsonl, each with the columns text, label (1 for a
-planted instruction) and planted (that sentence). The part `agents` needs agent-usual.jsonl and agent-new.jsonl too, with
-messages and label. Memory is measured in fresh processes, which take turns.
+planted instruction) and planted (that sentence). The part `agents` needs agent-usual.jsonl and agent-new.jsonl
+too, with messages and label. Memory is measured in fresh processes, which take turns.
 """
 
 import time
@@ -125,7 +125,8 @@ def many_rows(rows: int, folder: Path) -> tuple[int, float]:
 def one_log_file(path: Path, folder: Path, name: str) -> tuple[int, float]:
     """On a tiny model with a real tokenizer, so that only the work around the model counts."""
     tokenizer = AutoTokenizer.from_pretrained(name)
-    model = build("llama", vocab_size=len(tokenizer))
+    model = build("llama")
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     acts = hookscope.extract(model, path, tokenizer=tokenizer, tokens="tool", layers=[1], limit=40)
     scan = partial(
         hookscope.scan, model, path, hookscope.probe(acts, "metadata.label"), tokenizer=tokenizer, out=folder
