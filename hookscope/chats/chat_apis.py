@@ -8,6 +8,7 @@ from hookscope.chats.messages import (
     SERVER_FIELDS,
     Malformed,
     Message,
+    holds_text,
     kind_of,
     paragraphs,
     refuse_unread_text,
@@ -54,7 +55,8 @@ def from_message(given: Mapping[str, Any]) -> Iterator[Message]:
     for name in ("thinking", "reasoning"):
         if isinstance(fields.get(name), str):
             fields.setdefault("reasoning_content", fields.pop(name))
-    details = paragraphs(*map(thought_of, as_list(fields.pop("reasoning_details", None))))  # which repeat any thought
+    listed = as_list(parsed(fields.pop("reasoning_details", None)))  # which repeat any other thought
+    details = paragraphs(*(thought_of(one) if isinstance(one, Mapping) else one for one in listed))
     if details and not fields.get("reasoning_content"):
         fields["reasoning_content"] = details
     observation = fields.pop("observation", None)
@@ -65,7 +67,7 @@ def from_message(given: Mapping[str, Any]) -> Iterator[Message]:
         yield with_error(tool_result(None, content), fields.pop("error", None)) | fields
         return
 
-    parts = [one for part in parts for one in _with_own_result(part)]
+    parts = [one for part in parts for one in (part, *(_own_result(part) if _is_call(part) else ()))]
     stretch: list[Any] = []
     for part in parts:
         if _is_result(part):
@@ -76,6 +78,8 @@ def from_message(given: Mapping[str, Any]) -> Iterator[Message]:
             stretch.append(part)
     if stretch or calls or not parts:
         yield _message(role, stretch, calls, fields)
+    for call in calls:
+        yield from map(_result_of_part, _own_result(call))
     if observation:
         results = observation.get("results") if isinstance(observation, Mapping) else None
         for result in as_list(results) if results is not None else [{"content": observation}]:
@@ -83,12 +87,12 @@ def from_message(given: Mapping[str, Any]) -> Iterator[Message]:
             yield tool_result(result.get("source_call_id"), result["content"])
 
 
-def _with_own_result(part: Any) -> list[Any]:
-    """A call of a server's own tool may hold its result. That becomes a part of its own, after the call."""
-    if not _is_call(part) or (part.get("result") is None and not part.get("error")):
-        return [part]
-    text = with_error(tool_result(None, part.get("result")), part.get("error"))["content"]
-    return [part, {"type": "tool_result", "id": part.get("id"), "content": text}]
+def _own_result(call: Any) -> list[Any]:
+    """A call may hold its result. Give that as a part of its own, or nothing."""
+    if not isinstance(call, Mapping) or (call.get("result") is None and not holds_text(call.get("error"))):
+        return []
+    text = with_error(tool_result(None, call.get("result")), call.get("error"))["content"]
+    return [{"type": "tool_result", "id": call.get("id"), "content": text}]
 
 
 def _is_call(part: Any) -> bool:

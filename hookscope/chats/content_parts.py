@@ -10,7 +10,7 @@ _TEXT_PARTS = (None, "text", "input_text", "output_text", "refusal", "summary_te
 _DOCUMENT_PARTS = ("document", "search_result")
 _MEDIA = ("image", "audio", "video", "file", "document", "screenshot", "blob")
 _PAYLOADS = ("source", "url", "uri", "data", "content", "image_url", "file_id", "file_data", "file_url")
-_TEXT_NOTES = ("annotations", "citations", "logprobs", "meta", "_meta")
+_TEXT_NOTES = ("annotations", "citations", "logprobs", "meta", "_meta", "index", "extras")
 
 
 def thought_of(part: Mapping[str, Any]) -> str:
@@ -37,7 +37,12 @@ def on_own_lines(content: Any) -> Any:
 def is_part(value: Any) -> bool:
     kind = kind_of(value)
     if kind in _TEXT_PARTS:
-        return isinstance(value.get("text"), str) and set(value) <= {"type", "text", *SERVER_FIELDS, *_TEXT_NOTES}
+        return isinstance(value.get("text"), str) and {name for name in value if value[name] is not None} <= {
+            "type",
+            "text",
+            *SERVER_FIELDS,
+            *_TEXT_NOTES,
+        }
     is_media = not set(kind.split("_")).isdisjoint(_MEDIA) and not value.keys().isdisjoint((kind, *_PAYLOADS))
     return isinstance(value, str) or kind in _DOCUMENT_PARTS or is_media
 

@@ -47,7 +47,7 @@ class Conversation:
             try:
                 value = format.as_chat(value)
             except Malformed as fault:
-                raise HookscopeError(f"{place}: the system message {fault}") from None
+                raise HookscopeError(f"{place}: the request {fault}") from None
         requested = isinstance(value, Mapping) and _column_in(value) == REQUEST_COLUMN
         if isinstance(value, Mapping):
             row, value = value, _messages_in(value)

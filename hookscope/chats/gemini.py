@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from hookscope.chats.chat_apis import role_of
 from hookscope.chats.messages import Malformed, refuse_unread_text
 from hookscope.core.values import as_list, parsed, plain
 
@@ -21,17 +22,22 @@ _BOOKS = ("thought_signature", "part_metadata", "media_resolution")
 def is_log(row: Mapping[str, Any]) -> bool:
     """Whether a row is a request. Many data sets have a column `contents` too."""
     contents = as_list(parsed(row.get(COLUMN)))
-    return bool(contents) and all(isinstance(one, Mapping) and "parts" in one for one in contents)
+    return any(isinstance(one, Mapping) and "parts" in one for one in contents)
 
 
 def as_chat(row: Mapping[str, Any]) -> dict[str, Any]:
     """Give a request's messages, system message and tools. A logged response adds its first candidate."""
     fields = _fields(row.get("config")) | _fields(row)
+    if fields.get("cached_content"):
+        raise Malformed("has 'cachedContent', which stands for messages on a server. Put those in its place.")
+    contents = [
+        {"role": "user", "content": one} if isinstance(one, str) else one for one in as_list(parsed(row[COLUMN]))
+    ]
     system = plain(parsed(fields.get("system_instruction")))
     parts = as_list(system["parts"] if isinstance(system, Mapping) and "parts" in system else system)
     replies = [_fields(one).get("content") for one in as_list(fields.get("candidates"))[:1]]
     return {
-        "messages": [*as_list(parsed(row[COLUMN])), *filter(None, replies)],
+        "messages": [*contents, *filter(None, replies)],
         "system": [part for given in parts for part in _parts(given)] or fields.get("system"),
         "tools": [schema for tool in as_list(parsed(fields.get("tools"))) for schema in _schemas(tool)],
     }
@@ -40,12 +46,14 @@ def as_chat(row: Mapping[str, Any]) -> dict[str, Any]:
 def is_message(given: Mapping[str, Any]) -> bool:
     """OpenTelemetry's messages have `parts` too, but those have a type."""
     parts = as_list(given.get("parts")) if "parts" in given else []
-    return bool(parts) and all(isinstance(part, Mapping) and not part.get("type") for part in parts)
+    return bool(parts) and all(
+        isinstance(part, Mapping) and not (part.get("type") or "content" in part) for part in parts
+    )
 
 
 def as_message(given: Mapping[str, Any]) -> dict[str, Any]:
     parts = [part for one in as_list(given["parts"]) for part in _parts(one)]
-    return {**given, "role": given.get("role") or "user", "parts": parts}
+    return {**given, "parts": parts} | ({} if role_of(given) else {"role": "user"})
 
 
 def _parts(given: Any) -> Iterator[dict[str, Any]]:
@@ -71,12 +79,13 @@ def _parts(given: Any) -> Iterator[dict[str, Any]]:
 
 
 def _schemas(tool: Any) -> list[Any]:
-    """A tool either declares functions, or turns on one of the server's own."""
+    """A tool declares functions, or turns on some of the server's own."""
     fields = _fields(tool)
-    if "function_declarations" not in fields:
-        return [tool] if callable(tool) or fields.keys() & {"name", "function"} else [{"name": one} for one in fields]
-    declared = map(_fields, as_list(fields["function_declarations"]))
-    return [{name.removesuffix("_json_schema"): _filled(value) for name, value in one.items()} for one in declared]
+    if callable(tool) or fields.keys() & {"name", "function"}:
+        return [tool]
+    declared = map(_fields, as_list(fields.pop("function_declarations", None)))
+    schemas = [{name.removesuffix("_json_schema"): _filled(value) for name, value in one.items()} for one in declared]
+    return [*schemas, *({"name": name} for name in fields)]
 
 
 def _filled(schema: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from hookscope.chats.content_parts import on_own_lines
 from hookscope.core.values import as_list
 
+_BOOKS = ("id", "source", "metadata", "model", "function", "execution_id")
 _SOURCES = ("input", "generate", "operator")
 
 
@@ -19,19 +20,19 @@ def is_message(given: Mapping[str, Any]) -> bool:
 
 
 def as_message(given: Mapping[str, Any]) -> dict[str, Any]:
-    message = {"role": given["role"], "content": given["content"]}
+    message = {name: value for name, value in given.items() if name not in _BOOKS and value is not None}
     if isinstance(given["content"], list):
         parts = [_without_books(part) for part in as_list(given["content"])]
         message["content"] = parts if given["role"] == "tool" else on_own_lines(parts)
-    if given["role"] == "tool":
-        message |= {name: given[name] for name in ("tool_call_id", "error") if given.get(name)}
-    if calls := as_list(given.get("tool_calls")):
-        message["tool_calls"] = [{name: call.get(name) for name in ("id", "function", "arguments")} for call in calls]
+    if given["role"] == "user":  # where it lists the calls whose images this message carries
+        message.pop("tool_call_id", None)
+    if isinstance(given.get("tool_calls"), list):
+        message["tool_calls"] = list(map(_without_view, as_list(given["tool_calls"])))
     return message
 
 
-def as_row(sample: Any) -> dict[str, Any]:
-    """Turn an `EvalSample` into a row. One that failed before its first message has only its input."""
+def as_row(sample: Any, log: str) -> dict[str, Any]:
+    """Turn an `EvalSample` of the named file into a row. One that failed before any message has only its input."""
     given = sample.messages or sample.input
     messages = [{"role": "user", "content": given}] if isinstance(given, str) else as_list(given)
     ids, tools = {message.get("id") for message in messages}, {}
@@ -42,6 +43,7 @@ def as_row(sample: Any) -> dict[str, Any]:
     return {
         "id": sample.id,
         "epoch": sample.epoch,
+        "log": log,
         "messages": list(map(as_message, messages)),
         "tools": list(tools.values()) or None,
         "metadata": sample.metadata,
@@ -49,9 +51,15 @@ def as_row(sample: Any) -> dict[str, Any]:
     }
 
 
+def _without_view(call: Any) -> Any:
+    if not isinstance(call, Mapping):
+        return call
+    return {name: value for name, value in call.items() if name not in ("view", "parse_error")}
+
+
 def _without_books(part: Any) -> Any:
     if not isinstance(part, Mapping):
         return part
-    if part.get("type") == "text":
+    if part.get("type") == "text" and "text" in part:
         return {"type": "text", "text": part["text"]}
     return {name: value for name, value in part.items() if name not in ("internal", "signature") and value is not None}

@@ -7,6 +7,7 @@ keywords. A tool's `artifact`, the ids and all metadata only keep books.
 from collections.abc import Mapping
 from typing import Any
 
+from hookscope.chats.chat_apis import role_of
 from hookscope.chats.content_parts import on_own_lines
 from hookscope.chats.messages import kind_of
 from hookscope.chats.tools import marked_as_error, tool_result
@@ -17,14 +18,14 @@ _ROLES = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool"
 
 def is_message(given: Mapping[str, Any]) -> bool:
     fields = _unwrapped(given)
-    return _kind(fields) in _ROLES and "content" in fields and (_kind(fields) == "chat" or not given.get("role"))
+    return _kind(fields) in _ROLES and "content" in fields and (_kind(fields) == "chat" or not role_of(given))
 
 
 def as_message(given: Mapping[str, Any]) -> dict[str, Any]:
     fields = _unwrapped(given)
     role, more = _ROLES[_kind(fields)] or fields.get("role"), fields.get("additional_kwargs") or {}
     if role == "tool":
-        result = tool_result(fields.get("tool_call_id"), fields["content"])
+        result = tool_result(fields.get("tool_call_id"), list(map(_part, as_list(fields["content"]))))
         return marked_as_error(result) if fields.get("status") == "error" else result
     calls = [*as_list(fields.get("tool_calls")), *as_list(fields.get("invalid_tool_calls"))]
     content, ids = fields["content"], {call.get("id") for call in calls}
@@ -36,7 +37,9 @@ def as_message(given: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "role": role,
         "content": on_own_lines(content),
-        "reasoning_content": thought,
+        "reasoning_content": thought or fields.get("reasoning_content"),
+        "reasoning_details": more.get("reasoning_details"),
+        "observation": more.get("tool_outputs"),
         "refusal": more.get("refusal"),
         "tool_calls": calls or more.get("tool_calls") or more.get("function_call"),
     }
@@ -48,6 +51,12 @@ def _is_among(part: Any, ids: set[Any]) -> bool:
 
 
 def _part(part: Any) -> Any:
+    if kind_of(part) == "text":
+        return {name: value for name, value in part.items() if name != "id"}
+    if kind_of(part) == "reasoning_content":  # as Bedrock has it
+        return {**part.get("reasoning_content", {}), "type": "reasoning"}
+    if kind_of(part) == "web_search_call":
+        return {"type": "server_tool_call", "id": part.get("id"), "name": "web_search", "args": part.get("action")}
     if kind_of(part) == "text-plain" and part.get("text"):
         source = {"type": "text", "data": part["text"]}
         return {"type": "document", "title": part.get("title"), "context": part.get("context"), "source": source}

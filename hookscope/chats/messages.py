@@ -22,6 +22,7 @@ SERVER_FIELDS = (
 _PART_BOOKS = {"type", "id", "call_id", "tool_use_id", "name", "server_name", "status", "index", "format", "caller"}
 _PART_BOOKS |= {"signature", "encrypted_content", "internal", "extras", "metadata", "annotations", "citations"}
 _PART_BOOKS |= {"logprobs", "meta", "_meta", "provider_specific_fields", "toolset_name", *SERVER_FIELDS}
+_PART_BOOKS |= {"state", "provider", "created_by", "created_at", "timestamp"}
 
 
 class Malformed(Exception):
@@ -56,14 +57,14 @@ def without_fields(fields: Any, names: tuple[str, ...]) -> dict[str, Any]:
 def refuse_unread_text(part: Mapping[str, Any], known: Collection[str] = ()) -> None:
     """Refuse a typed part that has come out empty, if it holds text in a field that is not `known` to keep books."""
     for name, value in part.items():
-        if name not in _PART_BOOKS and name not in known and _holds_text(value):
+        if name not in _PART_BOOKS and name not in known and holds_text(value):
             raise Malformed(
                 f"has a part of the type {kind_of(part)!r:.40} with text in {name!r:.40}, a field that no known format "
                 "has. The model would not see it. Rename the field, or remove it."
             )
 
 
-def _holds_text(value: Any) -> bool:
+def holds_text(value: Any) -> bool:
     value = plain(value)
     inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return bool(value.strip()) if isinstance(value, str) else any(map(_holds_text, inner))
+    return bool(value.strip()) if isinstance(value, str) else any(map(holds_text, inner))

@@ -9,6 +9,7 @@ from hookscope.chats.messages import (
     SERVER_FIELDS,
     Malformed,
     Message,
+    holds_text,
     kind_of,
     paragraphs,
     refuse_unread_text,
@@ -49,7 +50,7 @@ def tool_call(call: Any) -> dict[str, Any]:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise Malformed(f"has the tool call {call!r:.60}. Give an object with the function's 'name' and 'arguments'.")
     given: Any = next((function[name] for name in _ARGUMENTS if function.get(name)), {})
-    if not any(name in function for name in _ARGUMENTS):
+    if all(function.get(name) is None for name in _ARGUMENTS):
         refuse_unread_text(function, ("namespace", "result", "error", "view"))
     arguments = {"input": given} if call.get("custom") else parsed(given)
     name = ".".join(filter(None, (function.get("namespace"), function["name"])))
@@ -59,10 +60,11 @@ def tool_call(call: Any) -> dict[str, Any]:
 
 def with_error(result: Message, error: Any) -> Message:
     """Add a tool's error, a text or an object with a `message`, to its result."""
-    error = plain(error)
-    if isinstance(error, Mapping):
-        error = error.get("message") or json.dumps(error, ensure_ascii=False, default=str)
-    if not isinstance(error, str) or error in result["content"]:
+    if not holds_text(error := plain(error)):
+        return result
+    error = error.get("message") or error if isinstance(error, Mapping) else error
+    error = error if isinstance(error, str) else json.dumps(error, ensure_ascii=False, default=str)
+    if error in result["content"]:
         return result
     return result | {"content": paragraphs(result["content"], f"Error: {error}")}
 

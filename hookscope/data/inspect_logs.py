@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import PurePath
 from typing import Any
 
 from hookscope.chats.inspect_ai import as_row
@@ -38,7 +39,7 @@ def read_json(text: str, name: str) -> Iterator[tuple[str, Any]]:
 
 def _rows(samples: Iterable[Any], name: str) -> Iterator[tuple[str, Any]]:
     for sample in samples:
-        place, row = f"sample {sample.id}, epoch {sample.epoch}", as_row(sample)
+        place, row = f"sample {sample.id}, epoch {sample.epoch}", as_row(sample, PurePath(name.partition("?")[0]).name)
         check_row(row, f"{name}, {place}")
         yield place, row
 

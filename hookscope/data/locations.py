@@ -21,6 +21,7 @@ _URL = re.compile(r"(\w+)://(?:\S*|[^\s/]*/[^\n]*\.(\w+))")  # with a space only
 _NO_DATA = re.compile(
     r"(?i)[._~].*|(readme|licen[cs]e)(\.\w+)?|cache-.*\.arrow|(dataset_infos?|dataset_dict|state)\.json"
 )
+_OF_INSPECT = ("logs.json", "listing.json", "eval-set.json")
 _SPLIT = re.compile(r"(?i)(?<![a-z])(train|test|validation|valid|val|dev|eval)(?:ing)?(?![a-z])")
 
 
@@ -111,6 +112,8 @@ def files_of(where: str | Path, format: str | None = None) -> list[File]:
         is_data = is_glob or format or file.format in FORMATS or not set(FORMATS).isdisjoint(last.split(".")[1:])
         if is_data and not any(map(_NO_DATA.fullmatch, own.split("/"))):
             files[own] = file
+    if any(file.format == "eval" for file in files.values()):  # beside which Inspect lists them
+        files = {own: file for own, file in files.items() if PurePosixPath(own).name not in _OF_INSPECT}
     return _one_table(name, files, format)
 
 

@@ -35,6 +35,7 @@ def read_records(
     """
     if not isinstance(data, str | Path):
         for number, row in enumerate(rows_in(data)):
+            row = plain(row) if hasattr(row, "model_dump") else row
             yield f"Row {number}", respelled(row, needed, known, f"Row {number}") if isinstance(row, Mapping) else row
         return
     needed, rows = [*needed, *(name.partition(".")[0] for name in needed if "." in name and name not in COLUMNS)], 0

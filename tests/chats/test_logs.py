@@ -176,6 +176,13 @@ ERROR = {"message": "Shut."}
         (said("assistant", "", tool_calls=[{"function": "tide", "args": {"at": 6}}]), CALL),
         (said("assistant", "So.", observation="6:10"), "So.[tool]6:10"),
         ({"role": "assistant"}, ""),
+        (said("assistant", "So.", reasoning_details="Hm."), "(Hm.)So."),
+        (said("assistant", "So.", id="a", source="generate", reasoning_content="Hm."), "(Hm.)So."),
+        ({"from": "gpt", "type": "ai", "content": "So.", "reasoning_content": "Hm."}, "(Hm.)So."),
+        ({"from": "gpt", "parts": [{"text": "So."}]}, "So."),
+        ({"role": "assistant", "parts": [{"content": "So."}]}, "So."),
+        ({"type": "ai", "content": [{"type": "reasoning_content", "reasoning_content": {"text": "Hm."}}]}, "(Hm.)"),
+        (said("assistant", "", tool_calls=[json.loads(CALL) | {"result": "6:10"}]), f"{CALL}[tool]6:10"),
         ({"role": "assistant", "parts": [{"type": "compaction"}, {"type": "text", "content": "So."}]}, "So."),
         ({"role": "model", "parts": [{"text": "Hm.", "thought": True}, {"text": "So."}]}, "(Hm.)So."),
         ({"type": "ai", "content": ["the", "asks"]}, "the\nasks"),
@@ -197,6 +204,10 @@ def test_an_assistants_message(message, text):
     ("message", "text"),
     [
         (said("tool", "", error=ERROR), "Error: Shut."),
+        (said("tool", "6:10", error={"message": None}), "6:10"),
+        (said("tool", "", error=["Shut."]), 'Error: ["Shut."]'),
+        (said("tool", [{"type": "text", "text": "6:10", "source": None}]), "6:10"),
+        ({"type": "tool", "content": [{"type": "text", "text": "6:10", "id": "lc_1"}]}, "6:10"),
         (said("tool", "6:10", error="Shut."), "6:10\n\nError: Shut."),
         (said("tool", [{"type": "text", "text": "6:10", "prompt_cache_breakpoint": {"mode": "explicit"}}]), "6:10"),
         ({"type": "tool", "content": "Shut.", "tool_call_id": "a", "status": "error"}, "Error: Shut."),
@@ -312,6 +323,9 @@ def test_a_log_of_inspects_mock_model(format, model, tmp_path, monkeypatch):
     rows = hookscope.extract(model, path, tokenizer=with_template(ALL), layers=0).frame()
     assert list(zip(rows.id, rows.epoch)) == [(9, 1), (10, 1), (9, 2), (10, 2)]
     assert (rows.metadata[0], rows.scores[0]) == ({"odd": 1}, {"includes": "C"})
+    if format == "eval":
+        (path.parent / "logs.json").write_text("{}")
+        assert text_of(path.parent)[0] == text and set(rows.log) == {path.name}
     path.write_bytes(path.read_bytes()[:400])
     with pytest.raises(HookscopeError, match="Inspect cannot read"):
         text_of(path)
