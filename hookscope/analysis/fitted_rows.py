@@ -11,12 +11,15 @@ from hookscope.store.vectors import input_hashes, require_run
 
 
 def hashes_of_run(acts: Activations) -> np.ndarray | None:
-    """Hash each row, or give None for a run that does not know its inputs."""
+    """Hash each row, or give None for a run that does not know its inputs. A truncated row counts as its whole."""
     if _by_texts(acts.manifest["tokens"]) and acts.token_ids is not None:
-        rows = np.split(acts.token_ids.numpy(), acts.offsets.numpy()[1:-1])
-        return np.array(list(map(_hash_of_ids, rows)), np.uint64)
-    inputs = input_hashes(acts)
-    return None if inputs is None else np.array([int(digest, 16) for digest in inputs], np.uint64)
+        hashes = list(map(_hash_of_ids, np.split(acts.token_ids.numpy(), acts.offsets.numpy()[1:-1])))
+    elif inputs := input_hashes(acts):
+        hashes = [int(digest, 16) for digest in inputs]
+    else:
+        return None
+    wholes = input_hashes(acts, uncut=True) or [""] * len(hashes)
+    return np.array([int(whole, 16) if whole else read for read, whole in zip(hashes, wholes)], np.uint64)
 
 
 def hash_of_row(row: Row, tokens: str | None) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from hookscope.core.errors import HookscopeError, listing
-from hookscope.core.records import Record
+from hookscope.core.records import PREFIX, Record
 from hookscope.data.records import value_at
 from hookscope.store.activations import Activations
 from hookscope.store.columns import as_text, column_name
@@ -86,6 +86,18 @@ def class_numbers(values: Sequence[Any], classes: list[Any]) -> np.ndarray:
                 )
             places[_text(value)] = meanings.index(_meaning(value))
     return np.array([places[_text(value)] for value in values])
+
+
+def refuse_watched(harmless: Record, label: str, classes: list[Any], watched: Any) -> None:
+    """Refuse a harmless row whose own label says that it is what a probe looks for."""
+    number = -1
+    with suppress(HookscopeError):  # any other value is the data's own business
+        (number,) = class_numbers([label_of(harmless, label)], classes)
+    if number == classes.index(watched):
+        raise HookscopeError(
+            f"Harmless row {harmless.get(f'{PREFIX}row')} has {label} = {watched!r}, which is what the probe looks "
+            "for. Leave such rows out; or rename the column, if it means something else there."
+        )
 
 
 def watched_class(classes: list[Any], name: Any, request: str) -> int:

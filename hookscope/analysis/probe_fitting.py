@@ -13,7 +13,7 @@ from hookscope.analysis.distances import scale_of
 from hookscope.analysis.drift import groups_of
 from hookscope.analysis.fitted_rows import half_of, hashes_of_run
 from hookscope.analysis.folds import related_rows
-from hookscope.analysis.labels import Label, as_targets, labelled_rows, watched_class
+from hookscope.analysis.labels import Label, as_targets, labelled_rows, refuse_watched, watched_class
 from hookscope.analysis.linear_models import class_means, in_fitting_precision, linear_model, nearest_mean
 from hookscope.analysis.probes import Probe
 from hookscope.analysis.stretch_fitting import StretchFit
@@ -115,6 +115,8 @@ class ProbeFitting:
         if harmless is not None:
             if self._classes is None or len(self._classes) < 2:
                 raise HookscopeError(f"All rows have the same {self._name!r}. Add some of the other class.")
+            for row in harmless.rows:
+                refuse_watched(row, self._name, [*self._classes, *self._others], self._classes[1])
             added = np.arange(labelled, len(acts))
             added = added[self._passages.scored[added]] if self._passages else added
             self._rows, labels = np.append(self._rows, added), np.append(labels, np.zeros(len(added), int))
@@ -213,7 +215,9 @@ def _joined(acts: Activations, harmless: Activations) -> Activations:
     try:
         both = concat([acts, harmless])
     except HookscopeError as error:
-        raise HookscopeError(f"The harmless rows are run 1 here. {error}") from None
+        raise HookscopeError(
+            f"The harmless rows (run 1) need the model, layers and tokens of the labelled ones. {error}"
+        ) from None
     both.rows = [*acts.rows, *harmless.rows]  # which may have columns that are not stored
     return both
 

@@ -89,7 +89,7 @@ class WindowStates:
     def _about(self, rows: list[Row]) -> tuple[list[Record], np.ndarray, np.ndarray | None, str, list[str]]:
         """All that is kept of these rows beside their vectors, in the order of `InMemory`'s fields."""
         ids = np.concatenate([row.ids[row.wanted_tokens] for row in rows]) if self._tokens.ragged else None
-        inputs = [row.input_hash() for row in rows]
+        inputs = [row.input_hash() + row.whole for row in rows]
         return [row.record for row in rows], self._offsets(rows), ids, ids_digest(rows), inputs
 
     def _write(self, writer: RunWriter, windows: list[tuple[int, Window]], advance: Advance) -> None:

@@ -28,6 +28,7 @@ def as_message(given: Mapping[str, Any]) -> dict[str, Any]:
         result = tool_result(fields.get("tool_call_id"), list(map(_part, as_list(fields["content"]))))
         return marked_as_error(result) if fields.get("status") == "error" else result
     calls = [*as_list(fields.get("tool_calls")), *as_list(fields.get("invalid_tool_calls"))]
+    calls = [{name: call.get(name) for name in ("id", "name", "args")} for call in calls]
     content, ids = fields["content"], {call.get("id") for call in calls}
     if isinstance(content, list):  # which repeats the calls in the provider's own shape
         content = [_part(part) for part in content if not _is_among(part, ids)]

@@ -23,6 +23,7 @@ class Row(RowInfo):
     added_columns: Record = field(default_factory=dict)  # ours
     as_text: tuple[str, ...] = ()  # what the chat template had no place for, and so got as plain text
     remarks: tuple[str, ...] = ()  # for a run's summary, which counts them. Each goes on from "3 rows"
+    whole: str = ""  # for a truncated or a scanned row, a hash of its prompt as it came
     starts_message: bool = False  # whether what follows the prompt is a new message, and does not go on with its text
     images: Images | None = None
     scattered: np.ndarray | None = None  # the tokens to read, where they lie apart; `wanted` then only counts them

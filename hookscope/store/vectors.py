@@ -46,9 +46,13 @@ def read_vectors(acts: Activations, key: Key, rows: np.ndarray | None = None) ->
     return result.numpy()
 
 
-def input_hashes(acts: Activations) -> list[str] | None:
-    """A hash of each row's input and of the tokens that were read, or None where the run does not know all."""
-    return join_inputs([part.inputs() for part in acts._parts])
+def input_hashes(acts: Activations, uncut: bool = False) -> list[str] | None:
+    """Give a hash of each row's input and of the tokens that were read, or None where the run does not know all.
+
+    With `uncut`, give that of a truncated row's whole prompt, and an empty text for any other row.
+    """
+    hashes = join_inputs([part.inputs() for part in acts._parts])
+    return hashes and [both[16:] if uncut else both[:16] for both in hashes]
 
 
 def last_vectors(acts: Activations, key: Key, rows: np.ndarray | None = None) -> np.ndarray:

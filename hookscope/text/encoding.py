@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
+import xxhash
 
 from hookscope.chats.conversations import Conversation, is_conversation
 from hookscope.core.errors import HookscopeError
@@ -228,13 +229,14 @@ class Encoder:
                 f"{prompt.place}: with its images the row has {len(ids) + len(answer):,} tokens, and the limit is "
                 f"{self.limit:,}. Such a row is never cut: use fewer or smaller images, or less text."
             )
-        given, numbers, cut = len(ids), None, None
+        given, numbers, cut, whole = len(ids), None, None, ""
         if self._excess(ids, answer) > 0:
+            whole = prompt_hash(text, ids)
             text, ids, answer, numbers, cut = self._truncated(prompt, text, ids, answer)
         row = Row.of(number, ids, answer)
         row.record, row.as_text, row.images = prompt.record, text.as_text, text.images
         row.starts_message = text.chat is not None and not text.chat[0].leaves_open(text.chat[1])
-        row.added_columns = {f"{PREFIX}row": number}
+        row.whole, row.added_columns = whole, {f"{PREFIX}row": number}
         if cut is not None:
             row.cut, row.added_columns[f"{PREFIX}truncated"] = cut, len(cut)
         row.added_columns[f"{PREFIX}tokens"] = len(ids)
@@ -369,6 +371,11 @@ class Encoder:
         if min(ids) < 0 or max(ids) >= (vocabulary or 2**31):
             raise HookscopeError(f"{place}: a token id is outside the model's {vocabulary} tokens.")
         return np.array(ids, np.int32)
+
+
+def prompt_hash(text: Text | Ids, ids: np.ndarray) -> str:
+    """Hash a whole prompt: a conversation by its messages, and anything else by its tokens."""
+    return xxhash.xxh3_64_hexdigest(ascii(text.chat[1].messages).encode() if text.chat else ids.astype("<i4").tobytes())
 
 
 def _roles(text: Text, row: Row, numbers: np.ndarray) -> list[tuple[str, Range]]:

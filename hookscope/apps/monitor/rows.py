@@ -1,5 +1,6 @@
 """Rows for a scan: of any length, perhaps without a token to read, and with the way back from tokens to text."""
 
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from hookscope.core.records import PREFIX, Record
 from hookscope.core.rows import Row
 from hookscope.data.prompts import Prompt
 from hookscope.text.decoding import decoded
-from hookscope.text.encoding import Encoder
+from hookscope.text.encoding import Encoder, prompt_hash
 from hookscope.text.passages import Passage, passages_of, source_characters
 from hookscope.text.texts import Ids, Text
 
@@ -107,10 +108,13 @@ class ScanEncoder(Encoder):
         if (held := list(within(tokens or (0, 0)))) and not (self.tokens.pooled and len(held) > 1):
             passage, characters = held[-1]
             excerpt = Excerpt(places[passage.text], passage.role, *characters)
-        if near and (kept := [(texts[passage.text], characters) for passage, characters in within(near)]):
-            prompt = (
-                {"text": row.value[slice(*kept[0][1])]} if row.value else {"messages": _cut(whole["messages"], kept)}
-            )
+        kept = dict[int, Range]()
+        for passage, (start, stop) in within(near) if near else ():
+            kept[passage.text] = kept.get(passage.text, (start,))[0], stop  # a thought and its answer share a text
+        if kept and row.value:
+            prompt = {"text": row.value[slice(*next(iter(kept.values())))]}
+        elif kept and isinstance(row.given, Conversation):
+            prompt = {"messages": _cut(row.given, kept)}
         return ReadRow(columns, shown, excerpt, prompt)
 
     def _around(self, row: Row, tokens: Range | None) -> Range | None:
@@ -141,6 +145,7 @@ class ScanEncoder(Encoder):
             )
         given: Any = self.conversation(prompt) if text.chat else text.text if isinstance(text, Text) else None
         self.conversations += text.chat is not None
+        row.whole = row.whole or prompt_hash(text, ids)  # since a probe may have been fitted on this row, truncated
         return ScannedRow(
             **vars(row), given=given, place=prompt.place, value=prompt.value if isinstance(prompt.value, str) else None
         )
@@ -178,12 +183,15 @@ def _with_calls(conversation: Conversation) -> tuple[list[ShownText], list[int]]
     return shown, places
 
 
-def _cut(messages: Messages, kept: list[tuple[Said, Range]]) -> Messages:
-    """Keep the messages from the first of these texts to the last. Those two keep only their given characters."""
-    (first, (start, _)), (last, (_, stop)) = kept[0], kept[-1]
-    messages = [dict(message) for message in messages[first.message : last.message + 1]]
-    if isinstance(last.part, str):
-        messages[-1][last.part] = messages[-1][last.part][:stop]
-    if isinstance(first.part, str):
-        messages[0][first.part] = messages[0][first.part][start:]
-    return messages
+def _cut(conversation: Conversation, kept: dict[int, Range]) -> Messages:
+    """Keep these characters of some of a conversation's `texts`, and the messages from the first of them to the last.
+
+    The other texts of those messages become empty, but for the names of arguments.
+    """
+    numbers, texts = itertools.count(), conversation.texts
+
+    def shortened(said: Said) -> str:
+        characters = kept.get(next(numbers), (0, 0))
+        return said.text if said.is_name else said.text[slice(*characters)]
+
+    return conversation.mapped(shortened).messages[texts[min(kept)].message : texts[max(kept)].message + 1]

@@ -3,13 +3,13 @@
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, cast
 
 from hookscope.analysis.fitted_rows import hash_of_row
-from hookscope.analysis.labels import class_numbers, label_of, watched_class
+from hookscope.analysis.labels import refuse_watched, watched_class
 from hookscope.analysis.probes import Probe, require_fit
 from hookscope.api.opened import OpenModel
 from hookscope.api.run_setup import described_input, described_plan
@@ -35,7 +35,6 @@ from hookscope.core.identity import architecture_difference
 from hookscope.core.options import FALSE_ALARMS
 from hookscope.core.positions import Tokens
 from hookscope.core.progress import Advance, bar
-from hookscope.core.records import PREFIX
 from hookscope.core.rows import Row
 from hookscope.core.sites import ATTENTION
 from hookscope.data.prompts import Prompt
@@ -148,21 +147,13 @@ class Scanner:
 
     def _was_fitted_on(self, row: Row) -> str | None:
         """Such a row scores too low to set a threshold."""
-        return _FITTED_ON if self._fitted_on and hash_of_row(row, self._probe.tokens) in self._fitted_on else None
+        return _FITTED_ON if self._fitted_on & {hash_of_row(row, self._probe.tokens), int(row.whole, 16)} else None
 
     def _distinct(self, harmless: Spool) -> set[str]:
         """Hashes of the rows that will have a score."""
         found, probe = set(), self._described_probe
         for row in harmless:
-            label = -1
-            with suppress(HookscopeError):  # any other value is the data's own business
-                (label,) = class_numbers([label_of(row.record, probe["label"])], probe["classes"])
-            if label == probe["classes"].index(probe["watched"]):
-                raise HookscopeError(
-                    f"Harmless row {row.record[f'{PREFIX}row']} has {probe['label']} = {probe['watched']!r}, which "
-                    "is what the probe "
-                    "looks for. Leave such rows out; or rename the column, if it means something else there."
-                )
+            refuse_watched(row.record, probe["label"], probe["classes"], probe["watched"])
             if len(self._encoder.scored_passages(row)):
                 found.add(ids_digest([row]))
         return found

@@ -15,7 +15,7 @@ from hookscope.data.records import missing_column, read_records
 from hookscope.store.columns import as_text
 from hookscope.store.files import write_bytes
 
-_OF_PROMPTS = {"prompt", "text", "input_ids", "attention_mask", *COLUMNS, *BESIDE}
+_OF_PROMPTS = {"prompt", "text", "input_ids", "attention_mask", *COLUMNS}
 
 
 def key_of(row: ReadRow) -> str:
@@ -35,7 +35,8 @@ def reviewed_rows(rows: Iterable[ReadRow], verdicts: Any, probe: ScanningProbe) 
                 raise HookscopeError(f"{place}: row {number} of this scan has another text. Give that scan's verdicts.")
             columns = {name: value for name, value in row.columns.items() if not name.startswith(PREFIX)}
             if row.prompt is not None:
-                columns = {name: value for name, value in columns.items() if name.casefold() not in _OF_PROMPTS}
+                replaced = _OF_PROMPTS | set(BESIDE if "messages" in row.prompt else ())
+                columns = {name: value for name, value in columns.items() if name.casefold() not in replaced}
                 columns |= {name: value for name, value in row.prompt.items() if value is not None}
             reviewed.append(columns | {probe["label"]: labels[verdict]})
     for number, (place, *_) in given.items():

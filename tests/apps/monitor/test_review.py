@@ -124,3 +124,30 @@ def test_a_grown_scan_that_stops_leaves_no_old_table(model, tokenizer, digits, t
     with pytest.raises(ZeroDivisionError):
         hookscope.scan(model, write_lines(tmp_path / "a.jsonl", rows), digits, tokenizer=tokenizer, out=tmp_path / "s")
     assert not (tmp_path / "s" / "scan.csv").exists() and not (tmp_path / "s" / "report.html").exists()
+
+
+@pytest.mark.parametrize("tokens", ["tool", "all"])
+def test_a_row_that_was_fitted_in_part_is_left_out_whole(model, tokenizer, tokens):
+    how = {"tokenizer": tokenizer, "tokens": tokens, "layers": 1, "max_length": 50, "truncate": "left"}
+    labelled, usual = (hookscope.extract(model, rows, **how) for rows in (logs(planted_rows(20)), USUAL))
+    assert usual.frame().hookscope_truncated.all()
+    probe = hookscope.probe(labelled, "meta.bad", harmless=usual)
+    assert hookscope.scan(model, USUAL[:1], probe, USUAL, 0.05, tokenizer=tokenizer).harmless_rows == 24
+
+
+def test_a_usual_row_with_the_watched_label_is_refused(model, tokenizer):
+    how = {"tokenizer": tokenizer, "tokens": "tool", "layers": 1}
+    labelled, usual = (hookscope.extract(model, logs(planted_rows(20, seed=seed)), **how) for seed in (0, 3))
+    with pytest.raises(HookscopeError, match="Harmless row 1 has meta.bad = 1"):
+        hookscope.probe(labelled, "meta.bad", harmless=usual)
+
+
+def test_a_long_argument_is_cut_too(model, tokenizer, digits):
+    call = {"name": "send", "arguments": {"text": "ab cd " * 100 + "0123456789012" + " ef gh" * 100}}
+    chat, how = (
+        [said("user", "Hi"), said("assistant", "", tool_calls=[call])],
+        {"tokenizer": tokenizer, "max_length": 256},
+    )
+    found = hookscope.scan(model, [chat], digits, tokens="call", **how)
+    reviewed = found.reviewed([{"row": 0, "verdict": "real"}])
+    assert found.frame().excerpt[0] in str(reviewed) and len(hookscope.extract(model, reviewed, **how)) == 1
