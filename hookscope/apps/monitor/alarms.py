@@ -40,7 +40,8 @@ class HarmlessScores:
     where texts repeat. This is Cox's model of proportional hazards (1972), with Breslow's estimate of F.
     """
 
-    def __init__(self, scores: np.ndarray, lengths: np.ndarray) -> None:
+    def __init__(self, scores: np.ndarray, lengths: np.ndarray, stretches: np.ndarray | None = None) -> None:
+        """`stretches` has a hash of each row's best stretch. Rows that share one say no more than one of them does."""
         if not scores.std() > 1e-6 * np.abs(scores).max():
             raise HookscopeError("All harmless rows score the same, so they set no threshold. Give rows that differ.")
         order = np.argsort(scores)
@@ -48,31 +49,40 @@ class HarmlessScores:
         self._usual_log, self._slack = logs.mean(), _SAME_SCORE * scores.std()
         logs = logs - self._usual_log
         last_equal = np.searchsorted(scores, scores + self._slack, "right") - 1
-        self.growth = _growth(logs, last_equal)
-        chances = np.exp(self.growth * logs)
-        # The row that is to be judged counts as one more, so that the highest of n like rows gets about 1 / (n + 1).
-        steps = 1 / (chances.cumsum()[last_equal] + chances)
         self._scores, firsts = np.unique(scores[last_equal], return_index=True)
-        self._log_hazards = np.log(steps[::-1].cumsum()[::-1][firsts])
-        self._tail_scale = _gumbel_scale(scores, self.growth * logs)
+        self._curves = []  # each with its growth, the log hazard at each score, and the scale of its tail
+        for growth in _plausible_growths(logs, last_equal):
+            chances = np.exp(growth * logs)
+            # The row that is judged counts as one more, so that the highest of n like rows gets about 1 / (n + 1).
+            steps = 1 / (chances.cumsum()[last_equal] + chances)
+            # Where the n rows have only k different stretches, a new one passes them all about once in k times.
+            steps[-1] *= 1 if stretches is None else len(stretches) / len(np.unique(stretches))
+            log_hazards = np.log(steps[::-1].cumsum()[::-1][firsts])
+            self._curves.append((growth, log_hazards, _gumbel_scale(scores, growth * logs)))
 
     def p(self, scores: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """Give the chance that a harmless row scores as high. Beyond the highest of them, a Gumbel tail goes on."""
-        scores = scores - self._slack
-        beyond = np.maximum(scores - self._scores[-1], 0) / self._tail_scale
-        log_hazards = np.interp(scores, self._scores, self._log_hazards, left=np.inf) - beyond
-        with np.errstate(invalid="ignore", divide="ignore"):
-            return -np.expm1(-np.exp(log_hazards + self.growth * (np.log(lengths) - self._usual_log)))
+        """Give the chance that a harmless row scores as high, by the plausible growth that makes it the largest.
+
+        Beyond the highest harmless score, a Gumbel tail goes on.
+        """
+        scores, logs = scores - self._slack, np.log(lengths) - self._usual_log
+        beyond = np.maximum(scores - self._scores[-1], 0)
+        hazards = [
+            np.exp(np.interp(scores, self._scores, log_hazards, left=np.inf) - beyond / scale + growth * logs)
+            for growth, log_hazards, scale in self._curves
+        ]
+        return -np.expm1(-np.max(hazards, 0))
 
 
-def _growth(logs: np.ndarray, last_equal: np.ndarray) -> float:
-    """Fit the exponent to the log lengths, in the order of their scores. It stays 1 unless they speak against that."""
+def _plausible_growths(logs: np.ndarray, last_equal: np.ndarray) -> set[float]:
+    """Give the least and the most growth that fit these log lengths, which are in the order of their scores.
 
-    def cost(growth: float) -> float:
-        return float((np.logaddexp.accumulate(growth * logs)[last_equal] - growth * logs).sum())
-
-    best = minimize_scalar(cost, bounds=(0, 2))
-    return float(best.x) if 2 * (cost(1) - best.fun) > _CLEAR_EVIDENCE else 1.0
+    Few rows, or rows of like lengths, leave all open from 0 to 1. It is above 1 only if the rows speak against less.
+    """
+    growths = np.linspace(0, 2, 101)
+    costs = np.array([(np.logaddexp.accumulate(g * logs)[last_equal] - g * logs).sum() for g in growths])
+    plausible = growths[2 * (costs - costs.min()) <= _CLEAR_EVIDENCE]
+    return {plausible[0], max(plausible[0], min(plausible[-1], 1))}
 
 
 def _gumbel_scale(scores: np.ndarray, log_chances: np.ndarray) -> float:

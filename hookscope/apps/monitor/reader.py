@@ -6,6 +6,7 @@ from typing import cast
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from hookscope.analysis.probes import Probe, log_odds, logits_of
@@ -38,7 +39,7 @@ class ProbeReader:
     ) -> Readings:
         rows = cast(list[ScannedRow], given)
         length, ordinary = self._probe.stretch or 1, self._probe.logits(self._probe.means[0])[1]
-        scores, lengths, kept = [], [], []
+        scores, lengths, kept, stretches = [], [], [], []
         for row, own in zip(rows, readings):
             if not np.isfinite(own).all():
                 raise HookscopeError(
@@ -48,6 +49,9 @@ class ProbeReader:
             passages = self._encoder.scored_passages(row)
             score, stretch = best_stretch(own, passages, length, ordinary)
             scores.append(score)
+            # Any other probe's reading stands for the whole row.
+            tokens = row.ids[row.wanted_tokens][slice(*stretch)] if self._probe.stretch else row.ids
+            stretches.append(xxhash.xxh3_64_intdigest(tokens.tobytes()))
             lengths.append(max(np.diff(passages).sum(), length))  # even the shortest has one stretch's chance
             if keeps_rows:
                 columns = {name: value for name, value in row.record.items() if name not in (PASSAGES, f"{PREFIX}chat")}
@@ -57,7 +61,13 @@ class ProbeReader:
             np.frombuffer(json.dumps(kept, default=str).encode(), np.uint8),
         )
         return Readings(
-            *hashes, np.array(scores), np.array(lengths, np.int64), offsets, np.concatenate(readings), as_json
+            *hashes,
+            np.array(scores),
+            np.array(lengths, np.int64),
+            offsets,
+            np.concatenate(readings),
+            as_json,
+            np.array(stretches, np.uint64),
         )
 
     def readings(self, sites: Sites, parts: list[list[Row]], advance: Advance) -> Iterator[np.ndarray]:

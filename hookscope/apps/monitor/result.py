@@ -50,7 +50,9 @@ class Scan:
         if pieces[HARMLESS]:
             require_enough(self.harmless_rows, self.false_alarms)
             known = np.isfinite(usual)
-            self.p = HarmlessScores(usual[known], usual_lengths[known]).p(self.scores, lengths)
+            hashes = [piece.stretches for piece in pieces[HARMLESS] if piece.stretches is not None]
+            stretches = np.concatenate(hashes)[known] if len(hashes) == len(pieces[HARMLESS]) else None
+            self.p = HarmlessScores(usual[known], usual_lengths[known], stretches).p(self.scores, lengths)
 
     def __len__(self) -> int:
         return len(self.scores)

@@ -29,7 +29,7 @@ from hookscope.store.setups import Changes, Setup
 SCANNED, HARMLESS = "scan", "harmless"
 SCAN_SETUP = "scan.json"
 _PIECE = re.compile(rf"({SCANNED}-\d{{6,}}|{HARMLESS}-[0-9a-f]{{16}})\.safetensors")
-_ARRAYS = ("scores", "lengths", "offsets", "readings", "rows")
+_ARRAYS = ("scores", "lengths", "offsets", "readings", "rows", "stretches")
 
 
 class ScanningProbe(TypedDict):
@@ -92,6 +92,7 @@ class Readings:
     offsets: np.ndarray
     readings: np.ndarray
     rows: np.ndarray  # the bytes of a JSON list of `ReadRow`; an empty one for harmless rows
+    stretches: np.ndarray | None = None  # a hash of the tokens of each row's best stretch; pieces before 0.3.0 lack it
 
     @cached_property
     def read_rows(self) -> list[ReadRow]:
@@ -99,8 +100,7 @@ class Readings:
 
     def to_bytes(self) -> bytes:
         about = " ".join([self.setup_sha256, self.input_sha256, self._checksum()]).encode()
-        arrays = {name: getattr(self, name) for name in _ARRAYS}
-        return safetensors.numpy.save(arrays | {"hashes": np.frombuffer(about, np.uint8)})
+        return safetensors.numpy.save(self._arrays | {"hashes": np.frombuffer(about, np.uint8)})
 
     @classmethod
     def read(cls, path: Path, input_sha256: str | None = None) -> "Readings":
@@ -117,8 +117,12 @@ class Readings:
                 raise ValueError("it is of other rows")
         return found
 
+    @property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {name: array for name in _ARRAYS if (array := getattr(self, name)) is not None}
+
     def _checksum(self) -> str:
-        return xxhash.xxh3_64_hexdigest(b"".join(getattr(self, name).tobytes() for name in _ARRAYS))
+        return xxhash.xxh3_64_hexdigest(b"".join(array.tobytes() for array in self._arrays.values()))
 
 
 def piece_path(folder: Path, setup: ScanSetup, kind: str, number: int) -> Path:

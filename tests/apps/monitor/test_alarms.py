@@ -49,6 +49,16 @@ def test_a_heavy_tail_raises_no_more_alarms_than_the_rate():
     assert np.mean(HarmlessScores(usual, np.ones(2000)).p(others, np.ones(2000)) < 0.01) < 0.015
 
 
+def test_the_rate_holds_on_new_tasks_where_harmless_rows_repeat_a_few():
+    """Each of 10 tasks has 4 logs with the same best stretch."""
+    rng, rates = np.random.default_rng(0), []
+    for _ in range(200):
+        tasks = np.repeat(np.arange(10), 4)
+        usual = HarmlessScores(rng.normal(size=10)[tasks] + rng.normal(0, 0.02, 40), np.ones(40), tasks)
+        rates.append(np.mean(usual.p(rng.normal(size=200), np.ones(200)) < 0.05))
+    assert 0.025 < np.mean(rates) < 0.06
+
+
 def test_too_few_or_equal_rows_are_refused():
     require_enough(100, 0.01)
     with pytest.raises(HookscopeError, match=r"needs 100 .* there are 99\. Give more, or a rate from 0\.011 on"):
