@@ -16,6 +16,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 collect_ignore = [] if torch.accelerator.is_available() and not torch.backends.mps.is_available() else ["on_device"]
 
 
+def pytest_collection_modifyitems(items):
+    """Start with the two tests that take minutes, so that no worker is left alone with them at the end."""
+    items.sort(key=lambda item: getattr(item, "originalname", "") != "test_on_the_simulated_device")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def quick_umap():
     with kernels_compiled_on_use():
