@@ -17,7 +17,7 @@ from hookscope.store.batches import epoch
 from hookscope.store.columns import as_text, column_name
 from hookscope.store.copying import write_part
 from hookscope.store.dataset import to_dataset
-from hookscope.store.manifest import Manifest
+from hookscope.store.manifest import Manifest, without_input
 from hookscope.store.parts import (
     Part,
     in_shards,
@@ -168,9 +168,7 @@ class Activations:
                 raise HookscopeError(f"No row left has {name}={wanted!r:.60}. The column has {listing(present, 8)}.")
         if chosen.ndim != 1 or not len(chosen):
             raise HookscopeError("That selects no row. Give a flat list of indices, or a mask with a true value.")
-        manifest: Any = {
-            name: value for name, value in self.manifest.items() if name not in ("input", "grown", "shards", "remarks")
-        }
+        manifest = without_input(self.manifest)
         selected = Activations(manifest | {"rows": len(chosen)}, select_rows(self._parts, chosen))
         if "rows" in vars(self):
             selected.rows = [self.rows[n] for n in chosen]

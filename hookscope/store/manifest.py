@@ -154,6 +154,11 @@ def joined_settings(manifests: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     }
 
 
+def without_input(manifest: Mapping[str, Any]) -> Any:
+    """Copy a manifest without what holds only for all of its own rows, for a selection or a join."""
+    return {name: value for name, value in manifest.items() if name not in ("input", "grown", "shards", "remarks")}
+
+
 def remarks_in_words(remarks: Mapping[str, int], kind: str = "") -> list[str]:
     """Write a sentence for each remark on a run's rows, with its count."""
     return [f"{count:,} {kind}{'row' if count == 1 else 'rows'} {remark}." for remark, count in remarks.items()]

@@ -13,7 +13,7 @@ from hookscope.store.activations import (
 )
 from hookscope.store.failed_checks import require_trusted
 from hookscope.store.files import RUN_AGAIN, DamagedFile
-from hookscope.store.manifest import NAME, joined_settings, read_manifest
+from hookscope.store.manifest import NAME, joined_settings, read_manifest, without_input
 from hookscope.store.parts import (
     InShard,
     Part,
@@ -67,9 +67,7 @@ def concat(runs: Iterable[Activations]) -> Activations:
         )
         if change:
             raise HookscopeError(f"Run {n} does not fit run 0: {change}. Extract both in the same way.")
-    manifest: Any = {
-        name: value for name, value in first.items() if name not in ("input", "grown", "shards", "remarks")
-    }
+    manifest = without_input(first)
     manifest["special_ids"] = sorted({token for run in runs for token in run.manifest.get("special_ids", ())})
     manifest |= joined_settings([run.manifest | {"rows": len(run)} for run in runs])
     return Activations(manifest | {"rows": sum(map(len, runs))}, [part for run in runs for part in run._parts])
