@@ -19,7 +19,7 @@ from hookscope.data.records import messages_in, missing_column, read_records, ro
 from hookscope.data.templates import Template, checked_template, fields_of, fill
 
 IDS, MASK = "input_ids", "attention_mask"
-_USUAL = ("prompt", "text", *COLUMNS, IDS)
+USUAL_COLUMNS = ("prompt", "text", *COLUMNS, IDS)
 _BESIDE = {"spans": "span_column", "answers": "answer_column", "against": "against_column"}
 _MESSAGES_AS_JSON = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _ENDED = object()
@@ -128,7 +128,7 @@ class _Chooser:
         fields = [field for template in self._templates.values() for field in fields_of(template)]
         if self._templates and not fields:
             raise HookscopeError("The template names no column. Write {column} where a row's value goes.")
-        self.needed = self._columns or list(dict.fromkeys(fields)) or list(_USUAL)
+        self.needed = self._columns or list(dict.fromkeys(fields)) or list(USUAL_COLUMNS)
         self._found: str | None = None  # the usual column that the first row has
 
     def prompts_of(self, row: Any, place: str, number: int, in_files: bool) -> Iterator[tuple[Any, Record, str]]:
@@ -160,7 +160,7 @@ class _Chooser:
         """A table keeps to the column of its first row. In a list, each dict may be a conversation of its own kind."""
         if self._found is None or not in_files:
             found = [name for name in ("prompt", "text", "messages") if row.get(name) is not None]
-            found = found or [name for name in _USUAL if name in row][:1]
+            found = found or [name for name in USUAL_COLUMNS if name in row][:1]
             if column := column_of_log(row) or (
                 REQUEST_COLUMN if not in_files and row.keys() == {REQUEST_COLUMN} else None
             ):
@@ -171,7 +171,7 @@ class _Chooser:
                 )
             if not found:
                 raise missing_column(
-                    place, _USUAL[:5], list(row), "--text-column (text_column=); several give variants"
+                    place, USUAL_COLUMNS[:5], list(row), "--text-column (text_column=); several give variants"
                 )
             self._found = found[-1]
         return row if self._found == REQUEST_COLUMN in row else _prompt_in(row, self._found, place)

@@ -8,14 +8,15 @@ from typing import Any
 import xxhash
 
 from hookscope.apps.monitor.stored import ReadRow, ScanningProbe
-from hookscope.chats.conversations import BESIDE, COLUMNS
+from hookscope.chats.conversations import BESIDE
 from hookscope.core.errors import HookscopeError
 from hookscope.core.records import PREFIX, Record
+from hookscope.data.reading import MASK, USUAL_COLUMNS
 from hookscope.data.records import missing_column, read_records
 from hookscope.store.columns import as_text
 from hookscope.store.files import write_bytes
 
-_OF_PROMPTS = {"prompt", "text", "input_ids", "attention_mask", *COLUMNS}
+_OF_PROMPTS = {*USUAL_COLUMNS, MASK}
 
 
 def key_of(row: ReadRow) -> str:
