@@ -14,18 +14,15 @@ def cosine_distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def distances(bare: np.ndarray, other: np.ndarray, population: np.ndarray) -> dict[str, np.ndarray]:
     """Each of METRICS. `population` has the states whose mean and spread standardise the dimensions."""
-    bare, other = bare.astype(float), other.astype(float)
-    size = np.linalg.norm(bare, axis=-1)
-    return {
-        "cosine": cosine_distance(bare, other),
-        "standardised": cosine_distance(*standardise(np.stack([bare, other]), population)),
-        "relative_l2": np.linalg.norm(other - bare, axis=-1) / np.where(size > 0, size, 1),
-    }
-
-
-def standardise(states: np.ndarray, population: np.ndarray) -> np.ndarray:
-    mean, spread = scale_of(population)
-    return (states - mean) / spread
+    (mean, spread), slices = scale_of(population), 1 + bare.size // (1 << 20)
+    found: dict[str, list[np.ndarray]] = {name: [] for name in METRICS}
+    for first, second in zip(np.array_split(bare, slices), np.array_split(other, slices)):
+        first, second = first.astype(float), second.astype(float)
+        size = np.linalg.norm(first, axis=-1)
+        found["cosine"].append(cosine_distance(first, second))
+        found["standardised"].append(cosine_distance((first - mean) / spread, (second - mean) / spread))
+        found["relative_l2"].append(np.linalg.norm(second - first, axis=-1) / np.where(size > 0, size, 1))
+    return {name: np.concatenate(parts) for name, parts in found.items()}
 
 
 def scale_of(population: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

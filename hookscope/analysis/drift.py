@@ -13,9 +13,10 @@ from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.identity import architecture_difference, identity_of
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, resolve_layers
+from hookscope.core.positions import Tokens
 from hookscope.store.activations import Activations, holds_gradients
 from hookscope.store.columns import column
-from hookscope.store.vectors import one_vector_a_row, read_vectors
+from hookscope.store.vectors import read_vectors, require_run
 
 
 class DriftTable(pd.DataFrame):
@@ -48,11 +49,14 @@ def drift(
 
     Rows are paired by the column `on`, or else in order. `metric` is "cosine", "standardised" or "relative_l2".
     The 95% intervals resample pairs, or the whole groups that the column `group` of `a` names; they take ten.
+
+    Where rows have several vectors, two paired rows need the same tokens. Then each vector and its partner are a pair,
+    in the order of `a.vectors()`, and the intervals resample whole rows.
     """
     if metric not in METRICS:
         raise HookscopeError(f"metric is one of {listing(METRICS)}, not {metric!r}.")
     for acts in (a, b):
-        one_vector_a_row(acts, "Drift")
+        require_run(acts, "Drift")
     if holds_gradients(a) != holds_gradients(b):
         raise HookscopeError("One of the two holds gradients, and the other states. Drift compares like with like.")
     if change := architecture_difference(identity_of(a.manifest), identity_of(b.manifest)):
@@ -66,11 +70,12 @@ def drift(
     if not layers or a.manifest["sites"][site]["width"] != b.manifest["sites"][site]["width"]:
         raise HookscopeError("The two have no chosen layer of one width in common. Drift compares states of one model.")
     partners, found = _partners(a, b, on), []
+    _require_same_tokens(a, b.select(partners))
     for layer in layers:
         first, second = read_vectors(a, (site, layer)), read_vectors(b, (site, layer), partners)
         found.append(distances(first, second, np.concatenate([first, second]))[metric])
     pairs = np.stack(found, 1)
-    estimate = stats.estimate(pairs, groups_of(a, group), seed)
+    estimate = stats.estimate(pairs, groups_of(a, group).repeat(a.offsets.diff().numpy()), seed)
     table = DriftTable({"layer": layers, **vars(estimate), "n": len(pairs)})
     table.metric, table.pairs = metric, pairs
     return table
@@ -107,3 +112,19 @@ def _partners(a: Activations, b: Activations, on: str | None) -> np.ndarray:
         )
     places = {key: n for n, key in enumerate(keys[1])}
     return np.array([places[key] for key in keys[0]])
+
+
+def _require_same_tokens(a: Activations, b: Activations) -> None:
+    """Refuse paired rows whose vectors do not stand at the same tokens, as far as the runs know those."""
+    if not (a.manifest["ragged"] or b.manifest["ragged"]):
+        return
+    if Tokens(a.manifest["tokens"]).pooled != Tokens(b.manifest["tokens"]).pooled:
+        raise HookscopeError("One of the two holds means, and the other single tokens. Drift compares like with like.")
+    differing = np.flatnonzero(a.offsets.diff() != b.offsets.diff())
+    if not len(differing) and a.token_ids is not None and b.token_ids is not None:
+        differing = np.searchsorted(a.offsets, np.flatnonzero(a.token_ids != b.token_ids), "right") - 1
+    if len(differing):
+        raise HookscopeError(
+            f"Row {differing[0]} has other tokens than its partner, so their vectors cannot be paired. Choose tokens "
+            "that both have, as with tokens='span', or one vector a row, with tokens='last' or 'mean'."
+        )

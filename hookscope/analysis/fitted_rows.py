@@ -45,7 +45,7 @@ def half_of(harmless: Activations, labelled: Activations, seed: int) -> Activati
 
 def _by_texts(tokens: str) -> bool:
     """Where roles are read, only their tokens are hashed. A template may put the day's date into the rest."""
-    return bool(Tokens(tokens).roles) and Tokens(tokens).ragged
+    return bool(Tokens(tokens).roles) and Tokens(tokens).token_by_token
 
 
 def _hash_of_ids(ids: np.ndarray) -> int:

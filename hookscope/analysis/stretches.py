@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
-from hookscope.core.positions import Range
+from hookscope.core.positions import Range, Tokens
 from hookscope.core.records import PASSAGES, PREFIX, Record
 from hookscope.store.activations import Activations
 from hookscope.store.vectors import read_vectors
@@ -25,7 +26,7 @@ def scored_passages(record: Record, tokens: str, ids: np.ndarray, special_ids: C
     """
     if PASSAGES in record:
         return np.array(record[PASSAGES], np.int64).reshape(-1, 2)
-    scored = ~np.isin(ids, list(special_ids)) if tokens == "all" else np.ones(len(ids), bool)
+    scored = ~np.isin(ids, list(special_ids)) if Tokens(tokens).whole_row else np.ones(len(ids), bool)
     if tokens == "all" or len(ids) == record.get(f"{PREFIX}tokens"):
         scored[:1] = False
     return np.flatnonzero(np.diff(scored, prepend=False, append=False)).reshape(-1, 2)
@@ -59,6 +60,11 @@ class RunPassages:
     """The scored passages of each row of a run."""
 
     def __init__(self, acts: Activations) -> None:
+        if Tokens(acts.manifest["tokens"]).by_turns:
+            raise HookscopeError(
+                "A label is a row's, and this run has a vector for each message. Fit the probe on a run of the same "
+                "role with -mean. It then reads each turn, in read and scan."
+            )
         self.acts, offsets = acts, acts.offsets.numpy()
         self.sizes = np.diff(offsets)
         ids = np.full(offsets[-1], -1, np.int8) if acts.token_ids is None else acts.token_ids.numpy()

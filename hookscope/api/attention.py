@@ -4,15 +4,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import psutil
 import torch
 
 from hookscope.analysis.patterns import Pattern
 from hookscope.api.opened import OpenModel
 from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
-from hookscope.core.memory import format_bytes
+from hookscope.core.memory import require_room
 from hookscope.core.options import Options, Tracing
 from hookscope.core.positions import ROLES, Span, Tokens
 from hookscope.core.progress import bar
@@ -43,10 +41,10 @@ def attention(
         pattern = hookscope.attention(model, prompt, heads=["9.9", "10.7"], tokens="last:5")
         pattern.weights  # [heads, chosen tokens, all tokens]
 
-    `heads` are named "block.index", and are by default all. `tokens` is "last", "last:N", "all", a role, or "span" or
-    "span-last" with `span`. `model`, `prompt` and the `options` that apply are as for one row of `extract`.
+    `heads` are named "block.index", and are by default all. `tokens` is "last", "last:N", "all", "after-first", a role,
+    or "span" or "span-last" with `span`. `model`, `prompt` and the `options` are as for one row of `extract`.
     """
-    choice = Tokens.parse(tokens, ("last", "all", "span", "span-last", *ROLES))
+    choice = Tokens.parse(tokens, ("last", "all", "after-first", "span", "span-last", *ROLES))
     if (span is not None) != choice.needs_span:
         raise HookscopeError("span= goes together with tokens='span' or 'span-last'. Give both or neither.")
     settings = Options(chat=chat, tokens=choice.name, **options)
@@ -55,11 +53,13 @@ def attention(
     by_layer = units.named_heads(opened.outline, heads)
     prompts = read_prompts([prompt], settings, spans=None if span is None else [span])
     (row,) = opened.rows(prompts)
-    positions, stated = (
-        np.arange(len(row.ids))[row.wanted_tokens],
-        getattr(opened.outline.config, "num_attention_heads", 1),
+    positions, stated = row.wanted_positions, getattr(opened.outline.config, "num_attention_heads", 1)
+    count = sum(len(own or range(stated)) for own in by_layer.values())
+    require_room(
+        4 * count * len(positions) * len(row.ids),
+        f"The patterns of {count:,} heads from {len(positions):,} tokens to {len(row.ids):,}",
+        "Name fewer with heads=, or choose fewer tokens, as with tokens='last:16'.",
     )
-    _require_room(sum(len(own or range(stated)) for own in by_layer.values()), len(positions), len(row.ids))
 
     def compute() -> Pattern:
         engine = opened.engine
@@ -88,11 +88,3 @@ def attention(
     if opened.tokenizer_if_any is not None:
         texts = token_pieces(*token_ranges(opened.tokenizer, row.ids.tolist(), skip_special=False))
     return replace(found, tokens=texts)
-
-
-def _require_room(heads: int, chosen: int, tokens: int) -> None:
-    if (size := 4 * heads * chosen * tokens) > (free := psutil.virtual_memory().available):
-        raise HookscopeError(
-            f"The patterns of {heads:,} heads from {chosen:,} tokens to {tokens:,} take {format_bytes(size)}, and "
-            f"{format_bytes(free)} are free. Name fewer with heads=, or choose fewer tokens, as with tokens='last:16'."
-        )

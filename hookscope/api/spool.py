@@ -49,9 +49,7 @@ class Spool:
                 lengths = [len(row.ids) for row in rows]
                 self.as_text |= dict.fromkeys(what for row in rows for what in row.as_text)
                 self.tokens += sum(lengths)
-                self.vectors += (
-                    len(rows) if encoder.tokens.pooled else sum(row.wanted[1] - row.wanted[0] for row in rows)
-                )
+                self.vectors += sum(row.vectors(encoder.tokens.pooled) for row in rows)
                 self.long += sum(length > long_from for length in lengths) if long_from else 0
                 self.with_images += sum(row.images is not None for row in rows)
                 if self.count < start <= self.count + len(rows):

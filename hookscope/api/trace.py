@@ -53,13 +53,13 @@ def trace(
     metric is the answer's log-probability less the rival's.
 
     `site` is "resid", "attn" or "mlp", patched a token at a time; or "heads" or "neurons", patched a unit at a time at
-    all of `tokens`. `tokens` is "all", where a pair's prompts are of equal length; "last" or "last:N"; or "span" or
-    "span-last", with `spans`: for each pair, one for both prompts, or the source's and the target's.
+    all of `tokens`. `tokens` is "all" or "after-first", where a pair's prompts are of equal length; "last" or
+    "last:N"; or "span" or "span-last", with `spans`: for each pair, one for both prompts, or one for each.
 
     `method` is "patch" (exact), "gradient" (to first order, from one backward pass), or "auto", which then patches the
     largest estimates. `model`, the prompts and the `options` that apply are as for `extract`.
     """
-    choice = Tokens.parse(tokens, ("all", "last", "span", "span-last"))
+    choice = Tokens.parse(tokens, ("all", "after-first", "last", "span", "span-last"))
     choice.check_spans(spans is not None)
     for name, given, choices in ("site", site, _SITES), ("method", method, _METHODS):
         if given not in choices:
@@ -175,7 +175,7 @@ def _pair(choice: Tokens, source: Row, target: Row, place: str) -> Pair:
     taken, patched = (choice.range_in_prompt(one.prompt_length, one.span) for one in (source, target))
     counts = [stop - start for start, stop in (taken, patched)]
     if counts[0] != counts[1] or min(counts) < 1:
-        what = "prompts" if choice.name == "all" else "spans" if choice.needs_span else "choices"
+        what = "prompts" if choice.whole_row else "spans" if choice.needs_span else "choices"
         raise HookscopeError(
             f"tokens={choice.name!r} pairs the tokens in order, so it needs {what} of equal length, but "
             f"{place.lower()} has {counts[0]} tokens and the target {counts[1]}. Use "

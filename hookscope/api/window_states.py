@@ -14,10 +14,10 @@ from hookscope.core.devices import uploaded
 from hookscope.core.errors import HookscopeError
 from hookscope.core.grouping import in_groups
 from hookscope.core.layers import Key
-from hookscope.core.positions import Pick, Tokens, slot_offsets
+from hookscope.core.positions import Pick, Tokens
 from hookscope.core.progress import Advance, bar
 from hookscope.core.records import Record
-from hookscope.core.rows import Row
+from hookscope.core.rows import Row, vector_offsets
 from hookscope.engine.engine import Engine
 from hookscope.engine.gradients import AUTOGRAD, Gradients
 from hookscope.engine.job import Readout
@@ -28,7 +28,8 @@ from hookscope.store.finite import first_non_finite
 from hookscope.store.manifest import Manifest
 from hookscope.store.parts import InMemory, Part
 from hookscope.store.pieces import Piece, compute_missing
-from hookscope.store.shards import SHARD_BYTES, TensorFile, vector_bytes
+from hookscope.store.places import counted_from_end, noted_places
+from hookscope.store.shards import INPUTS, PLACES, SHARD_BYTES, Notes, TensorFile, vector_bytes
 from hookscope.store.writer import RunWriter
 
 
@@ -84,13 +85,15 @@ class WindowStates:
         return windows_of_grown(self._rows, grown, self._options.shard_rows, size, self._tokens.pooled)
 
     def _offsets(self, rows: list[Row]) -> np.ndarray:
-        return slot_offsets([row.wanted for row in rows], self._tokens.pooled)
+        return vector_offsets(rows, self._tokens.pooled)
 
-    def _about(self, rows: list[Row]) -> tuple[list[Record], np.ndarray, np.ndarray | None, str, list[str]]:
+    def _about(self, rows: list[Row]) -> tuple[list[Record], np.ndarray, np.ndarray | None, str, Notes]:
         """All that is kept of these rows beside their vectors, in the order of `InMemory`'s fields."""
-        ids = np.concatenate([row.ids[row.wanted_tokens] for row in rows]) if self._tokens.ragged else None
-        inputs = [row.input_hash() + row.whole for row in rows]
-        return [row.record for row in rows], self._offsets(rows), ids, ids_digest(rows), inputs
+        ids = np.concatenate([row.ids[row.wanted_tokens] for row in rows]) if self._tokens.token_by_token else None
+        notes = {INPUTS: [row.input_hash() + row.whole for row in rows]}
+        if not counted_from_end(self._tokens):
+            notes[PLACES] = [noted_places(row, self._tokens) for row in rows]
+        return [row.record for row in rows], self._offsets(rows), ids, ids_digest(rows), notes
 
     def _write(self, writer: RunWriter, windows: list[tuple[int, Window]], advance: Advance) -> None:
         with ExitStack() as shards:
@@ -101,7 +104,7 @@ class WindowStates:
                 firsts = np.cumsum([0, *(self._offsets(part)[-1] for part in window)]).tolist()
                 parts += [(part, file, first) for part, first in zip(window, firsts)]
             # Single vectors are buffered, since they are quicker to write in one piece; and means must be.
-            if self._tokens.ragged or (self._at_once and not self._tokens.pooled):
+            if not self._tokens.pooled and (self._tokens.ragged or self._at_once):
                 sinks = [_FileSink(file, first, self._offsets(part), part[0].number) for part, file, first in parts]
                 work = [(part, Readout(self._sites, sink)) for (part, *_), sink in zip(parts, sinks)]
                 return self._runner.run_all(work, self._edits, advance)

@@ -68,7 +68,7 @@ class _OpenPart:
 def _bounded(rows: Iterable[Row], vector_bytes: int, pooled: bool) -> Iterator[list[Row]]:
     part = _OpenPart()
     for row in rows:
-        output_bytes = vector_bytes * (1 if pooled else row.wanted[1] - row.wanted[0])
+        output_bytes = vector_bytes * row.vectors(pooled)
         output_bytes += row.images.size if row.images else 0  # which a window holds too
         if not part.add(row, output_bytes):
             yield part.rows

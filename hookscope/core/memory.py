@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from hookscope.core.errors import HookscopeError
+
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
@@ -52,6 +54,12 @@ def peak_resident() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def require_room(size: int, what: str, remedy: str) -> None:
+    """Refuse a result of `size` bytes that this machine's memory cannot hold. `what` names it, in the plural."""
+    if size > (free := psutil.virtual_memory().available):
+        raise HookscopeError(f"{what} take {format_bytes(size)}, and {format_bytes(free)} are free. {remedy}")
 
 
 def format_bytes(size: float) -> str:

@@ -88,8 +88,8 @@ class Options:
     tokens: str | int = _option(
         "last",
         None,
-        "last (default), mean, last:N, all, image, span, or a role: system, user, assistant, tool, thought, call; "
-        "span and roles also with -last or -mean",
+        "last (default), mean, last:N, all, after-first, image, span, or a role: system, user, assistant, tool, "
+        "thought, call; span and roles also with -last or -mean, and roles with -turns",
     )
     skip_empty: bool = _option(
         False, Topic.SKIPPING, "leave out and count the rows that lack the chosen tokens", action="store_true"

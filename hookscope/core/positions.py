@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -19,8 +19,16 @@ Span = Range | str
 OPEN_END = 1 << 62  # the stop of a range that takes in all later tokens, generated ones too
 NO_TOKENS = np.empty(0, np.int32)  # one for all rows, which makes them quicker to build and to spool
 ROLES = ("system", "user", "assistant", "tool", "thought", "call")
-READABLE = ("last", "mean", "all", "span", "span-last", "span-mean", "image", "generated", *ROLES)
-EDITABLE = ("all", "last", "span", "span-last", "from-last", *ROLES)
+READABLE = ("last", "mean", "all", "after-first", "span", "span-last", "span-mean", "image", "generated", *ROLES)
+EDITABLE = ("all", "after-first", "last", "span", "span-last", "from-last", *ROLES)
+
+
+class RoleText(NamedTuple):
+    """One text of a conversation, among a row's tokens."""
+
+    role: str
+    tokens: Range
+    message: int  # its place in the conversation, from 0
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,7 @@ class Tokens:
         found = cls(f"last:{tokens}" if str(tokens).isdigit() else str(tokens))
         by_role = found.roles and ROLES[0] in choices and ("mean" in choices or not found.pooled)
         if not by_role and found.name not in choices and not re.fullmatch(r"last:[1-9]\d*", found.name):
-            endings = "-last or -mean" if "mean" in choices else "-last"
+            endings = "-last, -mean or -turns" if "mean" in choices else "-last"
             roles = f" Roles may be joined, as in user,tool, and may end in {endings}." if ROLES[0] in choices else ""
             raise HookscopeError(f"Unknown token choice {tokens!r}. Choose from last:N, {', '.join(choices)}.{roles}")
         return found
@@ -42,17 +50,32 @@ class Tokens:
     @cached_property
     def roles(self) -> tuple[str, ...]:
         """None for a choice by position."""
-        names = tuple(name.strip() for name in re.sub("-(last|mean)$", "", self.name).split(","))
+        names = tuple(name.strip() for name in re.sub("-(last|mean|turns)$", "", self.name).split(","))
         return names if set(names) <= set(ROLES) else ()
 
     @property
     def pooled(self) -> bool:
-        return self.name.endswith("mean")
+        return self.name.endswith(("mean", "turns"))
+
+    @property
+    def by_turns(self) -> bool:
+        """Whether each message has a mean of its own."""
+        return self.name.endswith("turns")
+
+    @property
+    def whole_row(self) -> bool:
+        """Whether every token is taken, whoever wrote it, with or without the row's first."""
+        return self.name in ("all", "after-first")
 
     @property
     def ragged(self) -> bool:
         """Whether a row may have several vectors."""
         return not self.name.endswith(("last", "mean"))
+
+    @property
+    def token_by_token(self) -> bool:
+        """Whether a row may have several vectors, each of which stands at one token."""
+        return self.ragged and not self.pooled
 
     @property
     def needs_span(self) -> bool:
@@ -73,7 +96,7 @@ class Tokens:
             return max(0, prompt_length - int(self.name.removeprefix("last:"))), prompt_length
         if self.name in ("last", "generated"):
             return prompt_length - 1, prompt_length
-        return (prompt_length - 1 if self.name == "from-last" else 0), OPEN_END
+        return {"from-last": prompt_length - 1, "after-first": 1}.get(self.name, 0), OPEN_END
 
     def range_in_prompt(self, length: int, span: Range | None = None) -> Range:
         start, stop = self.range(length, span)
@@ -92,7 +115,7 @@ class Tokens:
                 f"Row {row.number}: tokens={self.name!r} needs the conversation, and here hookscope sees only its "
                 "tokens. Use hookscope's extract, score or generate, or choose tokens by position."
             )
-        ranges = [tokens for role, tokens in row.roles if role in self.roles]
+        ranges = [text.tokens for text in row.roles if text.role in self.roles]
         return [(stop - 1, stop) for _, stop in ranges[-1:]] if self.name.endswith("-last") else ranges
 
 
@@ -122,11 +145,21 @@ class RowInfo:
     # Where the interventions' spans are: pieces of text, and pairs that truncation may have moved.
     located_spans: dict[Span, Range] = field(default_factory=dict)
     cut: np.ndarray = field(default_factory=lambda: NO_TOKENS)  # the positions that truncation removed
-    roles: list[tuple[str, Range]] | None = None  # the tokens of each text of a conversation, where those are needed
+    roles: list[RoleText] | None = None  # each text of a conversation, where those are needed
 
     def after_cut(self, position: int) -> int:
         """Callers count positions in the row as they gave it. For a token that is gone, the next that stays."""
         return position - int(np.searchsorted(self.cut, position))
+
+    def texts_at(self, positions: np.ndarray) -> np.ndarray:
+        """Give the place in `roles` of each position's text, or -1 for a token that is in none."""
+        bounds = np.ravel([text.tokens for text in self.roles or ()])
+        passed = np.searchsorted(bounds, positions, "right")
+        return np.where(passed % 2, passed // 2, -1)
+
+    def messages_at(self, positions: np.ndarray) -> np.ndarray:
+        """Give the number of each position's message, or -1 for a token that is in none."""
+        return np.array([*(text.message for text in self.roles or ()), -1])[self.texts_at(positions)]
 
 
 class Path(Protocol):

@@ -27,11 +27,29 @@ class Row(RowInfo):
     starts_message: bool = False  # whether what follows the prompt is a new message, and does not go on with its text
     images: Images | None = None
     scattered: np.ndarray | None = None  # the tokens to read, where they lie apart; `wanted` then only counts them
+    turns: np.ndarray | None = None  # where each message has a mean of its own: how many tokens each has
 
     @property
     def wanted_tokens(self) -> Any:
         """An index into the row's tokens."""
         return slice(*self.wanted) if self.scattered is None else self.scattered
+
+    @property
+    def wanted_positions(self) -> np.ndarray:
+        return np.arange(*self.wanted) if self.scattered is None else self.scattered
+
+    @property
+    def mean_sizes(self) -> Sequence[int] | np.ndarray:
+        """Where the wanted tokens are averaged, how many of them go into each mean."""
+        return [self.wanted[1] - self.wanted[0]] if self.turns is None else self.turns
+
+    def vectors(self, pooled: bool) -> int:
+        """Count the vectors that the row gives."""
+        return len(self.mean_sizes) if pooled else self.wanted[1] - self.wanted[0]
+
+    def first_positions(self, pooled: bool) -> np.ndarray:
+        """Give the token at which each vector stands, or for a mean its first."""
+        return self.wanted_positions[np.cumsum(self.mean_sizes) - self.mean_sizes if pooled else slice(None)]
 
     def input_hash(self) -> str:
         """Equal for rows that give the model the same input, are read at the same tokens and have the same answers."""
@@ -68,3 +86,8 @@ class Row(RowInfo):
     def sides(self) -> list[tuple["Row", int]]:
         """The rows whose answers count in this one's metric, each with its sign."""
         return [(self, 1), (self.rival, -1)] if self.rival else [(self, 1)]
+
+
+def vector_offsets(rows: Sequence[Row], pooled: bool = False) -> np.ndarray:
+    """Give the place at which each row's vectors start among those of all, [rows + 1]."""
+    return np.cumsum([0, *(row.vectors(pooled) for row in rows)], dtype=np.int64)

@@ -16,9 +16,8 @@ from hookscope.core.grouping import in_groups
 from hookscope.core.layers import Key
 from hookscope.core.options import UNCHECKED
 from hookscope.core.overrides import hooked, replaced
-from hookscope.core.positions import slot_offsets
 from hookscope.core.progress import Advance, no_progress
-from hookscope.core.rows import Row
+from hookscope.core.rows import Row, vector_offsets
 from hookscope.core.sites import FINAL, RESID
 from hookscope.engine.blockwise import Blockwise, Prefill, Traits, run_together
 from hookscope.engine.job import HookedModel, Job, Readout, Work
@@ -179,7 +178,7 @@ class Engine:
         pooled: bool = False,
     ) -> dict[Key, Tensor]:
         """The wanted tokens of one row after another, [vectors, width] for each site and layer, on the CPU."""
-        buffers = Buffers(int(slot_offsets([row.wanted for row in rows], pooled)[-1]))
+        buffers = Buffers(int(vector_offsets(rows, pooled)[-1]))
         self.run(rows, Readout(sites, buffers, pooled), interventions, advance)
         return buffers.drain()
 

@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from hookscope.core.hashing import value_hash
-from hookscope.core.positions import Path, Pick, Placement, slot_offsets
+from hookscope.core.positions import Path, Pick, Placement
 from hookscope.core.progress import Advance, no_progress
-from hookscope.core.rows import Row
+from hookscope.core.rows import Row, vector_offsets
 from hookscope.engine.kv_cache import KVCache
 from hookscope.hooks.interventions import Fork, Intervention
 from hookscope.hooks.sites import Sites
@@ -57,7 +57,7 @@ class Patterns:
 
 @dataclass
 class Readout:
-    """Each row's wanted tokens go to the sink for every site and layer: one slot a token, or one for their mean."""
+    """Each row's wanted tokens go to the sink for every site and layer: one slot a token, or one for each mean."""
 
     sites: Sites
     sink: Sink
@@ -85,7 +85,7 @@ class Job:
         interventions: Sequence[Intervention] = (),
         advance: Advance = no_progress,
     ) -> "Job":
-        slots = slot_offsets([row.wanted for row in rows], readout.pooled)[:-1]
+        slots = vector_offsets(rows, readout.pooled)[:-1]
         return cls(rows, slots, readout, interventions, advance)
 
     def only(self, chosen: Sequence[int]) -> "Job":
@@ -96,7 +96,11 @@ class Job:
             path[slice(*row.wanted)] if row.scattered is None else path[:][row.scattered]
             for path, row in zip(paths, self.rows)
         ]
-        return Pick.of(wanted, self.slots, self.readout.pooled)
+        if not self.readout.pooled:
+            return Pick.of(wanted, self.slots, pooled=False)
+        means = [mean for own, row in zip(wanted, self.rows) for mean in np.split(own, np.cumsum(row.mean_sizes)[:-1])]
+        slots = [first + n for first, row in zip(self.slots, self.rows) for n in range(len(row.mean_sizes))]
+        return Pick.of(means, slots, pooled=True)
 
     def placements(self, paths: Sequence[Path]) -> list[Placement]:
         return [Placement(row, path) for row, path in zip(self.rows, paths)]

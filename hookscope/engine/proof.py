@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from hookscope.core.errors import HookscopeError, HookscopeWarning, Unsupported, first_line
 from hookscope.core.layers import Key
 from hookscope.core.overrides import hooked
-from hookscope.core.positions import slot_offsets
-from hookscope.core.rows import Row
+from hookscope.core.rows import Row, vector_offsets
 from hookscope.core.sites import RESID
 from hookscope.engine.blockwise import Blockwise, NotOnce, Traits
 from hookscope.engine.job import HookedModel, Job, Readout
@@ -145,7 +144,7 @@ def _states(
     interventions: Sequence[Intervention] = (),
     pooled: bool = False,
 ) -> States:
-    buffers = Buffers(int(slot_offsets([row.wanted for row in rows], pooled)[-1]))
+    buffers = Buffers(int(vector_offsets(rows, pooled)[-1]))
     run(Job.of(rows, Readout(sites, buffers, pooled), interventions))
     return buffers.drain()
 

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from hookscope.core.errors import Disproved
 from hookscope.core.layers import Key
-from hookscope.core.positions import Pick, slot_offsets
+from hookscope.core.positions import Pick
+from hookscope.core.rows import vector_offsets
 from hookscope.engine.job import HookedModel, Job
 from hookscope.engine.mixers import kernels
 from hookscope.engine.proof import plain_states
@@ -94,7 +95,7 @@ class _Copies:
     def __init__(self, sample: Job) -> None:
         self._sink: Sink = sample.readout.sink
         self._firsts = sample.slots
-        self._offsets = slot_offsets([row.wanted for row in sample.rows], sample.readout.pooled)
+        self._offsets = vector_offsets(sample.rows, sample.readout.pooled)
         self._own: weakref.WeakKeyDictionary[Pick, Pick] = weakref.WeakKeyDictionary()
         self.buffers = Buffers(int(self._offsets[-1]))
 

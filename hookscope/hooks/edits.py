@@ -81,7 +81,7 @@ class Edit(Intervention):
         return self.first_block in blocks
 
     def fork(self, row: RowInfo) -> Fork | None:
-        if self.tokens.name == "all" and not self.per_row and self.rows is None:  # alike for all
+        if self.tokens.whole_row and not self.per_row and self.rows is None:  # alike for all
             return None
         ranges = self.ranges(row)
         return Fork(ranges[0][0], self.first_block, (id(self), *ranges, row.number if self.per_row else None))

@@ -28,6 +28,7 @@ from hookscope.store.parts import (
     source_folders,
     token_ids_of,
 )
+from hookscope.store.places import vector_places
 from hookscope.store.shards import vector_bytes
 from hookscope.store.writer import RunWriter
 
@@ -141,6 +142,18 @@ class Activations:
         import pandas as pd
 
         return pd.DataFrame(self.rows)
+
+    def vectors(self) -> "pd.DataFrame":
+        """A line for each vector: its `row`, and as far as the run knows them its `position`, `message` and `token_id`.
+
+        All count from 0. A mean has no position, and a token of the chat template's frame has no message.
+        """
+        import pandas as pd
+
+        lines = pd.DataFrame(vector_places(self._parts, self.manifest))
+        if "message" in lines:
+            lines["message"] = lines["message"].astype("Int64").mask(lines["message"] < 0)
+        return lines if self.token_ids is None else lines.assign(token_id=self.token_ids.numpy())
 
     def select(self, rows: Any = None, /, **columns: Any) -> "Activations":
         """Some rows, still unread: by indices, a mask or a slice, and by columns.

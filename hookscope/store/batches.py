@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
+from hookscope.core.positions import Tokens
 from hookscope.core.records import PREFIX
 from hookscope.store.manifest import Manifest
 from hookscope.store.parts import Part, Storage
@@ -61,8 +62,8 @@ def _batches(
 
 def _kept(source: Storage, manifest: Manifest, skip_first: int | None) -> np.ndarray:
     """A mask of its vectors. A chat's special tokens stay, since its template put them where the model expects them."""
-    offsets, by_default = source.offsets, skip_first is None and manifest["tokens"] == "all"
-    skipped = 1 if by_default else (skip_first or 0) if manifest["ragged"] else 0
+    offsets, by_default = source.offsets, skip_first is None and Tokens(manifest["tokens"]).whole_row
+    skipped = int(manifest["tokens"] == "all") if by_default else (skip_first or 0) if manifest["ragged"] else 0
     kept = np.arange(source.vectors) - np.repeat(offsets[:-1], np.diff(offsets)) >= skipped
     if by_default and (ids := source.token_ids()) is not None:
         special = kept & np.isin(ids, manifest.get("special_ids", []))

@@ -14,8 +14,8 @@ from hookscope.store.copying import join_ids, write_part
 from hookscope.store.files import write_bytes
 from hookscope.store.generation_buffer import Vectors
 from hookscope.store.manifest import Manifest
-from hookscope.store.parts import InMemory, InShard, Part, Storage, join_inputs
-from hookscope.store.shards import SHARD_BYTES, SHARD_ROWS, Shard, encode_rows, vector_bytes
+from hookscope.store.parts import InMemory, InShard, Part, Storage, join_notes
+from hookscope.store.shards import INPUTS, SHARD_BYTES, SHARD_ROWS, Notes, Shard, encode_rows, vector_bytes
 from hookscope.store.writer import RunWriter
 
 
@@ -28,7 +28,7 @@ class Collector:
         self._records: list[Record] = []
         self._starts = [0]
         self._token_ids: list[np.ndarray | None] = []
-        self._inputs: list[list[str] | None] = []
+        self._notes: list[Notes] = []
         self._ids = hashlib.sha256()
         self._bounds = [0]  # of the calls that have no columns yet
         self._closed = False
@@ -56,7 +56,7 @@ class Collector:
         self._starts += (used + offsets[1:]).tolist()
         self._records += records
         self._token_ids.append(vectors.ids)
-        self._inputs.append(inputs)
+        self._notes.append({INPUTS: inputs} if inputs else {})
         self._ids.update(digest)
         self.digest = hashlib.sha256(self.digest + digest).digest()
         self._bounds.append(len(self) + len(records))
@@ -103,8 +103,8 @@ class Collector:
 
     def _open(self) -> InMemory:
         tensors = {key: values[: self._starts[-1]] for key, values in self._buffer.items()}
-        ids, inputs = join_ids(self._token_ids), join_inputs(self._inputs)
-        return InMemory(tensors, self._records, np.array(self._starts), ids, self._ids.hexdigest(), inputs)
+        ids, notes = join_ids(self._token_ids), join_notes(self._notes)
+        return InMemory(tensors, self._records, np.array(self._starts), ids, self._ids.hexdigest(), notes)
 
     def _flush(self) -> None:
         part = self._open()
@@ -117,4 +117,4 @@ class Collector:
         elif len(part):
             self._parts.append(part)
         self._buffer, self._records, self._starts, self._ids = {}, [], [0], hashlib.sha256()
-        self._token_ids, self._inputs = [], []
+        self._token_ids, self._notes = [], []

@@ -12,7 +12,7 @@ from hookscope.store.writer import RunWriter
 
 
 def write_part(writer: RunWriter, number: int, first_row: int, part: Part) -> None:
-    about = part.rows(), part.offsets(), part.token_ids(), part.ids_sha256, part.inputs()
+    about = part.rows(), part.offsets(), part.token_ids(), part.ids_sha256, part.notes()
     with writer.shard(number, first_row, *about) as file:
         copy_tensors([part], file, writer.manifest)
 

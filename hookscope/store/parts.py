@@ -18,9 +18,11 @@ from hookscope.core.records import Record
 from hookscope.store.files import RUN_AGAIN, DamagedFile, reading
 from hookscope.store.manifest import Manifest, ShardEntry
 from hookscope.store.shards import (
+    NOTES,
     SHARD_BYTES,
     SHARD_ROWS,
     Header,
+    Notes,
     Shard,
     next_sum,
     tensor_name,
@@ -40,7 +42,7 @@ class InMemory:
     offsets: np.ndarray  # [rows + 1]
     ids: np.ndarray | None  # [vectors]
     ids_sha256: str = ""
-    inputs: list[str] | None = None  # each row's `input_hash`, where they are known
+    notes: Notes = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.records)
@@ -90,8 +92,8 @@ class InShard:
         return self.entry["ids_sha256"]
 
     @property
-    def inputs(self) -> list[str] | None:
-        return self._header.inputs
+    def notes(self) -> Notes:
+        return self._header.notes
 
     def check_header(self, first_row: int) -> None:
         """All that can be known without reading the tensors."""
@@ -220,9 +222,10 @@ class Part:
         ids = self.storage.token_ids()
         return None if ids is None else self.own(ids)
 
-    def inputs(self) -> list[str] | None:
-        inputs = self.storage.inputs
-        return inputs if inputs is None or self.chosen is None else [inputs[n] for n in self.chosen]
+    def notes(self) -> Notes:
+        if self.chosen is None:
+            return self.storage.notes
+        return {name: [words[n] for n in self.chosen] for name, words in self.storage.notes.items()}
 
 
 def select_rows(parts: Sequence[Part], rows: np.ndarray) -> list[Part]:
@@ -286,7 +289,7 @@ def _gathered(parts: list[Part], records: Iterator[Record], manifest: Manifest) 
     ids = token_ids_of(parts) if manifest["ragged"] else None
     tensors = own_vectors(parts, manifest, list(widths(manifest)))
     rows = list(itertools.islice(records, sum(map(len, parts))))
-    return Part(InMemory(tensors, rows, join_offsets(parts), ids, inputs=join_inputs([one.inputs() for one in parts])))
+    return Part(InMemory(tensors, rows, join_offsets(parts), ids, notes=join_notes([one.notes() for one in parts])))
 
 
 def own_vectors(parts: Sequence[Part], manifest: Manifest, keys: Sequence[Key]) -> dict[Key, Tensor]:
@@ -319,6 +322,7 @@ def join_offsets(parts: Sequence[Part]) -> np.ndarray:
     return np.concatenate([[0], *(np.diff(part.offsets()) for part in parts)]).astype(np.int64).cumsum()
 
 
-def join_inputs(lists: Sequence[list[str] | None]) -> list[str] | None:
-    """Join lists of rows' input hashes. The result is None unless all are known."""
-    return None if None in lists else [one for hashes in lists for one in hashes or ()]
+def join_notes(pieces: Sequence[Notes]) -> Notes:
+    """Join the notes of several lists of rows. Only those stay that all of them have."""
+    names = [name for name in NOTES if all(name in notes for notes in pieces)]
+    return {name: [word for notes in pieces for word in notes[name]] for name in names}

@@ -23,6 +23,9 @@ from hookscope.store.manifest import Manifest, ShardEntry
 
 DTYPES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64"}
 SHARD_ROWS, SHARD_BYTES = 512, 256 << 20  # where a shard ends, unless the user says otherwise
+# A shard's header may have these notes, each with a word for every row: a hash of its input, and where its vectors are.
+INPUTS, PLACES = NOTES = "inputs_xxh3", "places"
+Notes = dict[str, list[str]]
 _BLANK = b"0" * 64
 _READ_BYTES = 1 << 20
 
@@ -134,7 +137,7 @@ class Header:
     size: int  # that the file must have
     run_sha256: str | None  # the run's identity; shards of 0.1.0 lack it, and the next too
     tensor_sums: dict[str, str]
-    inputs: list[str] | None  # a hash of each row's input; shards from before 0.3.0 have none
+    notes: Notes  # shards from before 0.3.0 have none
     extents: dict[str, list[int]]  # where in the file each tensor starts and stops
 
 
@@ -190,7 +193,7 @@ class Shard:
                 size=max(stop for _, stop in extents.values()),
                 run_sha256=about.get("run_sha256"),
                 tensor_sums=dict(zip(tensors, about.get("tensors_xxh3", "").split())),
-                inputs=about.get("inputs_xxh3", "").split() or None,
+                notes={name: about[name].split() for name in NOTES if about.get(name)},
                 extents=extents,
             )
 

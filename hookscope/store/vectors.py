@@ -9,8 +9,8 @@ from hookscope.core.identity import Identity, difference, identity_of
 from hookscope.core.layers import Key
 from hookscope.store.activations import Activations, holds_gradients
 from hookscope.store.finite import first_non_finite
-from hookscope.store.parts import join_inputs, join_offsets, own_vectors, select_rows
-from hookscope.store.shards import SHARD_BYTES
+from hookscope.store.parts import join_notes, join_offsets, own_vectors, select_rows
+from hookscope.store.shards import INPUTS, SHARD_BYTES
 
 
 def require_run(acts: Any, what: str) -> None:
@@ -51,7 +51,7 @@ def input_hashes(acts: Activations, uncut: bool = False) -> list[str] | None:
 
     With `uncut`, give that of a truncated row's whole prompt, and an empty text for any other row.
     """
-    hashes = join_inputs([part.inputs() for part in acts._parts])
+    hashes = join_notes([part.notes() for part in acts._parts]).get(INPUTS)
     return hashes and [both[16:] if uncut else both[:16] for both in hashes]
 
 

@@ -15,7 +15,7 @@ from hookscope.store.files import atomic, names_in, starts_with_mark, write_byte
 from hookscope.store.folder import RunFolder
 from hookscope.store.manifest import NAME, Manifest, differences, identity_digest, read_manifest
 from hookscope.store.setups import Changes, Setup
-from hookscope.store.shards import Shard, TensorFile, encode_rows, shards_in
+from hookscope.store.shards import Notes, Shard, TensorFile, encode_rows, shards_in
 
 _MANIFEST_START = b'{\n "format_version": '
 _OF_PROBES = re.compile(r"probe(-test)?\.csv|probe\.png")
@@ -27,7 +27,7 @@ class RunWriter(RunFolder):
 
     with RunWriter(folder) as writer:
         writer.start(manifest)
-        with writer.shard(0, 0, rows, offsets, ids, ids_sha256, inputs) as file: ...
+        with writer.shard(0, 0, rows, offsets, ids, ids_sha256, notes) as file: ...
         writer.finish(1)
     """
 
@@ -137,12 +137,13 @@ class RunWriter(RunFolder):
         offsets: np.ndarray,
         ids: np.ndarray | None,
         ids_sha256: str,
-        inputs: list[str] | None,
+        notes: Notes,
     ) -> Iterator[TensorFile]:
         """The shard appears last, so it never exists without its rows."""
         shard = Shard(self.folder, number)
         counts = {"first_row": str(first_row), "rows": str(len(rows)), "vectors": str(offsets[-1])}
-        sums = {"ids_sha256": ids_sha256, "run_sha256": self._identity, "inputs_xxh3": " ".join(inputs or ())}
+        sums = {"ids_sha256": ids_sha256, "run_sha256": self._identity}
+        sums |= {name: " ".join(words) for name, words in notes.items()}
         with atomic(shard.path) as file:
             tensors = TensorFile(file, self.manifest, offsets, ids, counts | sums)
             yield tensors

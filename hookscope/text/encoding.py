@@ -14,7 +14,7 @@ import xxhash
 from hookscope.chats.conversations import Conversation, is_conversation
 from hookscope.core.errors import HookscopeError
 from hookscope.core.options import Options
-from hookscope.core.positions import NO_TOKENS, Range, RowInfo, Span, Tokens, checked_span
+from hookscope.core.positions import NO_TOKENS, Range, RoleText, RowInfo, Span, Tokens, checked_span
 from hookscope.core.records import PASSAGES, PREFIX
 from hookscope.core.rows import Row
 from hookscope.core.sites import ATTENTION, site_names
@@ -55,7 +55,9 @@ class Encoder:
         date: datetime | None = None,
         remedy_for_length: str = _CUT_IT,
         takes_images: bool = False,
+        names_roles: bool = False,
     ) -> None:
+        """With `names_roles`, a conversation's row knows its texts even where no token is chosen by them."""
         self._takes_images, self._image_token = takes_images, source.image_token
         self._source, self._options, self._interventions = source, options, interventions
         self._remedy_for_length = remedy_for_length
@@ -63,6 +65,7 @@ class Encoder:
         self.tokens = Tokens.parse(options.tokens)
         self._needs_span = self.tokens.needs_span or ATTENTION in site_names(options.sites)
         self._needs_roles = bool(self.tokens.roles) or any(one.needs_roles for one in interventions)
+        self._names_roles = names_roles or self.tokens.whole_row  # a probe keeps the texts of a row apart
         self.limit = min(filter(None, (options.max_length, source.spec.context_length)), default=None)
 
     @cached_property
@@ -229,10 +232,13 @@ class Encoder:
                 f"{prompt.place}: with its images the row has {len(ids) + len(answer):,} tokens, and the limit is "
                 f"{self.limit:,}. Such a row is never cut: use fewer or smaller images, or less text."
             )
-        given, numbers, cut, whole = len(ids), None, None, ""
+        given, numbers, cut, whole, messages = len(ids), None, None, "", None
         if self._excess(ids, answer) > 0:
             whole = prompt_hash(text, ids)
-            text, ids, answer, numbers, cut = self._truncated(prompt, text, ids, answer)
+            if self._options.truncate == "left" and (turns := self.conversation(prompt)):
+                messages = self.fitting(turns, prompt)
+                prompt = replace(prompt, value=turns.only(messages))
+            text, ids, answer, numbers, cut = self._truncated(prompt, text, ids, answer, bool(messages))
         row = Row.of(number, ids, answer)
         row.record, row.as_text, row.images = prompt.record, text.as_text, text.images
         row.starts_message = text.chat is not None and not text.chat[0].leaves_open(text.chat[1])
@@ -242,7 +248,7 @@ class Encoder:
         row.added_columns[f"{PREFIX}tokens"] = len(ids)
         if row.as_text:
             row.added_columns[f"{PREFIX}as_text"] = ", ".join(row.as_text)
-        if text.chat and self.tokens.name == "all":
+        if text.chat and self.tokens.whole_row:
             row.added_columns[f"{PREFIX}chat"] = True
 
         def located(span: Any) -> Range:
@@ -260,8 +266,10 @@ class Encoder:
             return low, high
 
         row.span = located(prompt.span) if self._needs_span else None
-        if self._needs_roles or self.tokens.name == "all":  # a probe keeps the texts of a row apart
+        if self._needs_roles or self._names_roles:
             self._find_roles(row, text, np.arange(given) if numbers is None else numbers, prompt.place)
+        if row.roles and messages:
+            row.roles = [said._replace(message=messages[said.message]) for said in row.roles]
         if (prompt.answer is None and self.tokens.name != "last") or self._options.gradients:  # else as `Row.of` has it
             self._choose_tokens(row, prompt.place)
         row.remarks = self._remarks(row, text) if text.chat or cut is not None else ()
@@ -276,7 +284,7 @@ class Encoder:
         fields = text.chat[1].unknown_fields if text.chat else []
         remarks = [f"had messages with the field {name!r:.40}, which hookscope does not read" for name in fields]
         if "thought" in self.tokens.roles and isinstance(text, Text):
-            seen = sum(role == "thought" for role, _ in row.roles or ())
+            seen = sum(said.role == "thought" for said in row.roles or ())
             remarks += ["had thoughts that the chat template drops"] * (seen < count_thoughts(text))
         return *remarks, *["had to be truncated"] * (f"{PREFIX}truncated" in row.added_columns)
 
@@ -299,27 +307,31 @@ class Encoder:
             row.wanted = self.tokens.range_in_prompt(row.prompt_length, row.span)
         if row.wanted[0] == row.wanted[1] and not self._options.skip_empty:
             self._without_tokens(place)
-        if row.roles is not None and self.tokens.ragged:
+        if self.tokens.by_turns:
+            messages = row.messages_at(row.wanted_positions)
+            row.turns = np.diff(np.flatnonzero(np.diff(messages, prepend=-1, append=-1)))
+        elif row.roles is not None and self.tokens.ragged:
             # A row's first token is unlike all others, so it is in no passage.
-            ranges = np.maximum(np.reshape([tokens for _, tokens in row.roles], (-1, 2)), 1)
-            ends = np.searchsorted(np.arange(len(row.ids))[row.wanted_tokens], ranges)
+            ranges = np.maximum(np.reshape([said.tokens for said in row.roles], (-1, 2)), 1)
+            ends = np.searchsorted(row.wanted_positions, ranges)
             row.added_columns[PASSAGES] = [pair for pair in ends.tolist() if pair[0] < pair[1]]
 
     def _without_tokens(self, place: str) -> None:
-        what = "no text of that role which the model sees" if self.tokens.roles else "no image"
+        lacks = {"image": "no image", "after-first": "no second token"}
+        what = lacks.get(self.tokens.name, "no text of that role which the model sees")
         raise HookscopeError(
             f"{place} has {what}, and tokens={self.tokens.name!r} needs one. Leave such rows out, with "
             "--skip-empty (skip_empty=True)."
         )
 
     def _truncated(
-        self, prompt: Prompt, text: Text | Ids, ids: np.ndarray, answer: np.ndarray
+        self, prompt: Prompt, text: Text | Ids, ids: np.ndarray, answer: np.ndarray, lost_turns: bool
     ) -> tuple[Text | Ids, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """What is left; the numbers that the new text's tokens had before any turn went; and those of the cut ones."""
         given, gone = len(ids), np.empty(0, int)  # `gone` are the tokens of whole turns
-        if self._options.truncate == "left" and (turns := self.conversation(prompt)):
+        if lost_turns:  # which `prompt` no longer has
             before = ids
-            text, ids, answer = self._tokens(replace(prompt, value=turns.only(self.fitting(turns, prompt))))
+            text, ids, answer = self._tokens(prompt)
             gone = len(ids) - common_end(before, ids) + np.arange(given - len(ids))
         kept = self._kept_tokens(prompt.place, text, ids, answer)
         numbers = np.delete(np.arange(given + len(answer)), gone)
@@ -378,14 +390,14 @@ def prompt_hash(text: Text | Ids, ids: np.ndarray) -> str:
     return xxhash.xxh3_64_hexdigest(ascii(text.chat[1].messages).encode() if text.chat else ids.astype("<i4").tobytes())
 
 
-def _roles(text: Text, row: Row, numbers: np.ndarray) -> list[tuple[str, Range]]:
+def _roles(text: Text, row: Row, numbers: np.ndarray) -> list[RoleText]:
     """What truncation and an answer have left of each passage. `numbers` are the text's tokens before the cut."""
     found = []
     for passage in passages_of(text):
         first, last = (int(numbers[min(token, len(numbers) - 1)]) for token in np.subtract(passage.tokens, (0, 1)))
         start, stop = row.after_cut(first), min(row.after_cut(last + 1), row.prompt_length)
         if start < stop and passage.tokens[0] < len(numbers):
-            found.append((passage.role, (start, stop)))
+            found.append(RoleText(passage.role, (start, stop), passage.message))
     return found
 
 

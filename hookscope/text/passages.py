@@ -21,6 +21,7 @@ class Passage:
     source: Range  # its characters in that text
     rendered: Range  # and in the prompt
     tokens: Range
+    message: int = 0
 
 
 def passages_of(prompt: Text) -> list[Passage]:
@@ -42,7 +43,7 @@ def passages_of(prompt: Text) -> list[Passage]:
         start, stop = prompt.tokens(*rendered) or (0, 0)
         start = max(start, found[-1].tokens[1] if found else 0)  # a token that holds two texts goes to the first
         if start < stop:
-            found.append(Passage(n, role, source, rendered, (start, stop)))
+            found.append(Passage(n, role, source, rendered, (start, stop), texts[n].message))
     return found
 
 

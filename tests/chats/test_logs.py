@@ -272,7 +272,7 @@ def test_arguments_and_their_names_are_found_however_they_are_written(written):
         said("assistant", "", tool_calls=[{"name": "f", "args": {"to": ["two\nlines"], "at": 6}}]),
     ]
     (row,) = rows_of(tokenizer, [chat], tokens="call")
-    assert sorted(tokenizer.decode(row.ids[slice(*tokens)]) for role, tokens in row.roles if role == "call") == [
+    assert sorted(tokenizer.decode(row.ids[slice(*tokens)]) for role, tokens, _ in row.roles if role == "call") == [
         "at",
         "to",
         "two\\nlines",

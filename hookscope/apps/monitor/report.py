@@ -78,6 +78,8 @@ def _what_was_read(tokens: str) -> str:
     texts = " and ".join(_TEXTS[role] for role in Tokens(tokens).roles) or "each row"
     if not Tokens(tokens).roles and tokens not in ("all", "mean", "last"):
         return f"The tokens {tokens} of each row"
+    if Tokens(tokens).by_turns:
+        return f"The mean over each message of {texts}"
     how = "The mean over" if tokens.endswith("mean") else "Only the last token of" if tokens.endswith("last") else ""
     return f"{how} {texts}" if how else f"Only {texts}" if Tokens(tokens).roles else "All of each row"
 

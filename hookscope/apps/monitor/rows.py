@@ -16,7 +16,7 @@ from hookscope.apps.monitor.stored import Excerpt, ReadRow, ShownText
 from hookscope.chats.conversations import Conversation, Said
 from hookscope.chats.messages import Messages
 from hookscope.core.errors import HookscopeError
-from hookscope.core.positions import Range
+from hookscope.core.positions import Range, RoleText
 from hookscope.core.records import PREFIX, Record
 from hookscope.core.rows import Row
 from hookscope.data.prompts import Prompt
@@ -58,7 +58,7 @@ class ScanEncoder(Encoder):
 
         A later section repeats at least a quarter of its length as context, after the row's start token if it has one.
         """
-        wanted, size = np.arange(len(row.ids))[row.wanted_tokens], self._section_tokens
+        wanted, size = row.wanted_positions, self._section_tokens
         if len(row.ids) <= size:
             yield from [row] * bool(len(wanted))
             return
@@ -72,8 +72,8 @@ class ScanEncoder(Encoder):
 
     def scored_passages(self, row: Row) -> np.ndarray:
         """Among a row's readings. The row has been through a `Spool`, which adds hookscope's columns."""
-        if not self.tokens.ragged:
-            return np.array([[0, 1]] * (row.wanted[0] < row.wanted[1]), np.int64).reshape(-1, 2)
+        if not self.tokens.token_by_token:
+            return np.array([[0, len(row.mean_sizes)]] * (row.wanted[0] < row.wanted[1]), np.int64).reshape(-1, 2)
         return scored_passages(row.record, self.tokens.name, row.ids[row.wanted_tokens], self._special_ids)
 
     @cached_property
@@ -154,7 +154,7 @@ class ScanEncoder(Encoder):
         if text.chat is None and self.tokens.roles and not any(edit.needs_roles for edit in self._edits):
             row.roles = []
         elif isinstance(text, Text) and text.chat:  # a row whose texts cannot be found has no excerpt, so it is refused
-            row.roles = [(passage.role, passage.tokens) for passage in passages_of(text)]
+            row.roles = [RoleText(passage.role, passage.tokens, passage.message) for passage in passages_of(text)]
         else:
             super()._find_roles(row, text, numbers, place)
 
