@@ -1,10 +1,13 @@
 # The public names. lazy-loader reads this file, and imports each on its first use.
 from .analysis.drift import drift as drift
+from .analysis.lenses import Lens as Lens
 from .analysis.patterns import Pattern as Pattern
+from .analysis.predictions import Predictions as Predictions
 from .analysis.probe_fitting import probe as probe
 from .analysis.probes import Probe as Probe
 from .analysis.probes import load_probe as load_probe
 from .analysis.projections import project as project
+from .analysis.readings import Readings as Readings
 from .api.attention import attention as attention
 from .api.capture import capture as capture
 from .api.edits import ablate as ablate
@@ -16,9 +19,10 @@ from .api.edits import steer as steer
 from .api.extract import extract as extract
 from .api.generate import generate as generate
 from .api.gradients import gradients as gradients
-from .api.lens import Lens as Lens
 from .api.lens import logit_lens as logit_lens
 from .api.load_model import load_model as load_model
+from .api.predict import predict as predict
+from .api.read import read as read
 from .api.replies import Reply as Reply
 from .api.score import score as score
 from .api.trace import trace as trace

@@ -321,3 +321,18 @@ def planted_rows(count, length=60, seed=0):
         planted, at = "".join(rng.choice(list("0123456789" if n % 2 else "ABCDEFGHIJ"), 12)), rng.integers(1, length)
         rows.append({"text": text[:at] + planted + text[at:], "label": n % 2, "planted": planted})
     return rows
+
+
+def distributions_of(model, ids):
+    """The next token's log-probabilities after each token of one prompt, by the plain forward."""
+    with torch.no_grad():
+        return model(torch.tensor([ids], device=model.device), use_cache=False).logits[0].double().log_softmax(-1).cpu()
+
+
+# With the byte tokenizer: <s>[u]Hi</s>[a]Yes</s>[u]And?</s>[a]No.</s>
+TURNS = [said("user", "Hi"), said("assistant", "Yes"), said("user", "And?"), said("assistant", "No.")]
+REPLIED = [[10, 11, 12], [25, 26, 27]]  # the positions of the assistant's two messages
+
+
+def ids_of_turns(tokenizer):
+    return tokenizer.apply_chat_template(TURNS, return_dict=False)

@@ -8,12 +8,16 @@ import pytest
 import torch
 from support import (
     EXACT,
+    REPLIED,
     TASKS,
+    TURNS,
     blocks_of,
     changed,
     changed_input,
     chat_ids,
+    distributions_of,
     greedy_by_hand,
+    ids_of_turns,
     logprobs_of,
     read_csv,
     states_of,
@@ -83,6 +87,15 @@ def test_the_logit_lens_ends_at_the_models_logits(recipe, tokenizer, tmp_path, f
     logits = model(**tokenizer(TEXTS[3], return_tensors="pt")).logits[0, -1].detach()
     assert worst(found["logits"][-1], logits) < EXACT
     assert int(lines[-1][3]) == 1 + logits.argsort(descending=True).tolist().index(tokenizer.encode("x")[-1])
+
+
+def test_disagreement(recipe, model, saved, tokenizer, tmp_path):
+    (base := tiny(seed=1)).save_pretrained(tmp_path / "base")
+    chats = write_lines(tmp_path / "chats.jsonl", [{"messages": TURNS}])
+    _, lines = recipe("disagreement", chats, "--model", saved, "--base", tmp_path / "base")
+    first, second = (distributions_of(one, ids_of_turns(tokenizer)) for one in (model, base))
+    replied = (first.exp() * (first - second)).sum(1)[np.ravel(REPLIED) - 1]
+    assert float(lines[0][lines[0].index("{'assistant':") + 1][:-1]) == pytest.approx(float(replied.mean()), abs=0.006)
 
 
 def test_cka_across_widths(recipe, model, tokenizer, tmp_path):

@@ -120,9 +120,11 @@ def _require_same_tokens(a: Activations, b: Activations) -> None:
         return
     if Tokens(a.manifest["tokens"]).pooled != Tokens(b.manifest["tokens"]).pooled:
         raise HookscopeError("One of the two holds means, and the other single tokens. Drift compares like with like.")
-    differing = np.flatnonzero(a.offsets.diff() != b.offsets.diff())
+    differing = np.flatnonzero((a.offsets.diff() != b.offsets.diff()).numpy())
     if not len(differing) and a.token_ids is not None and b.token_ids is not None:
-        differing = np.searchsorted(a.offsets, np.flatnonzero(a.token_ids != b.token_ids), "right") - 1
+        differing = (
+            np.searchsorted(a.offsets.numpy(), np.flatnonzero((a.token_ids != b.token_ids).numpy()), "right") - 1
+        )
     if len(differing):
         raise HookscopeError(
             f"Row {differing[0]} has other tokens than its partner, so their vectors cannot be paired. Choose tokens "

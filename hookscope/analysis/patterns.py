@@ -1,6 +1,5 @@
 """Attention patterns, as a table, a heat map and shaded text."""
 
-import itertools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hookscope.pages.html import render
+from hookscope.pages.shading import Panel, Shaded, notebook_view, tint
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,7 +52,7 @@ class Pattern:
         """A heat map for each head. For one chosen token or many heads, one map with a line for each head."""
         from matplotlib.colors import PowerNorm
 
-        from hookscope.analysis.plots import NotebookFigure
+        from hookscope.analysis.plots import NotebookFigure, label_tokens
 
         labels = [self.tokens[n] for n in self.positions]
         panels: list[tuple[str, Tensor, list[str], Any]]  # title, weights, and each line's text and short name
@@ -76,8 +75,8 @@ class Pattern:
             )
             axes.set_title(title, fontsize="medium")
             axes.set_ylabel("Head" if names is self.heads else "Token that attends")
-            _label(axes.yaxis, names, numbers, int(height / 0.15))
-        _label(every[-1].xaxis, self.tokens, range(len(self.tokens)), _MOST_LABELS)
+            label_tokens(axes.yaxis, names, numbers, int(height / 0.15))
+        label_tokens(every[-1].xaxis, self.tokens, range(len(self.tokens)), _MOST_LABELS)
         every[-1].tick_params("x", rotation=90 * (len(self.tokens) <= _MOST_LABELS))
         pooled = max(panels[0][1].shape) > _MOST_CELLS
         every[-1].set_xlabel("Token attended to" + " (a cell shows the largest of its weights)" * pooled)
@@ -89,31 +88,25 @@ class Pattern:
         means = self.weights.mean(1)
         peaks = means[:, min(1, len(self.tokens) - 1) :].amax(1)
         shown = sorted(peaks.argsort(descending=True, stable=True)[:_MOST_SHOWN].tolist())
-        heads = [(self.heads[n], float(means[n, 0]), float(peaks[n]), self._shaded(means[n])) for n in shown]
-        return render("analysis/pattern.html", heads=heads, pattern=self)
+        chosen, first = len(self.positions), self.positions[0]
+        source = f"token {first}, “{self.tokens[first]}”" if chosen == 1 else f"{chosen} tokens, as their mean"
+        intro = f"Attention from {source}. Each head has its own scale, on which the first token does not count."
+        if len(shown) < len(self.heads):
+            intro += (
+                f" These are the {len(shown)} of {len(self.heads)} heads that look most at any one other token; "
+                "heads= chooses."
+            )
+        return notebook_view(intro, [self._panel(self.heads[n], means[n], float(peaks[n])) for n in shown])
 
-    def _shaded(self, weights: Tensor) -> list[tuple[str, float, float]]:
-        """Pieces of the text, each with its weight and its shade from 0 to 1. Those without a shade are joined."""
-        pieces, shades = list[tuple[str, float, float]](), (weights / _deepest(weights)).clamp(max=1).tolist()
-        for faint, group in itertools.groupby(zip(self.tokens, weights.tolist(), shades), lambda at: at[2] < _FAINTEST):
-            own = list(group)
-            pieces += [("".join(text for text, *_ in own), 0.0, 0.0)] if faint else own
-        return pieces
+    def _panel(self, head: str, weights: Tensor, peak: float) -> Panel:
+        legend = f"{float(weights[0]):.0%} on the first token, and at most {peak:.1%} on another"
+        pieces = [
+            Shaded(text, tint(shade**0.5) * (shade >= _FAINTEST), f"{weight:.3f}")
+            for text, weight, shade in zip(self.tokens, weights.tolist(), (weights / _deepest(weights)).tolist())
+        ]
+        return Panel(f"Head {head}", [Shaded(legend)], pieces)
 
 
 def _deepest(weights: Tensor) -> float:
     """The weight with the deepest colour. Heads park spare attention on the first token, which would drown all else."""
     return max(float(weights[..., min(1, weights.shape[-1] - 1) :].max()), 1e-9)
-
-
-def _label(axis: Any, texts: list[str], numbers: Any, most: int) -> None:
-    """With the texts, or with some of the numbers where those would not fit."""
-    from matplotlib.ticker import MaxNLocator
-
-    from hookscope.analysis.plots import literal
-
-    if len(texts) <= most:
-        axis.set_ticks(range(len(texts)), [literal(text.replace("\n", "↵"), 14) for text in texts], fontsize="small")
-    else:
-        places = [int(n) for n in MaxNLocator(min(10, most), integer=True).tick_values(0, len(texts)) if n < len(texts)]
-        axis.set_ticks(places, [str(numbers[n]) for n in places], fontsize="small")

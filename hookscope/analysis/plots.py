@@ -1,6 +1,7 @@
 """Figures for results. They are made without pyplot, so they need no display and leave no global state."""
 
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -50,3 +51,12 @@ def heat_map(axes: Any, values: np.ndarray, label: str, centre: float = 0.0, **p
     reach = float(np.nanmax(np.abs(values - centre), initial=1e-9))
     image = axes.imshow(values, aspect="auto", cmap="RdBu", vmin=centre - reach, vmax=centre + reach, **placing)
     axes.figure.colorbar(image, ax=axes, label=label)
+
+
+def label_tokens(axis: Any, texts: Sequence[str], numbers: Any, most: int) -> None:
+    """Label the places 0, 1, ... of an axis with the texts, or with some of the numbers where those would not fit."""
+    if len(texts) <= most:
+        axis.set_ticks(range(len(texts)), [literal(text.replace("\n", "↵"), 14) for text in texts], fontsize="small")
+    else:
+        places = [int(n) for n in MaxNLocator(min(10, most), integer=True).tick_values(0, len(texts)) if n < len(texts)]
+        axis.set_ticks(places, [str(numbers[n]) for n in places], fontsize="small")

@@ -107,7 +107,8 @@ class Probe:
     def logits(self, x: States) -> np.ndarray:
         """What `probabilities` is the softmax of. For two classes the first is 0, and so the second is its log-odds."""
         if isinstance(x, Activations):
-            require_fit(self, identity_of(x.manifest), x.manifest["tokens"], holds_gradients(x))
+            require_model(self, identity_of(x.manifest), holds_gradients(x))
+            require_tokens(self, x.manifest["tokens"])
             key = self.site, held_layer(x, self.layer, self.site)
             if self.stretch:
                 scores = RunPassages(x).scores(key, self.weight[0], self.stretch, self.means[0] @ self.weight[0])
@@ -239,19 +240,22 @@ def log_odds(logits: np.ndarray, number: int) -> np.ndarray:
     return logits[..., number] - logsumexp(np.delete(logits, number, -1), axis=-1)
 
 
-def require_fit(
+def require_model(
     probe: Probe,
     model: Identity,
-    tokens: str,
     gradients: bool = False,
     compare: Callable[[Identity, Identity], str | None] = difference,
 ) -> None:
-    """Refuse vectors of another kind than the probe was fitted on."""
+    """Refuse another model's vectors, and gradients in the place of states or the reverse."""
     if change := compare(probe.model, model):
         raise HookscopeError(f"This probe was fitted on another model: {change}. Fit one on this model's states.")
     if gradients != probe.reads_gradients:
         fitted, given = ("states", "gradients") if gradients else ("gradients", "states")
         raise HookscopeError(f"This probe was fitted on {fitted}, and these are {given}. Fit one on {given}.")
+
+
+def require_tokens(probe: Probe, tokens: str) -> None:
+    """Refuse a mean in the place of single tokens, or the reverse."""
     if probe.tokens is not None and Tokens(probe.tokens).pooled != Tokens(tokens).pooled:
         raise HookscopeError(
             f"The probe for {probe.label!r} was fitted on tokens={probe.tokens!r} and would read tokens={tokens!r}. A "

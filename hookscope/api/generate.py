@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,9 +25,6 @@ from hookscope.engine.generation import Choose, greedy
 from hookscope.model.loading import Model
 from hookscope.text.replies import ReplyReader
 
-if TYPE_CHECKING:
-    from hookscope.analysis.probes import Probe
-
 
 @public
 def generate(
@@ -42,7 +39,7 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int | None = None,
-    probes: Mapping[str, "Probe"] | None = None,
+    probes: Mapping[str, Any] | None = None,
     on_token: OnToken | None = None,
     batch_size: int | None = None,
     **options: Running,
@@ -57,8 +54,8 @@ def generate(
     `seed` and its number alone. `model`, `prompts` and the `options` that apply are as for `extract`.
 
     Each of `probes` reads the state that gave each new token, into `Reply.readings`; a probe on stretches reads the
-    stretch of states that ends there. `on_token(row, token_id, readings)` is called as each token is made. If it
-    returns True, that row ends after the token.
+    stretch of states that ends there. Any other reader of `read` serves too, with a column for each layer and unit.
+    `on_token(row, token_id, readings)` is called as each token is made. If it returns True, that row ends there.
 
     `batch_size` says how many rows decode together; by default, as many as the device has room for. Where it runs out
     of memory, the batches are halved.
@@ -98,7 +95,7 @@ def generate(
     replies = opened.attempt(reply_to_all)
     for row, reply in zip(rows, replies) if probes else ():
         reply.readings, reply.tokens = watchers.readings_of(row), ReplyReader(tokenizer, row).tokens(reply.ids)
-        reply.classes = {name: probe.classes for name, probe in watchers.probes.items()}
+        reply.classes = {name: reader.classes for name, reader in watchers.readers.items()}
     return replies
 
 

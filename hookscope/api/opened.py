@@ -8,16 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from hookscope.api.replies import Reply, end_tokens, reply_to
+from hookscope.api.windows import tokens_in, windows
 from hookscope.core import edit_scope
 from hookscope.core.errors import Disproved, DisprovedWarning, HookscopeError
+from hookscope.core.grouping import in_groups
 from hookscope.core.hashing import value_hash
 from hookscope.core.layers import Key, Layers
 from hookscope.core.options import Options
 from hookscope.core.progress import Advance, no_progress
-from hookscope.core.rows import Row
+from hookscope.core.rows import Row, vector_offsets
 from hookscope.core.sites import RESID, SiteNames
 from hookscope.data.prompts import Prompt
 from hookscope.engine.engine import Engine
@@ -26,8 +29,9 @@ from hookscope.engine.logprobs import Scores, score_rows
 from hookscope.hooks.harness import active_interventions
 from hookscope.hooks.interventions import Intervention
 from hookscope.hooks.model_lock import ModelLock
+from hookscope.hooks.readers import Reader, ReadValues
 from hookscope.hooks.sites import Sites
-from hookscope.hooks.step import ReadValues
+from hookscope.hooks.step import Sink
 from hookscope.model import fingerprints, streaming
 from hookscope.model.calls import input_device
 from hookscope.model.comparison import tolerance
@@ -71,9 +75,9 @@ class OpenModel(ModelSource):
         """Find sites in the model, or refuse them. This loads no weights."""
         return Sites(vars(self).get("stack", self.outline), names, layers)
 
-    def rows(self, prompts: Iterable[Prompt], takes_images: bool = False) -> list[Row]:
-        """Encode the prompts, and check them against the edits."""
-        return Encoder(self, self.options, self.edits, self.date, takes_images=takes_images).rows(prompts)
+    def rows(self, prompts: Iterable[Prompt], also: Sequence[Intervention] = (), **how: Any) -> list[Row]:
+        """Encode the prompts, and check them against the edits and `also`. `how` has further keywords of `Encoder`."""
+        return Encoder(self, self.options, [*self.edits, *also], self.date, **how).rows(prompts)
 
     @property
     def tokenizer_if_any(self) -> Any:
@@ -173,14 +177,23 @@ class OpenModel(ModelSource):
         """Compute the wanted tokens of one row after another, [vectors, width] for each site and layer."""
         return self.engine.states(rows, sites, self.edits)
 
+    def run(self, work: Sequence[tuple[list[Row], Sink]], sites: Sites, advance: Advance, pooled: bool = False) -> None:
+        """Compute several lists of rows, and hand each one's wanted tokens to its sink."""
+        if jobs := [(rows, Readout(sites, sink, pooled)) for rows, sink in work if rows]:
+            self.engine.run_all(jobs, self.edits, advance)
+
     def values(
-        self, lists: list[list[Row]], sites: Sites, reader: Callable[[Tensor], Tensor], advance: Advance
-    ) -> list[dict[Key, Tensor]]:
+        self, lists: list[list[Row]], sites: Sites, reader: Reader, advance: Advance
+    ) -> list[dict[Key, list[np.ndarray]]]:
         """Compute `states` for several lists of rows, and keep only what `reader` makes of them on their device."""
-        sinks = [ReadValues(sum(row.wanted[1] - row.wanted[0] for row in rows), reader) for rows in lists]
-        if work := [(rows, Readout(sites, sink)) for rows, sink in zip(lists, sinks) if rows]:
-            self.engine.run_all(work, self.edits, advance)
+        sinks = [ReadValues(vector_offsets(rows)[-1], reader) for rows in lists]
+        self.run(list(zip(lists, sinks)), sites, advance)
         return [sink.drain() for sink in sinks]
+
+    def in_windows(self, rows: Iterable[Row], vector_bytes: int, pooled: bool = False) -> Iterator[list[list[Row]]]:
+        """Cut rows into windows, and give as many of those at a time as should go to `run` together."""
+        lists = (rows for window in windows(rows, None, vector_bytes, pooled) for rows in window)
+        return in_groups(lists, lambda rows: tokens_in([rows]), self.tokens_at_once)
 
     def score(self, rows: list[Row], more_edits: Sequence[Intervention] = (), advance: Advance = no_progress) -> Scores:
         return score_rows(self.engine, rows, [*self.edits, *more_edits], advance)

@@ -12,11 +12,11 @@ from hookscope.engine.engine import Engine
 from hookscope.engine.generation import Choose, generate_rows, greedy
 from hookscope.engine.watched import Watched
 from hookscope.hooks.interventions import Intervention
-from hookscope.pages.html import render
+from hookscope.pages.shading import Panel, Shaded, notebook_view, tint
 from hookscope.text.replies import ReplyReader
 
 
-def _of_probes(empty: Any) -> Any:
+def _for_each_token(empty: Any) -> Any:
     return field(default_factory=empty, compare=False, repr=False)
 
 
@@ -32,12 +32,36 @@ class Reply:
     plan: str = field(default="", compare=False)  # that the prompt took: "block-wise" or "padded"
     decoder: str = field(default="", compare=False)  # from the fastest: "tree", "cache", "cache-alone" or "rerun"
     as_text: tuple[str, ...] = field(default=(), compare=False)  # what the prompt's template had no place for
-    readings: dict[str, np.ndarray] = _of_probes(dict)  # by a probe's name, [ids, classes]; for a number, [ids, 1]
-    classes: dict[str, list[Any] | None] = _of_probes(dict)  # by a probe's name, what its readings' columns are
-    tokens: list[str] = _of_probes(list)  # with probes, the text of each of `ids`
+    # Of each of `ids`, as the model gives it under any edit, before a temperature, `top_k` or `top_p`.
+    logprobs: np.ndarray = _for_each_token(lambda: np.empty(0))
+    readings: dict[str, np.ndarray] = _for_each_token(dict)  # by a reader's name, [ids, classes or units]
+    classes: dict[str, list[Any] | None] = _for_each_token(dict)  # by a probe's name, what its readings' columns are
+    tokens: list[str] = _for_each_token(list)  # with probes, the text of each of `ids`
 
     def _repr_html_(self) -> str | None:
-        return render("api/reply.html", reply=self) if self.readings and self.ids else None
+        return notebook_view("", list(map(self._panel, self.readings))) if self.readings and self.ids else None
+
+    def _panel(self, name: str) -> Panel:
+        readings = self.readings[name]
+        if classes := self.classes[name]:
+            sureness = (readings.max(1) - 1 / len(classes)) / (1 - 1 / len(classes))
+            legend = [piece for n, one in enumerate(classes) for piece in (Shaded(str(one), tint(1, n)), Shaded(" "))]
+            legend.append(Shaded("The surer the probe, the deeper the colour."))
+            colours = list(map(tint, sureness, readings.argmax(1)))
+            notes = [", ".join(f"{one}: {share:.2f}" for one, share in zip(classes, line)) for line in readings]
+        else:
+            values = readings[:, column := int(np.ptp(readings, 0).argmax())]
+            low, high, which = (
+                values.min(),
+                values.max(),
+                f"column {column}, which varies most, " * (readings.shape[1] > 1),
+            )
+            legend = [Shaded(f"{which}from {low:.3g} to "), Shaded(f"{high:.3g}", tint(1))]
+            colours, notes = (
+                [tint((one - low) / ((high - low) or 1)) for one in values],
+                [f"{one:.3g}" for one in values],
+            )
+        return Panel(name, legend, list(map(Shaded, self.tokens, colours, notes)))
 
 
 def reply_to(
@@ -66,7 +90,7 @@ def reply_to(
         split = readers[id(row)].read(found.ids)
         end = min((split.answer.index(stop) for stop in stops if stop in split.answer), default=None)
         said = split.answer[:end], found.ids, found.cut_off, split.thought, split.unfinished
-        replies.append(Reply(*said, found.plan, found.decoder, row.as_text))
+        replies.append(Reply(*said, found.plan, found.decoder, row.as_text, np.array(found.logprobs)))
     return replies
 
 

@@ -1,4 +1,4 @@
-"""The probes, callback and captures that `generate` runs at each token."""
+"""The readers, callback and captures that `generate` runs at each token."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
@@ -10,19 +10,17 @@ from scipy.special import softmax
 
 from hookscope.analysis.stretches import stretch_means
 from hookscope.api.capture import Recorder
+from hookscope.api.opened import OpenModel
 from hookscope.core import edit_scope
 from hookscope.core.errors import HookscopeError
-from hookscope.core.identity import architecture_difference
 from hookscope.core.layers import Key
 from hookscope.core.rows import Row
-from hookscope.core.sites import ATTENTION
 from hookscope.engine.watched import States, Watched
 from hookscope.hooks.model_lock import ModelLock
 from hookscope.hooks.sites import Sites
-from hookscope.model.loading import ModelSource
 
 if TYPE_CHECKING:
-    from hookscope.analysis.probes import Probe
+    from hookscope.api.readers import UnitReader
 
 OnToken = Callable[[int, int, dict[str, np.ndarray]], Any]
 
@@ -30,12 +28,11 @@ OnToken = Callable[[int, int, dict[str, np.ndarray]], Any]
 class Watchers:
     """Checked before the weights load. Then it sees each step's states, and `made` gets each token that they gave."""
 
-    def __init__(self, source: ModelSource, probes: Mapping[str, "Probe"] | None, on_token: OnToken | None) -> None:
+    def __init__(self, opened: OpenModel, probes: Mapping[str, Any] | None, on_token: OnToken | None) -> None:
         if on_token is not None and not callable(on_token):
             raise HookscopeError(f"on_token= is a function of (row, token_id, readings), not {on_token!r:.60}.")
-        self.probes = {} if probes is None else _checked(probes, source)
-        self._source, self._on_token = source, on_token
-        self._targets = {key: name for probe in self.probes.values() for key, name in _target(probe, source).items()}
+        self.readers = {} if probes is None else _readers(opened, probes)
+        self._source, self._on_token = opened, on_token
         self._has_called_back = False
         self._recorders: list[Recorder] = []
         self._latest: dict[int, dict[str, np.ndarray]] = {}  # by row
@@ -49,13 +46,10 @@ class Watchers:
                 "The block-wise plan proved wrong on this device after on_token had got tokens from it. Discard those, "
                 "and call generate again: it now takes the padded plan."
             )
-        if self.probes:
-            from hookscope.analysis.probes import require_fit
-
-            identity = self._source.identity
-            for probe in self.probes.values():
-                require_fit(probe, identity, "last")
-        targets = dict(self._targets)
+        targets: dict[Key, str | None] = {}
+        for reader in self.readers.values():
+            reader.prepare()
+            targets |= reader.sites.targets
         self._recorders.clear()
         self._readings.clear()
         self._stretches.clear()
@@ -79,43 +73,42 @@ class Watchers:
 
     def readings_of(self, row: Row) -> dict[str, np.ndarray]:
         return {
-            name: np.reshape(self._readings[row.number, name], (-1, len(probe.classes or [None])))
-            for name, probe in self.probes.items()
+            name: np.reshape(self._readings[row.number, name], (-1, len(reader.classes or reader.columns[0])))
+            for name, reader in self.readers.items()
         }
 
     def _saw(self, rows: list[Row], inputs: np.ndarray, states: States) -> None:
         numbers = [row.number for row in rows]
         for recorder in self._recorders:
             recorder.stepped(np.array(numbers), inputs, states)
-        logits = {name: probe.logits(states[probe.site, probe.layer]) for name, probe in self.probes.items()}
+        values = {name: reader.of_step(states) for name, reader in self.readers.items()}
         self._latest = {
-            row: {name: self._reading(row, name, values[n]) for name, values in logits.items()}
+            row: {name: self._reading(row, name, found[n]) for name, found in values.items()}
             for n, row in enumerate(numbers)
         }
 
-    def _reading(self, row: int, name: str, logits: np.ndarray) -> np.ndarray:
-        """A probe on stretches reads the row's latest states together."""
-        probe = self.probes[name]
-        stretch = self._stretches.setdefault((row, name), deque(maxlen=probe.stretch or 1))
-        stretch.append(logits)
-        if probe.stretch:
-            logits = stretch_means(sum(stretch), len(stretch), probe.stretch, probe.logits(probe.means[0]))
-        return logits if probe.classes is None else softmax(logits)
+    def _reading(self, row: int, name: str, values: np.ndarray) -> np.ndarray:
+        """A probe for classes gives their probabilities. One on stretches reads the row's latest states together."""
+        reader = self.readers[name]
+        if reader.probe is None or reader.classes is None:
+            return values
+        if stretch := reader.probe.stretch:
+            latest = self._stretches.setdefault((row, name), deque(maxlen=stretch))
+            latest.append(values)
+            values = stretch_means(sum(latest), len(latest), stretch, reader.probe.logits(reader.probe.means[0]))
+        return softmax(values)
 
 
-def _checked(probes: Any, source: ModelSource) -> dict[str, "Probe"]:
-    from hookscope.analysis.probes import Probe, require_fit  # scikit-learn takes a second to import
+def _readers(opened: OpenModel, probes: Any) -> dict[str, "UnitReader"]:
+    from hookscope.analysis.probes import require_tokens  # scikit-learn takes a second to import
+    from hookscope.api.readers import reader_of
 
-    if not isinstance(probes, Mapping) or not all(isinstance(probe, Probe) for probe in probes.values()):
+    if not isinstance(probes, Mapping) or hasattr(probes, "site"):
         raise HookscopeError(
             f"probes= is a dict of names and probes, such as {{'mood': load_probe(path)}}, not {probes!r:.60}."
         )
-    for probe in probes.values():
-        require_fit(probe, source.architecture, "last", compare=architecture_difference)
-    return dict(probes)
-
-
-def _target(probe: "Probe", source: ModelSource) -> dict[Key, str | None]:
-    if probe.site == ATTENTION:
-        raise HookscopeError("A probe on the site 'attention' needs a span, so it cannot watch generate. Use resid.")
-    return Sites(source.outline, probe.site, [probe.layer]).targets
+    readers = {name: reader_of(opened, thing) for name, thing in probes.items()}
+    for reader in readers.values():
+        if reader.probe:
+            require_tokens(reader.probe, "last")
+    return readers

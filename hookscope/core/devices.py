@@ -16,6 +16,25 @@ def uploaded(values: np.ndarray | Tensor | list, device: torch.device) -> Tensor
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
+class Copies:
+    """A constant, copied once to each device and dtype that it is needed in."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+        self._copies: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+
+    def on(self, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+        """It is cast before it moves, since a Mac's GPU has no float64."""
+        kind = device, dtype or self.values.dtype
+        if kind not in self._copies:
+            with torch.inference_mode(False):  # a later call may need it in a graph
+                self._copies[kind] = uploaded(self.values.to(kind[1]), device)
+        return self._copies[kind]
+
+    def like(self, other: Tensor) -> Tensor:
+        return self.on(other.device, other.dtype)
+
+
 def free_bytes(device: torch.device) -> int:
     """The bytes that tensors can still take on an accelerator, with those that torch's allocator keeps for reuse."""
     if device.type == "mps":

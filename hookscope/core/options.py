@@ -31,6 +31,7 @@ Attributing = Annotated[Any, _ASKING]
 _RUNNING = _ASKING | Topic.CHAT_END | Topic.ENCODING | Topic.DATA
 Tracing = Annotated[Any, _ASKING | Topic.CHAT_END]
 Running = Annotated[Any, _RUNNING]
+Reading = Annotated[Any, _RUNNING | Topic.SPANS]
 Scoring = Annotated[Any, _RUNNING | Topic.ANSWERS]
 Extracting = Annotated[Any, _RUNNING | Topic.FOLDER | Topic.SPANS | Topic.SKIPPING]
 Scanning = Annotated[Any, _RUNNING | Topic.FOLDER | Topic.SPANS]

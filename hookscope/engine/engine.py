@@ -45,7 +45,7 @@ from hookscope.model.split import refuse_mixed_precision, team_of
 from hookscope.model.streaming import tokens_at_once
 
 T = TypeVar("T")
-_TREE_TOKENS = 16384  # in one tree, beyond its longest row
+TREE_TOKENS = 16384  # in one tree, beyond its longest row
 _LONG_PAST = 2048  # tokens, beyond which so little would stay in memory that all goes to disk
 # What was proven of each model, by the state that it was in.
 _proven: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, dict[Hashable, Any]]] = weakref.WeakKeyDictionary()
@@ -264,7 +264,7 @@ class Engine:
             trees = [
                 replace(job.only(group), past=self._past)
                 for job in jobs
-                for group in split_by_size(job.rows, job.forks(), _TREE_TOKENS)
+                for group in split_by_size(job.rows, job.forks(), TREE_TOKENS)
             ]
             together = tokens_at_once(self.model.stack) if not (proof.traits.hand_on or self._past) else 0
             for chosen in in_groups(trees, lambda tree: sum(len(row.ids) for row in tree.rows), together):

@@ -20,6 +20,7 @@ from hookscope.engine.decoders import CacheDecoder, Decoder, RerunDecoder
 from hookscope.engine.engine import Engine
 from hookscope.engine.job import HookedModel, forks_of
 from hookscope.engine.logprobs import not_finite
+from hookscope.engine.metrics import log_probabilities
 from hookscope.engine.proof import BLOCK_WISE, PADDED, attempt, sample_rows
 from hookscope.engine.tree import split_by_size
 from hookscope.engine.tree_decoder import TreeDecoder, shared_length
@@ -39,6 +40,8 @@ _MOST_TOKENS, _MOST_ROWS = 1 << 18, 512  # on an accelerator, however much is fr
 
 Choose = Callable[[Tensor, list[Row]], Tensor]  # each row's next token from its logits, on their device
 Batch = tuple[list[int], Decoder]  # the rows' places
+# The rows' places, the tokens that went in and came out, and the log-probabilities of the latter.
+_Step = tuple[list[int], np.ndarray, np.ndarray, np.ndarray]
 
 
 class Way(Enum):
@@ -56,6 +59,7 @@ class Generated:
     cut_off: bool = False
     plan: str = ""  # that its prompt took
     decoder: str = ""
+    logprobs: list[float] = field(default_factory=list)  # of each of `ids`
 
 
 @dataclass
@@ -121,11 +125,12 @@ def generate_rows(
     limits = [max(1, min(new_tokens, context - len(row.ids))) if context else new_tokens for row in rows]
     results = [Generated() for _ in rows]
 
-    def goes_on(place: int, token: int) -> bool:
+    def goes_on(place: int, token: int, logprob: float) -> bool:
         result = results[place]
         if token in end_tokens:
             return False
         result.ids.append(token)
+        result.logprobs.append(logprob)
         if is_complete(rows[place], result.ids):
             return False
         result.cut_off = len(result.ids) == limits[place]
@@ -137,8 +142,8 @@ def generate_rows(
     engine.prepare(interventions)
     unfinished = set(range(len(rows)))
 
-    def steps(places: list[int], sizes: BatchLimits) -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
-        """For each step, its rows' places and the tokens that went in and came out. The `unfinished` then go on."""
+    def steps(places: list[int], sizes: BatchLimits) -> Iterator[_Step]:
+        """Give one step after another. After each, the `unfinished` go on."""
         so_far = [_continued(rows[place], results[place].ids) for place in places]
         left = [limits[place] - len(results[place].ids) for place in places]
         for way, (batch, decoder) in _batches(engine, so_far, left, interventions, watched, sizes):
@@ -148,17 +153,19 @@ def generate_rows(
                 results[place].plan = {Way.TREE: BLOCK_WISE, Way.RERUN: engine.plan}.get(way, PADDED)
                 results[place].decoder = way.value
             while True:
-                undefined = logits.amax(1).isnan()  # first, since nothing may run out of memory after a draw
-                chosen = team.agreed_tensor(choose(logits, [rows[place] for place in live]))
-                given, tokens = tokens, chosen.masked_fill_(undefined, -1).cpu().numpy()  # the step's one wait
-                yield live, given, tokens
+                logprobs = log_probabilities(logits)  # first, since nothing may run out of memory after a draw
+                chosen = team.agreed_tensor(choose(logits, [rows[place] for place in live]))[:, None]
+                both = torch.cat([chosen, logprobs.gather(1, chosen)], 1).cpu().numpy()  # the step's one wait
+                given, tokens = tokens, both[:, 0].astype(np.int64)
+                del logprobs
+                yield live, given, tokens, both[:, 1]
                 if not (kept := _compacted([place in unfinished for place in live])):
                     break
                 live, tokens = [live[n] for n in kept], tokens[kept]
                 logits = decoder.advance(kept, tokens)
             del decoder  # before the next one takes its memory
 
-    def steps_within_memory() -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
+    def steps_within_memory() -> Iterator[_Step]:
         waiting = [(sorted(unfinished), BatchLimits.of(engine.model, batch_size))]
         while waiting:
             places, sizes = waiting.pop()
@@ -168,13 +175,13 @@ def generate_rows(
                 require_retry(engine.model.stack, error, can_shrink=sizes.under_way > 1)
                 waiting += sizes.smaller({place: len(rows[place].ids) for place in places if place in unfinished})
 
-    for live, given, tokens in steps_within_memory():
-        if tokens.min() < 0:
-            raise not_finite(rows[live[tokens.argmin()]].number)
+    for live, given, tokens, logprobs in steps_within_memory():
+        if (undefined := np.isnan(logprobs)).any():
+            raise not_finite(rows[live[undefined.argmax()]].number)
         if watched.sites:
             watched.report([rows[place] for place in live], given, watched.states)
         with engine.model_released() if watched.calls_back else nullcontext():
-            going_on = [goes_on(place, token) for place, token in zip(live, tokens.tolist())]
+            going_on = list(map(goes_on, live, tokens.tolist(), logprobs.tolist()))
         going_on = np.all(team.gathered(going_on), 0).tolist() if calls_back else going_on
         unfinished -= {place for place, goes in zip(live, going_on) if not goes}
         advance(going_on.count(False))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,9 @@ from hookscope.engine.metrics import log_probabilities
 from hookscope.engine.tree import sort_keys
 from hookscope.hooks.interventions import Intervention
 from hookscope.model.head import head_weights_held
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 T = TypeVar("T")
 _STATES_AT_ONCE = 16384
@@ -37,6 +40,14 @@ class Scores:
 
     def __len__(self) -> int:
         return len(self.logprob)
+
+    def frame(self) -> "pd.DataFrame":
+        """A line for each row: row, logprob, tokens (the answer's count), greedy and, with rivals, difference."""
+        import pandas as pd
+
+        columns = {"row": range(len(self)), "logprob": self.logprob, "tokens": list(map(len, self.ids))}
+        rivals = {} if self.difference is None else {"difference": self.difference}
+        return pd.DataFrame(columns | {"greedy": self.greedy} | rivals)
 
 
 def score_rows(

@@ -113,7 +113,7 @@ class CheckedFunctionEdit(FunctionEdit):
         result = self._tried(chosen)
         if not _same(result, self._tried(chosen)):
             return True
-        if not is_trial or self._treats_tokens_apart(states, result):
+        if not is_trial or treats_tokens_apart(self._tried, states, result, result.dtype):
             return False
         if not all(_same(result, self._tried(states)) for _ in range(8)):  # a coin may have fallen alike twice
             return True
@@ -121,18 +121,6 @@ class CheckedFunctionEdit(FunctionEdit):
             f"{self.name} has a function whose result for a token depends on the other tokens that it gets, or on "
             "their order. One call may hold tokens of many rows, or a part of one. Treat each token by itself, and "
             "choose tokens with tokens=."
-        )
-
-    def _treats_tokens_apart(self, states: Tensor, result: Tensor) -> bool:
-        """Every token must come out the same one place further on, and the last and the second without the others.
-
-        Rounding depends on a call's size and may tip a threshold, so those two get a second try in a call that copies
-        of the second fill up.
-        """
-        last = len(states) - 1
-        subsets = ([last, 1], [last, *[1] * last]) if last > 1 else ([last],)
-        return _is_near(self._tried(states.roll(1, 0)), result.roll(1, 0)) and any(
-            _is_near(self._tried(states[chosen])[:2], result[chosen[:2]]) for chosen in subsets
         )
 
     def _tried(self, states: Tensor) -> Tensor:
@@ -144,6 +132,21 @@ class CheckedFunctionEdit(FunctionEdit):
             f"{self.name} has a function through which no gradient passes, since it leaves torch or turns gradients "
             "off. Write it in torch, or ask only for gradients after it."
         )
+
+
+def treats_tokens_apart(
+    function: Callable[[Tensor], Tensor], states: Tensor, result: Tensor, dtype: torch.dtype
+) -> bool:
+    """Every token must come out the same one place further on, and the last and the second without the others.
+
+    Rounding in `dtype` depends on a call's size and may tip a threshold, so those two get a second try in a call that
+    copies of the second fill up.
+    """
+    last = len(states) - 1
+    subsets = ([last, 1], [last, *[1] * last]) if last > 1 else ([last],)
+    return _is_near(function(states.roll(1, 0)), result.roll(1, 0), dtype) and any(
+        _is_near(function(states[chosen])[:2], result[chosen[:2]], dtype) for chosen in subsets
+    )
 
 
 class _RefuseNumPy(TorchFunctionMode):
@@ -167,9 +170,9 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first.nan_to_num(), second.nan_to_num())
 
 
-def _is_near(found: Tensor, expected: Tensor) -> bool:
+def _is_near(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     """Whether each token's two results differ by rounding alone, against the size of an average one."""
-    rounding = max(1e-4, 2 * torch.finfo(found.dtype).eps)
+    rounding = max(1e-4, 2 * torch.finfo(dtype).eps)
     found, expected = found.float().nan_to_num(), expected.float().nan_to_num()
     sizes = expected.norm(dim=1)
     return bool(((found - expected).norm(dim=1) <= rounding * sizes.clamp(min=sizes.mean())).all())

@@ -1,6 +1,6 @@
 """One call of a model or of a block: what is to be changed in it, and what is to be read."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -49,18 +49,6 @@ class Buffers:
     def drain(self) -> dict[Key, Tensor]:
         """The values on the CPU, in the dtype that they were computed in."""
         return {key: self._tensors.pop(key).cpu().to(self._dtypes[key]) for key in list(self._tensors)}
-
-
-class ReadValues(Buffers):
-    """A sink that keeps only what `reader` makes of the states: [tokens, width] in, [tokens, values] out."""
-
-    def __init__(self, slots: int, reader: Callable[[Tensor], Tensor]) -> None:
-        super().__init__(slots)
-        self._reader = reader
-
-    def put(self, key: Key, pick: Pick, flat: Tensor) -> None:
-        with torch.autocast(flat.device.type, enabled=False):
-            super().put(key, pick, self._reader(flat))
 
 
 @dataclass

@@ -157,5 +157,5 @@ def test_a_notebook_shows_the_reply_shaded(model, tokenizer):
     reply.readings = {"<i>": np.array([[0.5, 0.5], [0.5, 0.5], [0.0, 1.0]]), "size": np.array([[4.0], [0.0], [2.0]])}
     page = reply._repr_html_()
     shaded = re.findall(r'([\d.]+)\); border-radius: 3px" title="[^"]*">(.*?)<', page)
-    assert shaded == [("0.00", "&lt;"), ("0.00", ""), ("0.60", "é"), ("0.60", "&lt;"), ("0.00", ""), ("0.30", "é")]
+    assert shaded == [("0.00", "&lt;"), ("0.00", ""), ("0.65", "é"), ("0.65", "&lt;"), ("0.00", ""), ("0.33", "é")]
     assert "<i>" not in page and "<no>" not in page

@@ -46,7 +46,7 @@ def test_a_step_issues_no_more_than_transformers_and_waits_once(lengths, sampled
     )
     assert ours.total() <= theirs.total()
     assert not ours["_local_scalar_dense.default"] and not ours["nonzero.default"]
-    assert copies[-33:] == [(len(prompts),)] * 33
+    assert copies[-33:] == [(len(prompts), 2)] * 33
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss"])

@@ -106,14 +106,36 @@ def run_study(model, out):
     return study.answers.logprob.to_numpy(float), hookscope.load(out).tensor()
 
 
+def read(model, _out):
+    probe = hookscope.probe(hookscope.extract(model, PROMPTS[:4], layers=2), [0, 1, 0, 1])
+    sizes = hookscope.read(model, PROMPTS, lambda states: states.norm(dim=-1), "mean").values
+    return (
+        sizes,
+        hookscope.read(model, PROMPTS, ["0.1", "2.3"], top=1).values,
+        np.sign(hookscope.read(model, PROMPTS[:4], probe, "last").values),
+    )
+
+
+def predict(model, _out):
+    found = hookscope.predict(model, PROMPTS, "after-first", versus=hookscope.steer(model, layer=2, vector=VECTOR))
+    other = hookscope.predict(model, PROMPTS[:2], "after-first", versus=on_cpu(model.name_or_path))
+    return found.logprob, found.entropy, found.kl, other.logprob_versus
+
+
+def logit_lens(model, _out):
+    return [hookscope.logit_lens(model, given, 20).logprob for given in (hookscope.extract(model, PROMPTS), PROMPTS)]
+
+
 CALLS = {
+    "read": read,
+    "predict": predict,
     "extract": extract,
     "capture": capture,
     "score": lambda model, _: [hookscope.score(model, PROMPTS, ANSWERS, against=[[7]] * 5).difference],
     "generate": generate,
     "gradients": lambda model, _: [hookscope.gradients(model, PROMPTS, ANSWERS, tokens="mean").tensor()],
     "attention": lambda model, _: [hookscope.attention(model, PROMPTS[0]).weights],
-    "logit_lens": lambda model, _: [hookscope.logit_lens(model, hookscope.extract(model, PROMPTS), 20).logprob],
+    "logit_lens": logit_lens,
     "steer": under(hookscope.steer, layer=[1, 2], vector=VECTOR),
     "patch": under(hookscope.patch, layer=2, state=VECTOR, site="mlp"),
     "edit": under(hookscope.edit, function=torch.tanh, layer=2),

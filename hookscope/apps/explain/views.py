@@ -13,6 +13,7 @@ from rich.cells import cell_len
 from hookscope.apps.explain import citations
 from hookscope.apps.explain.source_scores import SourceScores
 from hookscope.pages.html import one_line
+from hookscope.pages.shading import Shaded
 
 FAINTEST, DARKEST = 0.5, 50.0  # nats
 _STEPS, _GLYPHS = (FAINTEST, 1.5, 3.0, 6.0), " ░▒▓█"
@@ -59,6 +60,10 @@ def tint(nats: float) -> str:
         return "transparent"
     strength = 0.7 * min(1, math.log1p(abs(nats)) / math.log1p(DARKEST))
     return f"rgba({'40, 140, 220' if nats > 0 else '230, 120, 20'}, {strength:.2f})"
+
+
+def shaded_words(sentence: Sentence) -> list[Shaded]:
+    return [Shaded(word, tint(gain) * (gain >= FAINTEST), f"gains {gain:.1f} nats") for word, gain in sentence.words]
 
 
 def figure(found: SourceScores, source: int, nats: float, digits: int = 1, about: str = "≈") -> str:

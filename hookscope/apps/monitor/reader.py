@@ -7,11 +7,11 @@ from typing import cast
 import numpy as np
 import torch
 import xxhash
-from torch import Tensor
 
-from hookscope.analysis.probes import Probe, log_odds, logits_of
+from hookscope.analysis.probes import Probe
 from hookscope.analysis.stretches import best_stretch
 from hookscope.api.opened import OpenModel
+from hookscope.api.readers import ProbeReader
 from hookscope.api.windows import tokens_in
 from hookscope.apps.monitor.rows import ScanEncoder, ScannedRow
 from hookscope.apps.monitor.stored import Readings
@@ -23,16 +23,12 @@ from hookscope.core.rows import Row
 from hookscope.hooks.sites import Sites
 
 
-class ProbeReader:
+class RowScorer:
     """`watched` is a place in the probe's classes."""
 
     def __init__(self, opened: OpenModel, probe: Probe, watched: int, encoder: ScanEncoder) -> None:
         self._opened, self._probe, self._watched, self._encoder = opened, probe, watched, encoder
-        self._weight = torch.from_numpy(probe.weight.T.astype(np.float32))
-
-    def _products(self, states: Tensor) -> Tensor:
-        self._weight = self._weight.to(states.device)
-        return states.float() @ self._weight
+        self._reader = ProbeReader(opened, probe)
 
     def piece(
         self, given: list[Row], readings: list[np.ndarray], hashes: tuple[str, str], keeps_rows: bool
@@ -74,22 +70,23 @@ class ProbeReader:
         """Give the log-odds at the wanted tokens of one row after another."""
         probe = self._probe
         sections = [[section for row in rows for section in self._encoder.sections(row)] for rows in parts]
-        counts = [[row.wanted[1] - row.wanted[0] for row in rows] for rows in parts]
         share = tokens_in(parts) / max(1, tokens_in(sections))
-        products = self._opened.values(sections, sites, self._products, lambda done: advance(share * done))
+        values = self._opened.values(sections, sites, self._reader, lambda done: advance(share * done))
         if not any(sections):
             advance(tokens_in(parts))
-        for own, by_key in zip(counts, products):
-            outputs = by_key.get(sites.keys[0], torch.empty(0, len(probe.weight), device="cpu"))
-            for found in np.split(outputs.double().numpy(), np.cumsum(own)[:-1]):
-                if self._encoder.tokens.pooled and len(found):  # they are linear, so this is the mean state's
-                    found = found.mean(0, keepdims=True)
-                yield log_odds(logits_of(probe, found), self._watched).astype(np.float32)
+        for rows, by_key in zip(parts, values):
+            (found,) = by_key.get(sites.keys[0], [np.empty((0, len(probe.weight)))])
+            for row, own in zip(rows, np.split(found, np.cumsum([row.vectors(pooled=False) for row in rows])[:-1])):
+                if self._encoder.tokens.pooled and len(own):
+                    own = np.stack([tokens.mean(0) for tokens in np.split(own, np.cumsum(row.mean_sizes)[:-1])])
+                log_odds = self._reader.finished(torch.from_numpy(own)).float().numpy()
+                of_two = log_odds.shape[1] == 1  # and so of the second class
+                yield (np.hstack([-log_odds, log_odds]) if of_two else log_odds)[:, self._watched]
 
     def _tokens_of(self, row: Row, stretch: Range) -> Range | None:
         """From places among the row's readings to places among its tokens."""
         if stretch[0] == stretch[1]:
             return None
-        own = np.arange(len(row.ids))[row.wanted_tokens]
-        own = own if self._encoder.tokens.pooled else own[slice(*stretch)]
+        places = np.cumsum([0, *row.mean_sizes])[list(stretch)] if self._encoder.tokens.pooled else stretch
+        own = row.wanted_positions[slice(*places)]
         return int(own[0]), int(own[-1]) + 1

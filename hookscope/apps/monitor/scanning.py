@@ -10,13 +10,13 @@ from typing import Any, cast
 
 from hookscope.analysis.fitted_rows import hash_of_row
 from hookscope.analysis.labels import refuse_watched, watched_class
-from hookscope.analysis.probes import Probe, require_fit
+from hookscope.analysis.probes import Probe, require_model, require_tokens
 from hookscope.api.opened import OpenModel
 from hookscope.api.run_setup import described_input, described_plan
 from hookscope.api.spool import Spool, ids_digest
 from hookscope.api.windows import Window, tokens_in, windows_of_grown
 from hookscope.apps.monitor.alarms import check_rate, require_enough
-from hookscope.apps.monitor.reader import ProbeReader
+from hookscope.apps.monitor.reader import RowScorer
 from hookscope.apps.monitor.result import Scan, StoredPieces
 from hookscope.apps.monitor.rows import ScanEncoder
 from hookscope.apps.monitor.stored import (
@@ -79,7 +79,8 @@ def check_probe(opened: OpenModel, probe: Probe, watch: Any) -> int:
         raise HookscopeError(
             f"This probe looks for stretches of {probe.classes[1]!r}. For {watch!r}, fit one with watch={watch!r}."
         )
-    require_fit(probe, opened.architecture, str(opened.options.tokens), compare=architecture_difference)
+    require_model(probe, opened.architecture, compare=architecture_difference)
+    require_tokens(probe, str(opened.options.tokens))
     opened.sites(probe.site, [probe.layer])
     return watched
 
@@ -93,7 +94,7 @@ class Scanner:
         self._opened, self._options, self._probe, self._watched = opened, opened.options, probe, watched
         self._folder, self._held = folder, held
         self._encoder = ScanEncoder(opened)
-        self._reader = ProbeReader(opened, probe, watched, self._encoder)
+        self._reader = RowScorer(opened, probe, watched, self._encoder)
         self._fitted_on = set() if probe.fitted_on is None else set(probe.fitted_on.tolist())
         self._spools: dict[str, Spool] = {}
 
@@ -193,7 +194,7 @@ class Scanner:
     @cached_property
     def _sites(self) -> Sites:
         """The probe's site. The weights are loaded for this, and the probe must have been fitted on them."""
-        require_fit(self._probe, self._opened.identity, self._encoder.tokens.name)
+        require_model(self._probe, self._opened.identity)
         return self._opened.sites(self._probe.site, [self._probe.layer])
 
     def _plan(self) -> dict[str, str]:
