@@ -50,7 +50,7 @@ class Lens:
         leads = f"first from layer {self.layers[first[0]]}" if len(first) else "never first"
         tokens = "" if self._lines is None else f", {counted(len(self.rank), 'token')}"
         left = f"; {counted(self.left_out, 'vector')} left out, which tokens='all' reads" * bool(self.left_out)
-        return f"<Lens: {len(self.offsets) - 1} rows{tokens}, {layers}; the typical answer is {leads}{left}>"
+        return f"<Lens: {counted(len(self.offsets) - 1, 'row')}{tokens}, {layers}; the typical answer is {leads}{left}>"
 
     def frame(self) -> pd.DataFrame:
         """A line for each row and layer: the top token, and the answer's token with its log-probability and rank.
@@ -96,7 +96,7 @@ class Lens:
         shares = np.exp(self.top_logprobs[lines, :, 0] if written else self.logprob[lines]).T
         size = (max(5, 2 + 0.56 * len(lines)), 1.6 + 0.2 * len(self.layers)) if written else (9, 4.5)
         axes = new_axes(*size)
-        image = axes.imshow(shares, aspect="auto", cmap="Blues", vmin=0, vmax=1, origin="lower")
+        image = axes.imshow(shares, aspect="auto", cmap="Blues", vmin=0, vmax=1, origin="lower", interpolation="none")
         axes.figure.colorbar(
             image, ax=axes, label=f"Probability of the {'top token' if written else 'answer'}", aspect=40
         )

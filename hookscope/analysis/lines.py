@@ -106,7 +106,7 @@ class Lines:
             axes.set_xlabel("Row" if by_row else "Message")
             return
         positions = self.position[lines]
-        texts = [str(place if token is None else token) for token, place in zip(self.tokens[lines], positions)]
+        texts = [f"({place})" if token is None else str(token) for token, place in zip(self.tokens[lines], positions)]
         label_tokens(axes.xaxis, texts, positions, MOST_LABELS)
         axes.tick_params("x", rotation=90 * (len(texts) <= MOST_LABELS))
         axes.set_xlabel("Token" if len(texts) <= MOST_LABELS else "Position")

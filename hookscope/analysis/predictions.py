@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from hookscope.analysis.lines import UNKNOWN, Lines, counted, token_names
 from hookscope.analysis.plots import NotebookFigure
 from hookscope.core.records import Record
-from hookscope.pages.shading import BLUE, RED, tint
+from hookscope.pages.shading import BLUE, ORANGE, tint
 
 _DEEPEST_LOSS = 12.0  # nats
 
@@ -81,9 +81,9 @@ class Predictions:
         figure = NotebookFigure(figsize=(9, 1.4 + 2.4 * len(panels)), layout="constrained")
         every = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
         for axes, (label, shown) in zip(every, panels):
-            for name, values in shown.items():
+            for n, (name, values) in enumerate(shown.items()):
                 few = len(values[lines]) <= 200
-                axes.plot(values[lines], ".-" if few else "-", linewidth=1 if few else 0.5, alpha=0.8, label=name)
+                axes.plot(values[lines], ".-" if few else "-", linewidth=1 if few else 0.5, label=name, zorder=3 - n)
             axes.set_ylabel(label)
             axes.spines[["top", "right"]].set_visible(False)
         figure.legend(frameon=False, fontsize="small", loc="outside upper center", ncols=2)
@@ -99,7 +99,7 @@ class Predictions:
             top = self._names(self.top_ids[line, :1])[0]
             note = f"log-probability {self.logprob[line]:.2f}, rank {self.rank[line]}; likeliest {top!r}"
             if self.kl is None or self.top_ids_versus is None:
-                return tint(-self.logprob[line] / deepest, RED), note
+                return tint(-self.logprob[line] / deepest, ORANGE), note
             other = self._names(self.top_ids_versus[line : line + 1])[0]
             return tint((self.kl[line] / deepest) ** 0.5, BLUE), f"KL {self.kl[line]:.3g}; {note}, versus {other!r}"
 

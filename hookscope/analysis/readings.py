@@ -102,7 +102,7 @@ class Readings:
             values = self._of_unit(unit)
             deepest = float(np.nan_to_num(np.abs(values[self._usual(slice(None))])).max(initial=0))
             series.append((f"{self._name(unit)} (deepest at {deepest:.3g})", partial(_shade, values, deepest)))
-        intro = f"{self._what}: blue above zero, and red below. A row's first token sets no scale."
+        intro = f"{self._what}: blue above zero, and orange below. A row's first token sets no scale."
         if len(units) < len(self.units):
             intro += f" These are the {len(units)} of {len(self.units):,} units that go furthest from zero."
         return self._lines.view(intro, series)

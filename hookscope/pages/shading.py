@@ -7,7 +7,7 @@ from hookscope.pages.html import render
 
 # Okabe and Ito's colours, which stay apart for the colour-blind.
 COLOURS = ("0, 114, 178", "213, 94, 0", "0, 158, 115", "204, 121, 167", "230, 159, 0", "86, 180, 233")
-BLUE, RED = 0, 1
+BLUE, ORANGE = 0, 1
 _OPEN_TOKENS = 200  # of a text that is unfolded although it is not the first
 
 
@@ -33,8 +33,8 @@ def tint(strength: float, colour: int = BLUE) -> str:
 
 
 def signed_tint(value: float, deepest: float) -> str:
-    """Give blue for a value above zero and red for one below, as deep as can be from `deepest` on."""
-    return tint(abs(value) / (deepest or 1), RED if value < 0 else BLUE)
+    """Give blue for a value above zero and orange for one below, as deep as can be from `deepest` on."""
+    return tint(abs(value) / (deepest or 1), ORANGE if value < 0 else BLUE)
 
 
 def notebook_view(intro: str, panels: Sequence[Panel]) -> str:
