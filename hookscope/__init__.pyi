@@ -1,4 +1,7 @@
 # The public names. lazy-loader reads this file, and imports each on its first use.
+from .analysis.direction_finding import direction as direction
+from .analysis.directions import Direction as Direction
+from .analysis.directions import load_direction as load_direction
 from .analysis.drift import drift as drift
 from .analysis.lenses import Lens as Lens
 from .analysis.patterns import Pattern as Pattern
@@ -8,8 +11,11 @@ from .analysis.probes import Probe as Probe
 from .analysis.probes import load_probe as load_probe
 from .analysis.projections import project as project
 from .analysis.readings import Readings as Readings
+from .analysis.sweeps import Sweep as Sweep
 from .api.attention import attention as attention
 from .api.capture import capture as capture
+from .api.components import clamp as clamp
+from .api.components import project_out as project_out
 from .api.edits import ablate as ablate
 from .api.edits import edit as edit
 from .api.edits import edit_attention as edit_attention
@@ -25,6 +31,7 @@ from .api.predict import predict as predict
 from .api.read import read as read
 from .api.replies import Reply as Reply
 from .api.score import score as score
+from .api.sweep import sweep as sweep
 from .api.trace import trace as trace
 from .api.traced import Trace as Trace
 from .apps.explain.attribute import attribute as attribute

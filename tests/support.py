@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -336,3 +337,24 @@ REPLIED = [[10, 11, 12], [25, 26, 27]]  # the positions of the assistant's two m
 
 def ids_of_turns(tokenizer):
     return tokenizer.apply_chat_template(TURNS, return_dict=False)
+
+
+def write_gguf(model, path):
+    """A tiny llama of width 128."""
+    writer, config, vocabulary = gguf.GGUFWriter(path, "llama"), model.config, byte_tokenizer().get_vocab()
+    sizes = {"block_count": 3, "context_length": 2048, "embedding_length": 128, "feed_forward_length": 256}
+    sizes |= {"head_count": 4, "head_count_kv": 2, "rope_dimension_count": 32, "vocab_size": config.vocab_size}
+    for name, size in (sizes | {"layer_norm_rms_eps": config.rms_norm_eps}).items():
+        getattr(writer, f"add_{name}")(size)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_merges(["a b"])
+    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 3)
+    for name, weight in model.state_dict().items():
+        if "q_proj" in name or "k_proj" in name:  # GGUF interleaves the rotated pairs
+            weight = weight.view(-1, 2, 16, 128).transpose(1, 2).reshape(weight.shape)
+        writer.add_tensor(names.get_name(name, [".weight"]), weight.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -114,15 +114,6 @@ def test_cka_across_widths(recipe, model, tokenizer, tmp_path):
     assert found["cka"][-1, -1] == pytest.approx(hsic(x, y) / np.sqrt(hsic(x, x) * hsic(y, y)))
 
 
-def test_steering(recipe, model, tokenizer, saved, tmp_path):
-    states = hookscope.extract(saved, TEXTS, records=[{"odd": n % 2} for n in range(12)], out=tmp_path / "run").layer(1)
-    words = "--column", "odd", "--toward", 1, "--away", 0, "--layer", 1, "--scales", 0, 3
-    found, lines = recipe("steering", tmp_path / "run", "7 is", *words)
-    with blocks_of(model)[0].register_forward_hook(lambda _m, _a, x: x + 3 * (states[1::2] - states[::2]).mean(0)):
-        assert torch.equal(found["ids"], model.generate(**tokenizer("7 is", return_tensors="pt"), max_new_tokens=20))
-    assert lines[0][1:] != lines[1][1:]
-
-
 def test_heads(recipe, saved, tokenizer, tmp_path):
     context, question = "The owl is 20. The fox is 21.", "How old is the fox?"
     tasks = write_lines(tmp_path / "tasks.jsonl", [{"prompt": question, "context": context, "answer": "21"}])

@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 from scipy.special import logsumexp, softmax
 from sklearn.metrics import r2_score, roc_auc_score
 
+from hookscope.analysis.directions import Direction, contrast
 from hookscope.analysis.labels import Label, as_targets, class_numbers, labelled_rows, watched_class
 from hookscope.analysis.plots import literal, plot_curves
 from hookscope.analysis.stretches import RunPassages
@@ -149,17 +150,16 @@ class Probe:
         """
         return self._direction(self.means, toward)
 
-    def directions(self, toward: Any = None) -> dict[int, torch.Tensor]:
-        """The same for each layer that was tried, as `steer` takes it for several layers."""
-        if self.layer_means is None:
-            return {self.layer: self.direction(toward)}
-        return {layer: self._direction(means, toward) for layer, means in zip(self.scores.layer, self.layer_means)}
+    def directions(self, toward: Any = None) -> Direction:
+        """The same for each layer that was tried, as a `Direction`."""
+        means = {self.layer: self.means} if self.layer_means is None else dict(zip(self.scores.layer, self.layer_means))
+        vectors = {layer: self._direction(own, toward) for layer, own in means.items()}
+        return Direction(vectors, self.site, self.model["depth"], self.model.get("type"))
 
     def _direction(self, means: np.ndarray, toward: Any) -> torch.Tensor:
         if self.classes is None:
             return torch.tensor(means[0], dtype=torch.float32)
-        n = watched_class(self.classes, toward, "Name the class to steer toward")
-        return torch.tensor(means[n] - np.delete(means, n, 0).mean(0), dtype=torch.float32)
+        return contrast(means, watched_class(self.classes, toward, "Name the class to steer toward"))
 
     def plot(self) -> Figure:
         """The score by layer, beside that of shuffled labels."""
@@ -174,7 +174,10 @@ class Probe:
         """Write a safetensors file that `hookscope.load_probe` opens."""
         path = Path(path).expanduser()
         if path.suffix.lower() in _OTHER_FORMATS:
-            raise HookscopeError(f"A probe is not saved as {path.suffix}. Name it {path.with_suffix('.safetensors')}.")
+            other = " For llama.cpp, save its directions()." * (path.suffix.lower() == ".gguf")
+            raise HookscopeError(
+                f"A probe is not saved as {path.suffix}. Name it {path.with_suffix('.safetensors')}.{other}"
+            )
         known: dict[str, Any] = vars(self) | {"scores": self.scores.to_dict("list"), "sha256": _BLANK}
         about = _About(**{name: known[name] for name in _About.__struct_fields__})
         tensors = {name: np.ascontiguousarray(known[name]) for name in _TENSORS if known[name] is not None}

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hookscope.analysis.directions import Direction, require_place
 from hookscope.core.edit_scope import ModelEdit
 from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
@@ -38,12 +39,12 @@ Spans = Iterable[Span] | Span | None
 def steer(
     model: nn.Module,
     *,
-    layer: Layers,
+    layer: Layers = None,
     vector: Any,
     scale: float = 1.0,
     tokens: str = "all",
     spans: Spans = None,
-    site: str = "resid",
+    site: str | None = None,
     blocks: Blocks = None,
 ) -> ModelEdit:
     """Add `scale * vector` to a site at `layer`, or at each of several.
@@ -52,19 +53,30 @@ def steer(
             model.generate(**batch)
 
     `vector` is [hidden], or [rows, hidden]. For several layers it is one [hidden] for all, or a dict with an entry for
-    each, as `Probe.directions` gives. `tokens` is "all" (generated ones too), "last" (of the prompt), "last:N",
-    "from-last" (that token and all after it), "span" or "span-last" with `spans`, or a role such as "user".
-    `site` is any that `extract` reads but "attention", and `vector` has its width.
+    each, such as a `Direction`; `layer` is then by default all of those. `tokens` is "all" (generated ones too),
+    "after-first", "last" (of the prompt), "last:N", "from-last" (that token and all after it), "span" or "span-last"
+    with `spans`, or a role such as "user". `site` is any that `extract` reads but "attention": by default a
+    direction's own, or "resid".
     """
     stack = find_stack(model, blocks)
-    layers, spans, edits = _each_layer(layer, stack.depth), _spans(spans), []
+    return intervening(stack, steering_edits(stack, vector, layer, scale, tokens, spans, site))
+
+
+def steering_edits(
+    stack: Stack, vector: Any, layer: Layers, scale: float, tokens: str, spans: Spans = None, site: str | None = None
+) -> list[StateEdit]:
+    if isinstance(vector, Direction):
+        require_place(vector, stack.depth, site)
+        site = vector.site
+    layer = list(vector) if layer is None and isinstance(vector, Mapping) else layer
+    layers, spans, edits = _each_layer(layer, stack.depth), checked_spans(spans), []
     for number in layers:
-        targets = edit_targets(stack, number, tokens, spans, site)
+        targets = edit_targets(stack, number, tokens, spans, site or RESID)
         own = _vector_at(targets[0]["layer"], vector, stack.depth) if isinstance(vector, Mapping) else vector
         edits += _state_edits(stack, targets, own, operation="add", scale=float(scale))
     if len(layers) > 1 and edits[0].per_row and not isinstance(vector, Mapping):
         raise HookscopeError("Several vectors may be meant for the layers or for the rows. Give {layer: vector}.")
-    return intervening(stack, edits)
+    return edits
 
 
 def _vector_at(layer: int, vectors: Mapping[int, Any], depth: int) -> Any:
@@ -120,7 +132,7 @@ def edit(
     stack = find_stack(model, blocks)
     if not callable(function):
         raise HookscopeError(f"edit takes a function from states to states, not {function!r:.60}. For a vector: patch.")
-    spans = _spans(spans)
+    spans = checked_spans(spans)
     targets = [at for one in _each_layer(layer, stack.depth) for at in edit_targets(stack, one, tokens, spans, site)]
     how: dict[str, Any] = {"function": function, "_team": team_of(stack).tensor_parallel}
     return intervening(stack, [FunctionEdit(head_size=_head_size(stack, at), **how, **at) for at in targets])
@@ -155,7 +167,7 @@ def ablate(
     for unit in units if isinstance(units, Iterable) and not isinstance(units, str) else [units]:
         layer, index = find_unit(unit, stack.depth)
         by_layer.setdefault(layer, []).append(index)
-    spans, edits = _spans(spans), []
+    spans, edits = checked_spans(spans), []
     for layer, given in sorted(by_layer.items()):
         (target,), indices = edit_targets(stack, layer, tokens, spans, site), sorted(set(given))
         values = torch.zeros(len(indices), _head_size(stack, target) or 1, device="cpu")
@@ -200,7 +212,7 @@ def knock_out(
     given = np.asarray(list(since) if isinstance(since, Iterable) else since)
     if since is not None and (given.dtype.kind not in "iu" or given.ndim > 1 or (given < 0).any()):
         raise HookscopeError(f"since= is a token's position from 0 on, or one for each row, not {since!r:.80}.")
-    return intervening(stack, [KnockOut(spans=_spans(spans), heads=where, since=given.tolist())])
+    return intervening(stack, [KnockOut(spans=checked_spans(spans), heads=where, since=given.tolist())])
 
 
 @public
@@ -229,7 +241,7 @@ def edit_attention(
         raise HookscopeError("edit_attention needs spans=: a (start, stop) or a piece of text for each row.")
     refuse_learnt_tokens(stack, in_cache_too=True)
     choice = Tokens.parse(tokens, [name for name in EDITABLE if not name.startswith("span")])
-    where: dict[str, Any] = {"spans": _spans(spans), "heads": named_heads(stack, heads), "tokens": choice}
+    where: dict[str, Any] = {"spans": checked_spans(spans), "heads": named_heads(stack, heads), "tokens": choice}
     return intervening(stack, [ScoreEdit(function=function, _device=input_device(stack), **where)])
 
 
@@ -269,7 +281,7 @@ def edit_targets(stack: Stack, layer: int | None, tokens: str, spans: Spans, sit
     targets = Sites(stack, [site], layers).targets
     if layers and (other := next((key for key in targets if key[1] != layers[0]), None)):
         raise HookscopeError(f"The site {other[0]!r} is at layer {other[1]}, not {layers[0]}. Give layer={other[1]}.")
-    shared = {"tokens": choice, "spans": _spans(spans)}
+    shared = {"tokens": choice, "spans": checked_spans(spans)}
     return [shared | {"site": name, "layer": number, "module": module} for (name, number), module in targets.items()]
 
 
@@ -286,7 +298,7 @@ def _head_size(stack: Stack, target: dict[str, Any]) -> int | None:
     return head_size(stack, target["layer"]) if target["site"] == HEADS else None
 
 
-def _spans(spans: Any) -> Span | list[Span] | None:
+def checked_spans(spans: Any) -> Span | list[Span] | None:
     """A single span serves every row."""
 
     def one(span: Any, place: str) -> Span:

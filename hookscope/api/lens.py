@@ -1,6 +1,7 @@
 """`logit_lens`: what a model would say from each layer's states."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookscope.analysis.directions import Direction, placed, without_zeros
 from hookscope.analysis.lenses import Lens
 from hookscope.analysis.lines import Lines
 from hookscope.api.extraction import check_token_choice
@@ -18,9 +20,9 @@ from hookscope.core.layers import Layers, format_layers, resolve_layers
 from hookscope.core.memory import require_room
 from hookscope.core.options import Options, Reading, check_count
 from hookscope.core.positions import Span, Tokens
-from hookscope.core.progress import Advance, bar
+from hookscope.core.progress import Advance, bar, no_progress
 from hookscope.core.rows import vector_offsets
-from hookscope.core.sites import RESID
+from hookscope.core.sites import BRANCHES, RESID
 from hookscope.data.reading import read_prompts
 from hookscope.engine.head_readers import OWN_TOP, Ranks
 from hookscope.engine.held_states import HeldStates
@@ -70,6 +72,10 @@ def logit_lens(
     lens = _Looking(OpenModel(model, tokenizer, settings, needs_head=True), answers, top, keep_logits)
     if isinstance(acts, Activations):
         return lens.at_run(acts, layers, Tokens.parse("last" if tokens is None else tokens))
+    if isinstance(acts, Direction):
+        return lens.at_direction(acts, layers)
+    if isinstance(acts, Tensor) and acts.is_floating_point():
+        raise HookscopeError("The lens takes a vector as a direction: hookscope.Direction({layer: vector}).")
     check_token_choice(settings, spans is not None or settings.span_column is not None)
     return lens.at_prompts(acts, layers, spans)
 
@@ -144,6 +150,19 @@ class _Looking:
         lens = self._lens(Lines.of_run(acts, chosen, opened.tokenizer_if_any) if has_several else None)
         lens.left_out = int(stored[-1]) - len(chosen)
         return lens
+
+    def at_direction(self, direction: Direction, layers: Layers) -> Lens:
+        opened = self._opened
+        direction = without_zeros(placed(direction, opened.outline.depth).at(layers))
+        if direction.site not in (RESID, *BRANCHES):
+            raise HookscopeError(f"The lens reads what is in the stream, and this direction is of {direction.site!r}.")
+        self._start(list(direction), np.arange(2))
+        with opened.running():
+            for vector in direction.values():
+                dtype = self._dtype_of_stream(len(vector), "Find the direction in this one.")
+            states = {layer: vector.detach().cpu().to(dtype)[None] for layer, vector in direction.items()}
+            self._read(slice(0, 1), lambda layer: (states[layer], np.arange(1)), no_progress)
+        return replace(self._lens(None), _of_direction=True)
 
     def _dtype_of_stream(self, width: int, otherwise: str) -> torch.dtype:
         engine = self._opened.engine

@@ -181,7 +181,7 @@ def _values(
 
 def _predictions(values: list[np.ndarray], rows: list[Row], lines: Lines, plan: str) -> Predictions:
     top_ids, top_logprobs, *single = values
-    logprob, rank, entropy, *versus = (kind[:, 0] for kind in single)
+    logprob, rank, *versus, entropy = (kind[:, 0] for kind in single)
     if (undefined := np.isnan(versus[-1] if versus else logprob)).any():
         raise not_finite(int(lines.row[undefined.argmax()]))
     at_end = lines.token_id == UNKNOWN

@@ -1,4 +1,4 @@
-"""The readers that users bring: a probe, some neurons, or a function of their own."""
+"""The readers that users bring: a probe, a direction, some neurons, or a function of their own."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookscope.analysis.directions import Direction, placed, require_width, without_zeros
 from hookscope.analysis.probes import Probe, require_model
 from hookscope.api.opened import OpenModel
 from hookscope.core.devices import Copies
@@ -127,6 +128,25 @@ def _against_the_rest(logits: Tensor) -> Tensor:
     return logits - torch.stack(rests, 1)
 
 
+class DirectionReader(UnitReader):
+    """Gives the state's component along each layer's unit vector."""
+
+    what = "Component"
+
+    def __init__(self, opened: OpenModel, direction: Direction) -> None:
+        self.direction = without_zeros(direction)
+        super().__init__(opened, direction.site, list(self.direction))
+        self.units = dict.fromkeys(self.keys, range(1))
+        vectors = {layer: vector.detach().cpu().double() for layer, vector in self.direction.items()}
+        self._unit_vectors = {layer: Copies(vector[:, None] / vector.norm()) for layer, vector in vectors.items()}
+
+    def prepare(self) -> None:
+        require_width(self.direction, {layer: width for (_, layer), width in self._widths().items()})
+
+    def values(self, key: Key, states: Tensor) -> Tensor:
+        return states.float() @ self._unit_vectors[key[1]].on(states.device, torch.float32)
+
+
 class NeuronReader(UnitReader):
     """Gives the neurons with these names, "block.index"."""
 
@@ -196,9 +216,11 @@ def reader_of(opened: OpenModel, thing: Any, site: str | None = None, layer: Lay
     reader: UnitReader
     if isinstance(thing, Probe):
         reader = ProbeReader(opened, thing)
+    elif isinstance(thing, Mapping):
+        return DirectionReader(opened, placed(thing, opened.outline.depth, site).at(layer))
     elif callable(thing):
         return FunctionReader(opened, thing, Site(site or RESID), layer)
-    elif isinstance(thing, Iterable) and not isinstance(thing, Mapping | Tensor) and not _holds_floats(thing):
+    elif isinstance(thing, Iterable) and not isinstance(thing, Tensor) and not _holds_floats(thing):
         if site not in (None, NEURONS):
             raise HookscopeError(
                 f"Names such as '3.42' are read at the site 'neurons', not {site!r}. A head gives a vector, so read "

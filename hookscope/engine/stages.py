@@ -6,7 +6,7 @@ which it stays the same. Without interventions there is one.
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -60,7 +60,8 @@ class Stage:
         self.edits, self.attention_edits = place_all(acting, job.placements(tree.paths) if acting else [], len(tree))
 
     def chunk(self, tokens: np.ndarray, arguments: list[BlockArguments]) -> Chunk:
-        edits = [placed.within(tokens) for placed in self.edits]
+        picks = {pick: pick.within(tokens) for pick in {placed.pick for placed in self.edits}}  # edits may share one
+        edits = [replace(placed, pick=picks[placed.pick]) for placed in self.edits]
         return Chunk(Indices(tokens), arguments, self.pick.within(tokens), [one for one in edits if len(one.pick)])
 
 

@@ -10,6 +10,12 @@ from torch import Tensor, nn
 from hookscope.core.errors import HookscopeError
 
 
+class NoBranches(HookscopeError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}. Name a module by glob instead.")
+        self.cause = cause
+
+
 @dataclass
 class BranchSearch:
     """One run of a block, watched. All tensors are [tokens, hidden]."""
@@ -37,9 +43,9 @@ class BranchSearch:
         best = min(errors, key=errors.__getitem__, default=None)
         rounding = 2 * torch.finfo(end.dtype).eps * float(end.float().norm())
         if best is None or errors[best] > rounding:
-            raise HookscopeError(
+            raise NoBranches(
                 f"Block {layer - 1} ({type(self.block).__name__}) does not add two of its modules' outputs to the "
-                "stream as they are, so it has no sites 'attn' and 'mlp'. Name a module by glob instead."
+                "stream as they are, so it has no sites 'attn' and 'mlp'"
             )
         (first, second), names = best, {child: name for name, child in self.block.named_children()}
         mlp_ran_first = "mlp" in names[first] and re.search("attn|attention", names[second])

@@ -42,7 +42,7 @@ class Head:
     def rows_at_once(self) -> int:
         free = free_memory(self._stack)
         logits = _LOGITS_ON_CPU if free is None else min(_MOST_LOGITS, free // _BYTES_A_LOGIT)
-        return max(32, logits // (self._vocabulary or logits))
+        return max(32, logits // (self._vocabulary or logits) // 16 * 16)  # which no kernel has to pad
 
     def in_slices(self, states: Tensor, read: Callable[[Tensor, slice], T]) -> Iterator[T]:
         """Give what `read` makes of the logits of some of `states`, [n, hidden], at a time, and of their place.

@@ -317,8 +317,6 @@ def _guard_missing_weights(stack: Stack, missing: list[str], name: str) -> None:
 def _check_gguf(path: Path, options: Options) -> None:
     if not path.is_file():
         raise HookscopeError(f"There is no file {path}. Download the GGUF file, and give its path.")
-    if not transformers.utils.is_gguf_available():
-        raise HookscopeError(f"{path} is a GGUF file, which needs another package. Run: pip install gguf")
     if options.stream_weights:
         raise HookscopeError(f"The weights of a GGUF file cannot be streamed. Load {path} without --stream-weights.")
 

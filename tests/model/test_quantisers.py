@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from support import EXACT, alone, branching, byte_tokenizer, tiny, worst
+from support import EXACT, alone, branching, byte_tokenizer, tiny, worst, write_gguf
 from transformers import AutoModelForCausalLM
 
 import hookscope
@@ -151,26 +151,6 @@ def test_an_fp8_folder_keeps_its_dtype_on_a_cpu(base, tmp_path):
         hookscope.extract(tmp_path, branching(), device="cpu", dtype="float32")
 
 
-def write_gguf(model, path):
-    gguf = pytest.importorskip("gguf")
-    writer, config, vocabulary = gguf.GGUFWriter(path, "llama"), model.config, byte_tokenizer().get_vocab()
-    sizes = {"block_count": 3, "context_length": 2048, "embedding_length": 128, "feed_forward_length": 256}
-    sizes |= {"head_count": 4, "head_count_kv": 2, "rope_dimension_count": 32, "vocab_size": config.vocab_size}
-    for name, size in (sizes | {"layer_norm_rms_eps": config.rms_norm_eps}).items():
-        getattr(writer, f"add_{name}")(size)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 3)
-    for name, weight in model.state_dict().items():
-        if "q_proj" in name or "k_proj" in name:  # GGUF interleaves the rotated pairs
-            weight = weight.view(-1, 2, 16, 128).transpose(1, 2).reshape(weight.shape)
-        writer.add_tensor(names.get_name(name, [".weight"]), weight.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
 def test_a_gguf_file(tmp_path):
     model, path = tiny(**WIDE), tmp_path / "tiny.gguf"
     write_gguf(model, path)
@@ -185,10 +165,3 @@ def test_a_gguf_file(tmp_path):
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(HookscopeError, match="Download the file again"):
         hookscope.extract(path, branching())
-
-
-def test_a_gguf_file_without_its_package(tmp_path, monkeypatch):
-    monkeypatch.setattr(transformers.utils, "is_gguf_available", lambda: False)
-    (tmp_path / "tiny.gguf").write_bytes(b"GGUF")
-    with pytest.raises(HookscopeError, match="pip install gguf"):
-        hookscope.extract(tmp_path / "tiny.gguf", branching())

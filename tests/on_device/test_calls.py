@@ -126,7 +126,15 @@ def logit_lens(model, _out):
     return [hookscope.logit_lens(model, given, 20).logprob for given in (hookscope.extract(model, PROMPTS), PROMPTS)]
 
 
+def sweep(model, _out):
+    table = hookscope.sweep(model, {1: VECTOR, 2: VECTOR}, PROMPTS, ANSWERS, scales=[1]).frame()
+    return table.effect, table.kl
+
+
 CALLS = {
+    "sweep": sweep,
+    "project_out": under(hookscope.project_out, vector=VECTOR),
+    "clamp": under(hookscope.clamp, vector={1: VECTOR, 2: VECTOR}, high=-0.5),
     "read": read,
     "predict": predict,
     "extract": extract,

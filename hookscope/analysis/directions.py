@@ -1,0 +1,167 @@
+"""A direction: a vector for each of some layers, with the site and the depth that they belong to."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hookscope.core.errors import HookscopeError
+from hookscope.core.keywords import public
+from hookscope.core.layers import Layers, format_layers, resolve_layer, resolve_layers
+from hookscope.core.sites import RESID, Site
+from hookscope.store.direction_files import StoredDirection, read_direction, write_direction
+
+_ROUNDING = 1e-6  # of a mean's size. A smaller difference between two means is no difference
+
+
+class NoVector(HookscopeError, KeyError):
+    """Also what a dict raises for that."""
+
+    __str__ = HookscopeError.__str__
+
+
+class Direction(dict[int, Tensor]):
+    """A dict of layers and their vectors, for `steer`, `project_out`, `clamp`, `sweep`, `read` and the lens.
+
+        d = hookscope.Direction({12: vector})
+        d[12], d.at(range(10, 15)), 2 * d, -d, d.site, d.save("mood.safetensors")
+
+    `depth` is its model's number of blocks, and `model_type` its family; either may be unknown. It is refused where
+    the width, the site or a known depth differs, and taken by any other model, such as a sibling.
+    """
+
+    def __init__(
+        self, vectors: Mapping[int, Any], site: str = "resid", depth: int | None = None, model_type: str | None = None
+    ) -> None:
+        if not isinstance(vectors, Mapping) or not vectors:
+            raise HookscopeError(f"A direction is made from a dict of layers and vectors, not {vectors!r:.60}.")
+        self.site, self.depth, self.model_type = str(Site(site)), depth, model_type
+        by_layer = {self._number(layer): _checked(vector, layer) for layer, vector in vectors.items()}
+        super().__init__(sorted(by_layer.items(), key=operator.itemgetter(0)))
+
+    def __repr__(self) -> str:
+        lengths = sorted(float(vector.detach().norm()) for vector in self.values())
+        sizes = f"{lengths[0]:.3g}" + f" to {lengths[-1]:.3g}" * (len(self) > 1)
+        width = len(next(iter(self.values())))
+        return f"<Direction: {self.site} {format_layers(sorted(self))}, width {width}, length {sizes}>"
+
+    def __missing__(self, layer: int) -> Tensor:
+        if self.depth is not None and isinstance(layer, int) and layer < 0 and layer + self.depth + 1 in self:
+            return self[layer + self.depth + 1]
+        raise NoVector(f"There is no vector for layer {layer!r}, only for [{format_layers(sorted(self))}].")
+
+    def __mul__(self, scale: float) -> "Direction":
+        if not isinstance(scale, Real | Tensor):
+            return NotImplemented
+        return self._with({layer: scale * vector for layer, vector in self.items()})
+
+    __rmul__ = __mul__
+    __array_ufunc__ = None  # so that a NumPy number on the left leaves the product to this class
+
+    def __truediv__(self, scale: float) -> "Direction":
+        return self * (1 / scale)
+
+    def __neg__(self) -> "Direction":
+        return self * -1
+
+    def copy(self) -> "Direction":
+        return self._with(self)
+
+    def at(self, layers: Layers) -> "Direction":
+        """The same direction with only these layers."""
+        if layers is None:
+            return self.copy()
+        if isinstance(layers, str):
+            layers = resolve_layers(layers, max(self) if self.depth is None else self.depth)
+        given: Any = layers.tolist() if isinstance(layers, Tensor | np.ndarray) else layers
+        numbers = map(self._number, given if isinstance(given, Iterable) else [given])
+        return self._with({layer: self[layer] for layer in numbers})
+
+    def save(self, path: str | Path) -> None:
+        """Write a file that `hookscope.load_direction` opens: safetensors, or by the suffix .gguf one for llama.cpp."""
+        vectors = {layer: vector.detach().float().cpu().contiguous().numpy() for layer, vector in self.items()}
+        write_direction(Path(path).expanduser(), StoredDirection(vectors, self.site, self.depth, self.model_type))
+
+    def _with(self, vectors: Mapping[int, Tensor]) -> "Direction":
+        return Direction(vectors, self.site, self.depth, self.model_type)
+
+    def _number(self, layer: int) -> int:
+        if self.depth is None and isinstance(layer, int | np.integer) and layer < 0:
+            raise HookscopeError(
+                f"This direction does not know its model's depth, so layer {layer} is unknown. Count from 0."
+            )
+        return resolve_layer(layer, 1 << 20 if self.depth is None else self.depth)
+
+
+@public
+def load_direction(path: str | Path) -> Direction:
+    """Open what `Direction.save` wrote, or a GGUF control vector of llama.cpp or repeng. No file's code is ever run."""
+    return Direction(**vars(read_direction(Path(path).expanduser())))
+
+
+def _checked(vector: Any, layer: int) -> Tensor:
+    try:
+        values = vector if isinstance(vector, Tensor) else torch.tensor(vector, dtype=torch.float32, device="cpu")
+    except (TypeError, ValueError, RuntimeError):
+        raise HookscopeError(f"Layer {layer} has {vector!r:.40}, which is no vector.") from None
+    if values.ndim != 1 or not len(values):
+        raise HookscopeError(
+            f"A direction has one vector, [width], for each layer. Layer {layer} has {list(values.shape)}."
+        )
+    if not values.isfinite().all():
+        raise HookscopeError(f"The vector for layer {layer} holds NaN or infinity. Check how it was computed.")
+    return values if values.is_floating_point() else values.float()
+
+
+def contrast(means: np.ndarray, toward: int) -> Tensor:
+    """Give one class's mean less the mean of the others', which is zero where only rounding sets them apart."""
+    vector = means[toward] - np.delete(means, toward, 0).mean(0)
+    differs = np.linalg.norm(vector) > _ROUNDING * np.linalg.norm(means[toward])
+    return torch.tensor(vector * differs, dtype=torch.float32, device="cpu")
+
+
+def placed(vectors: Mapping[int, Any], depth: int, site: str | None = None) -> Direction:
+    """Make a dict or a direction fit for a model of this depth, at `site` or else its own. Or refuse it."""
+    if not isinstance(vectors, Direction):
+        return Direction(vectors, site or RESID, depth)
+    require_place(vectors, depth, site)
+    return Direction(vectors, vectors.site, depth, vectors.model_type)
+
+
+def require_place(direction: Direction, depth: int, site: str | None) -> None:
+    if direction.depth not in (None, depth) or max(direction) > depth:
+        has = f"a layer {max(direction)}" if direction.depth is None else f"{direction.depth} blocks"
+        raise HookscopeError(
+            f"This direction is from a model with {has}, and this one has {depth} blocks. Find it in this model, or in "
+            "a sibling of the same shape."
+        )
+    if site is not None and Site(site) != direction.site:
+        raise HookscopeError(
+            f"This direction is one of the site {direction.site!r}, and would be used at {site!r}. Find one there; or, "
+            "if you mean it, give its bare vector, d[layer]."
+        )
+
+
+def without_zeros(direction: Direction) -> Direction:
+    """Leave out the layers whose vector is zero, and so points nowhere."""
+    if not (layers := [layer for layer, vector in direction.items() if vector.any()]):
+        raise HookscopeError(
+            f"The vector is zero at layer {format_layers(sorted(direction))}, so there is no direction. Rows that end "
+            "in the same token have the same last state at layer 0; choose a later one."
+        )
+    return direction.at(layers)
+
+
+def require_width(direction: Direction, widths: Mapping[int, int]) -> None:
+    """Refuse a direction whose vectors do not have the width of their layers."""
+    for layer, vector in direction.items():
+        if len(vector) != widths[layer]:
+            raise HookscopeError(
+                f"The vector for layer {layer} has width {len(vector)}, but the model's site {direction.site!r} has "
+                f"width {widths[layer]}. Take the vector from this model."
+            )
