@@ -32,7 +32,7 @@ def opened(args: Any) -> tuple[Any, Any, hookscope.Direction]:
 def compared(times: Times, ours: str) -> dict[str, Any]:
     """Give each way's times, and the median ratio of ours to it."""
     ratios = {name: statistics.median(np.divide(times[ours], own)) for name, own in times.items()}
-    return {name: {"seconds": own, "ours to this": round(ratios[name], 2)} for name, own in times.items()}
+    return {name: {"seconds": own, "ours to this": round(float(ratios[name]), 2)} for name, own in times.items()}
 
 
 def entering(args: Any, _scratch: Path) -> dict[str, Any]:

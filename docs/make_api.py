@@ -29,7 +29,7 @@ def members(kind: type) -> list[str]:
     lines, own = [], [one for one in reversed(kind.__mro__) if one.__module__.startswith("hookscope")]
     if dataclasses.is_dataclass(kind):
         comments = dict(re.findall(r"^    (\w+): .*?  # (.*)$", "".join(map(inspect.getsource, own)), re.MULTILINE))
-        for field in dataclasses.fields(kind):
+        for field in (field for field in dataclasses.fields(kind) if not field.name.startswith("_")):
             lines.append(f"- `{field.name}`: {comments[field.name]}" if field.name in comments else f"- `{field.name}`")
     for name, member in {name: member for one in own for name, member in vars(one).items()}.items():
         if not name.startswith("_") and (inspect.isfunction(member) or isinstance(member, property | cached_property)):

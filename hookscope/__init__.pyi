@@ -1,8 +1,11 @@
 # The public names. lazy-loader reads this file, and imports each on its first use.
+from .analysis.autoencoders.autoencoder import Autoencoder as Autoencoder
+from .analysis.autoencoders.loading import load_autoencoder as load_autoencoder
 from .analysis.direction_finding import direction as direction
 from .analysis.directions import Direction as Direction
 from .analysis.directions import load_direction as load_direction
 from .analysis.drift import drift as drift
+from .analysis.examples import Examples as Examples
 from .analysis.lenses import Lens as Lens
 from .analysis.patterns import Pattern as Pattern
 from .analysis.predictions import Predictions as Predictions
@@ -32,6 +35,7 @@ from .api.read import read as read
 from .api.replies import Reply as Reply
 from .api.score import score as score
 from .api.sweep import sweep as sweep
+from .api.top_examples import top_examples as top_examples
 from .api.trace import trace as trace
 from .api.traced import Trace as Trace
 from .apps.explain.attribute import attribute as attribute

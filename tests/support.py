@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -358,3 +359,18 @@ def write_gguf(model, path):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def saved_autoencoder(
+    folder, hook="blocks.1.hook_resid_post", width=HIDDEN, features=48, seed=0, tensors=(), **settings
+):
+    """Files in SAELens's layout. Its features are the axes and their opposites, so it explains most of the variance."""
+    noise = torch.randn(features, width, generator=torch.Generator().manual_seed(seed))
+    decoder = torch.cat([torch.eye(width), -torch.eye(width)])[:features] + 0.03 * noise
+    weights = {"W_enc": decoder.T.contiguous(), "W_dec": decoder, "b_enc": torch.full((features,), -0.02)}
+    weights = weights | {"b_dec": torch.full((width,), 0.01)} | dict(tensors)
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(weights, folder / "sae_weights.safetensors")
+    metadata = {"hook_name": hook} | settings.pop("metadata", {})
+    (folder / "cfg.json").write_text(json.dumps({"architecture": "standard", "metadata": metadata} | settings))
+    return weights

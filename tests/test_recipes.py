@@ -40,7 +40,11 @@ def recipe(monkeypatch, tmp_path, capsys):
         monkeypatch.setattr(sys, "argv", [name, *map(str, words)])
         found = runpy.run_path(str(Path(__file__).parents[1] / "recipes" / f"{name}.py"))
         plt.close("all")
-        assert "out" not in found["args"] or Path(found["args"].out).stat().st_size > 5000
+        assert (
+            "out" not in found["args"]
+            or Path(found["args"].out).is_dir()
+            or Path(found["args"].out).stat().st_size > 5000
+        )
         return found, [line.split() for line in capsys.readouterr().out.splitlines()]
 
     return run
@@ -165,16 +169,16 @@ def test_monitor(recipe, saved, tokenizer, model, tmp_path, shift, verdict):
 
 def test_autoencoder(recipe, saved, tokenizer, model, tmp_path):
     acts = hookscope.extract(saved, TEXTS, tokens="all", out=tmp_path / "run")
-    words = "--layer", 2, "--features", 64, "--k", 8, "--batch-size", 16, "--epochs", 40, "--show", 3
+    words = "--layer", 2, "--features", 64, "--k", 8, "--batch-size", 16, "--epochs", 40, "--out", "sae"
     found, lines = recipe("autoencoder", "run", *words)
-    autoencoder, ids = found["autoencoder"], tokenizer.encode(TEXTS[-1])
-    assert float(lines[0][-1].rstrip("%")) > 70
-    firing = autoencoder.encode(acts.layer(2))[:, 3].index_fill(0, acts.offsets[:-1], 0)
-    assert [float(line[0]) for line in lines[4:9]] == pytest.approx(firing.topk(5).values.tolist(), abs=0.06)
-    assert " ".join(lines[4]).endswith(f"[{tokenizer.decode(acts.token_ids[firing.argmax()])}]'")
-    with changed(blocks_of(model)[1], 1, None, autoencoder):
-        rebuilt = logprobs_of(model, ids[:2], ids[2:]).mean()
-    assert float(lines[-2][-1]) == pytest.approx(logprobs_of(model, ids[:2], ids[2:]).mean() - rebuilt, abs=0.01)
+    trained, ids, sae = found["trained"], tokenizer.encode(TEXTS[-1]), hookscope.load_autoencoder(tmp_path / "sae")
+    assert (sae.site, sae.layer) == ("resid", 2) and worst(
+        sae.reconstruct(acts.layer(2)), trained(acts.layer(2))
+    ) < EXACT
+    assert hookscope.read(saved, TEXTS[:-1], sae).explained_variance > 0.7
+    with changed(blocks_of(model)[1], 1, None, trained):
+        rebuilt = logprobs_of(model, ids[:1], ids[1:]).mean()
+    assert float(lines[-2][-1]) == pytest.approx(logprobs_of(model, ids[:1], ids[1:]).mean() - rebuilt, abs=0.01)
 
 
 def test_competition(recipe, model, saved, tokenizer, tmp_path):

@@ -120,7 +120,7 @@ class Lines:
                 max(0, min(int((lines >= 0).argmax()) - 200, len(ids) - _MOST_TOKENS // len(series))) if len(ids) else 0
             )
             part = slice(start, start + _MOST_TOKENS // len(series))
-            texts = self._pieces(ids[part])
+            texts = pieces_of(self.tokenizer, ids[part], start > 0)
             cut = f"tokens {start:,} to {start + len(texts) - 1:,} of {len(ids):,}" * (len(texts) < len(ids))
             for name, shade in series:
                 pieces = [Shaded(text, *(shade(line) if line >= 0 else ())) for text, line in zip(texts, lines[part])]
@@ -129,10 +129,12 @@ class Lines:
         more = f" These are the first {shown} of {self.rows:,} rows; frame() has all." * (shown < self.rows)
         return notebook_view(intro + more, panels)
 
-    def _pieces(self, ids: np.ndarray) -> list[str]:
-        if self.tokenizer is None:
-            return [f"{token} " for token in ids]
-        return token_pieces(*token_ranges(self.tokenizer, ids.tolist(), skip_special=False))
+
+def pieces_of(tokenizer: Any, ids: np.ndarray, after_text: bool = False) -> list[str]:
+    """Cut the text of these tokens into what each adds. Without a tokenizer, that is its id."""
+    if tokenizer is None:
+        return [f"{token} " for token in ids]
+    return token_pieces(*token_ranges(tokenizer, ids.tolist(), skip_special=False, after_text=after_text))
 
 
 def token_names(tokenizer: Any, ids: np.ndarray) -> np.ndarray:

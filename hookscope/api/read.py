@@ -9,8 +9,10 @@ import torch
 from hookscope.analysis.lines import Lines
 from hookscope.analysis.readings import Readings
 from hookscope.api.extraction import check_token_choice
+from hookscope.api.features import FeatureReader
 from hookscope.api.opened import OpenModel
-from hookscope.api.readers import UnitReader, reader_of
+from hookscope.api.readers import reader_of
+from hookscope.api.unit_readers import UnitReader
 from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.layers import Key, Layers
@@ -76,7 +78,7 @@ def read(
         with bar(settings.progress, "Reading", sum(len(row.ids) for row in rows), "tokens") as advance:
             for windows in opened.in_windows(rows, held, pooled):
                 sinks = [_WindowValues(window, units, pooled, top) for window in windows]
-                opened.run(list(zip(windows, sinks)), units.sites, advance, pooled)
+                units.run(windows, [*sinks], pooled, advance)
                 for found, chosen in (sink.finished() for sink in sinks):
                     values[done : done + len(found)] = found
                     if places is not None and chosen is not None:
@@ -85,7 +87,11 @@ def read(
         if (undefined := np.isnan(values).any(1)).any():
             raise not_a_number(int(lines.row[undefined.argmax()]))
         records, plan = [row.record for row in rows], opened.engine.plan
-        return Readings(values, layers, names, places, records, plan, lines, units.what, units.is_sparse)
+        readings = Readings(values, layers, names, places, records, plan, lines, units.what, units.is_sparse)
+        if isinstance(units, FeatureReader):
+            units.require_fit()
+            readings.explained_variance, readings.l0 = units.fit.explained_variance, units.fit.l0
+        return readings
 
     return opened.attempt(compute)
 

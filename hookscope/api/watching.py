@@ -20,7 +20,7 @@ from hookscope.hooks.model_lock import ModelLock
 from hookscope.hooks.sites import Sites
 
 if TYPE_CHECKING:
-    from hookscope.api.readers import UnitReader
+    from hookscope.api.unit_readers import UnitReader
 
 OnToken = Callable[[int, int, dict[str, np.ndarray]], Any]
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 import time
 from argparse import Namespace
 from functools import partial
@@ -72,6 +73,46 @@ def scan(args: Namespace) -> None:
     if processes.leads:
         show(part_done(args)) if found is None else _show_scan(args.out, found)
         show([("Time", f"{time.perf_counter() - start:,.1f} s"), ("Peak memory", _peak_memory())])
+
+
+def examples(args: Namespace) -> None:
+    start, options = time.perf_counter(), Options(**chosen_options(args), progress=True)
+    options.prompt_template = chosen_templates(args.prompt_template)
+
+    from hookscope.api.opened import OpenModel
+    from hookscope.api.readers import reader_of
+    from hookscope.api.top_examples import Search
+    from hookscope.apps.examples.report import PAGE, TABLE, reader_in, require_free, write_examples
+
+    require_free(args.out, args.overwrite)
+    placing = {"site": args.of_site, "layer": args.layer, "centre": args.centre, "scale": args.scale}
+    if args.neurons and any(value is not None for value in placing.values()):
+        raise HookscopeError(
+            "--site, --layer, --centre and --scale are for an autoencoder. A neuron's name says its place."
+        )
+    thing = reader_in(args.of, **placing) if args.neurons is None else args.neurons.split(",")
+    opened = OpenModel(args.model, args.tokenizer, options)
+    search = Search(opened, reader_of(opened, thing), args.k, None if args.units is None else _units(args.units))
+    top = write_examples(opened, search, _data(args.input), args.out, Path(args.of).name if args.of else "some neurons")
+    show(
+        [
+            ("Read", f"{top.tokens_read:,} tokens of {top.rows_read:,} rows"),
+            ("Units", f"{(top.rows[:, 0] >= 0).sum():,} of {len(top.units):,} have examples"),
+            ("Table", args.out / TABLE),
+            ("Page", args.out / PAGE),
+            ("Time", f"{time.perf_counter() - start:,.1f} s"),
+            ("Peak memory", _peak_memory()),
+        ]
+    )
+
+
+def _units(text: str) -> list[int | str]:
+    """Read names with commas between them. Two numbers with a dash stand for all from one to the other."""
+    units = list[int | str]()
+    for name in map(str.strip, text.split(",")):
+        ends = re.fullmatch(r"(\d{1,7})-(\d{1,7})", name)
+        units += range(int(ends[1]), int(ends[2]) + 1) if ends and int(ends[1]) <= int(ends[2]) else [name]
+    return units
 
 
 def _data(name: str) -> str | Path:

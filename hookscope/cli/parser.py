@@ -18,6 +18,7 @@ from hookscope.core.options import (
     Attributing,
     Opening,
     Options,
+    Reading,
     Scanning,
     Studying,
     options_of,
@@ -47,6 +48,8 @@ def build_parser() -> argparse.ArgumentParser:
     _add_options(capture)
 
     _add_scan(command("scan", "run a probe over transcripts, and write a table and a page of the most suspect"))
+
+    _add_examples(command("examples", "find the texts on which each unit is highest, and write a table and a page"))
 
     add = command("inspect", "say what a run holds", run=True).add_argument
     add("--json", action="store_true", help="print the manifest")
@@ -131,6 +134,24 @@ def _add_scan(scan: argparse.ArgumentParser) -> None:
     add("--tokenizer", help="default: the model's")
     _add_part(scan)
     _add_options(scan, Scanning)
+
+
+def _add_examples(examples: argparse.ArgumentParser) -> None:
+    add, either = examples.add_argument, examples.add_mutually_exclusive_group(required=True).add_argument
+    add("input", metavar="INPUT", help="a file, a folder of parts, a glob or a URL (see --format); - for stdin")
+    add("--model", required=True, help="a name on the Hugging Face hub, or a folder")
+    either("--of", action=_Once, metavar="FILE", help="an autoencoder, here or on the hub; a probe; or a direction")
+    either("--neurons", action=_Once, metavar="B.N,B.N", help="neurons by block and index, such as 3.42,4.7")
+    add("--out", required=True, metavar="FOLDER", type=_path, help="for examples.csv and examples.html")
+    add("-k", "--k", type=_count, default=10, help="examples for each unit (default: %(default)s)")
+    add("--units", action=_Once, metavar="U,U", help="such as 7,100-199 (default: all)")
+    add("--site", dest="of_site", metavar="SITE", help="of the autoencoder, where its files do not say")
+    add("--layer", type=int, metavar="N", help="of the autoencoder, where its files do not say")
+    add("--centre", action=argparse.BooleanOptionalAction, help="whether it takes each state's own mean off")
+    add("--scale", type=float, help="by which it multiplies the states")
+    add("--tokens", default="all", help="as for capture, without means (default: %(default)s)")
+    add("--tokenizer", help="default: the model's")
+    _add_options(examples, Reading, "chat", "overwrite")
 
 
 def _add_study(study: argparse.ArgumentParser) -> None:

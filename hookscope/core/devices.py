@@ -23,6 +23,10 @@ class Copies:
         self.values = values
         self._copies: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
+    def __reduce__(self) -> tuple[type, tuple[Tensor]]:
+        """Leave the copies out of a pickle, and so out of the hash by which a resumed run knows its edits."""
+        return Copies, (self.values,)
+
     def on(self, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
         """It is cast before it moves, since a Mac's GPU has no float64."""
         kind = device, dtype or self.values.dtype

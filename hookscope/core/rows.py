@@ -51,6 +51,10 @@ class Row(RowInfo):
         """Give the token at which each vector stands, or for a mean its first."""
         return self.wanted_positions[np.cumsum(self.mean_sizes) - self.mean_sizes if pooled else slice(None)]
 
+    def ordinary_tokens(self, special_ids: Sequence[int]) -> np.ndarray:
+        """Mask all tokens but the first and the special ones, whose states may dwarf all others."""
+        return ~np.isin(self.ids, special_ids) & (np.arange(len(self.ids)) > 0)
+
     def input_hash(self) -> str:
         """Equal for rows that give the model the same input, are read at the same tokens and have the same answers."""
         read = self.wanted if self.scattered is None else self.scattered

@@ -6,7 +6,7 @@ import jinja2
 
 
 def render(template: str, **values: Any) -> str:
-    """`template` names a folder of hookscope and a file in its `page`, as "apps/monitor/scan.html" does.
+    """`template` names a folder of hookscope and a file in its `page`, as "pages/shaded_texts.html" does.
 
     It may include the files beside it, and the shared ones in `pages/page`.
     """

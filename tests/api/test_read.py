@@ -39,7 +39,7 @@ def all_states(model, prompts):
 
 @pytest.mark.parametrize("plan", ["auto", "padded"])
 def test_a_function_at_several_layers_under_an_edit(model, plan, monkeypatch):
-    monkeypatch.setattr("hookscope.api.readers._NUMBERS_ON_CPU", 1)
+    monkeypatch.setattr("hookscope.api.unit_readers._NUMBERS_ON_CPU", 1)
     prompts, vector = branching(), torch.randn(HIDDEN)
     with hookscope.steer(model, layer=1, vector=vector):
         found = hookscope.read(model, prompts, lambda states: states.mul_(2)[:, :2], layer=[1, 3], plan=plan)

@@ -9,7 +9,18 @@ from functools import cache, partial
 import numpy as np
 import pytest
 import torch
-from support import DEPTH, HIDDEN, TASKS, branching, byte_tokenizer, padded, planted_rows, random_ids, tiny
+from support import (
+    DEPTH,
+    HIDDEN,
+    TASKS,
+    branching,
+    byte_tokenizer,
+    padded,
+    planted_rows,
+    random_ids,
+    saved_autoencoder,
+    tiny,
+)
 from transformers import AutoModelForCausalLM
 
 import hookscope
@@ -131,7 +142,15 @@ def sweep(model, _out):
     return table.effect, table.kl
 
 
+def top_examples(model, out):
+    saved_autoencoder(out)
+    sae = hookscope.load_autoencoder(out)
+    top, found = hookscope.top_examples(model, PROMPTS, sae, k=1), hookscope.read(model, PROMPTS, sae, "last")
+    return np.nan_to_num(top.values), top.density, found.values, [found.explained_variance, found.l0]
+
+
 CALLS = {
+    "top_examples": top_examples,
     "sweep": sweep,
     "project_out": under(hookscope.project_out, vector=VECTOR),
     "clamp": under(hookscope.clamp, vector={1: VECTOR, 2: VECTOR}, high=-0.5),

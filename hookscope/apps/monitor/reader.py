@@ -11,7 +11,7 @@ import xxhash
 from hookscope.analysis.probes import Probe
 from hookscope.analysis.stretches import best_stretch
 from hookscope.api.opened import OpenModel
-from hookscope.api.readers import ProbeReader
+from hookscope.api.unit_readers import ProbeReader
 from hookscope.api.windows import tokens_in
 from hookscope.apps.monitor.rows import ScanEncoder, ScannedRow
 from hookscope.apps.monitor.stored import Readings

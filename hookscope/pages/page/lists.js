@@ -6,7 +6,7 @@ const folded = (text) => text.normalize("NFD").replace(/\p{M}/gu, "").replace(/\
 // A link to a task opens it. `showAll` clears the filters, in case they hide it.
 function followLinks(showAll) {
   function follow(hash) {
-    const target = document.getElementById(hash.slice(1));
+    const target = document.getElementById(hash.slice(1)) ?? document.getElementById(decodeURIComponent(hash.slice(1)));
     if (target?.matches("details")) {
       if (target.hidden) showAll();
       target.open = true;

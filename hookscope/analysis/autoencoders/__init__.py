@@ -1,0 +1,1 @@
+"""Sparse autoencoders and transcoders: what they compute, and a file for each family of published ones."""

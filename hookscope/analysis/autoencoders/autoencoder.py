@@ -1,0 +1,163 @@
+"""A sparse autoencoder or a transcoder, and the place in a model where it belongs."""
+
+import math
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag, linear
+
+from hookscope.analysis.directions import Direction
+from hookscope.core.devices import Copies
+from hookscope.core.errors import HookscopeError
+
+Activation = Literal["relu", "jumprelu", "gated", "topk", "abstopk", "groupmax"]
+Normalising = Literal["none", "constant_norm_rescale", "layer_norm"]
+_FEATURES_AT_ONCE = 1 << 22  # in `reconstruct`
+_DENSE_FROM = 0.02  # the share of active features from which a plain product decodes faster
+
+
+@dataclass(repr=False, eq=False)
+class Autoencoder:
+    """What `hookscope.load_autoencoder` gives. It computes in float32, on the device of the states that it gets.
+
+        features = sae.encode(acts.layer(sae.layer, sae.site))
+        sae.decode(features), sae.reconstruct(states), sae.direction(123)
+
+    `site` and `layer` say what it reads. A transcoder predicts another site of that layer, `output_site`.
+    """
+
+    site: str
+    layer: int
+    output_site: str | None  # of a transcoder
+    centre: bool  # whether each state has its own mean taken off first
+    _activation: Activation
+    _k: int | None
+    _normalising: Normalising
+    # encoder and decoder, [features, width], each with its bias. Maybe input_bias, threshold, gain, offset and skip.
+    _weights: dict[str, Copies] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        kind = self._activation + f" {self._k}" * (self._k is not None)
+        to = f", to {self.output_site}" * (self.output_site is not None)
+        return f"<Autoencoder: {self.features:,} features ({kind}) of {self.site} at layer {self.layer}{to}>"
+
+    @property
+    def features(self) -> int:
+        """How many it has."""
+        return len(self._weights["encoder"].values)
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """Of the states that it reads, and of those that it gives."""
+        return self._weights["encoder"].values.shape[1], self._weights["decoder"].values.shape[1]
+
+    def encode(self, states: Tensor) -> Tensor:
+        """The features of `states`, [..., width], as [..., features]. For many tokens use `read`, which is sparse."""
+        with torch.autocast(states.device.type, enabled=False):
+            inputs, *_ = self._normalised(self._flat(states))
+            if "input_bias" in self._weights:
+                inputs = inputs - self._weight("input_bias", inputs)
+            return self._activated(
+                linear(inputs, self._weight("encoder", inputs), self._weight("encoder_bias", inputs))
+            )
+
+    def decode(self, features: Tensor, states: Tensor | None = None) -> Tensor:
+        """The states that `features`, [..., features], stand for.
+
+        `states` are those that were encoded. An autoencoder that normalises each state needs them to undo that, and a
+        transcoder for its skip connection. With `centre`, they give each state its mean back.
+        """
+        if features.shape[-1:] != (self.features,):
+            raise HookscopeError(f"decode takes [..., {self.features}], and these features are {list(features.shape)}.")
+        if states is None and (self._normalising != "none" or "skip" in self._weights):
+            raise HookscopeError("This autoencoder's output also depends on the states. Call decode(features, states).")
+        with torch.autocast(features.device.type, enabled=False):
+            output = self._summed(features.float()) + self._weight("decoder_bias", features)
+            if states is None:
+                return output
+            inputs, scale, shift = self._normalised(self._flat(states))
+            if "skip" in self._weights:
+                output = output + linear(inputs, self._weight("skip", inputs))
+            return output if self.output_site else output * scale + shift
+
+    def reconstruct(self, states: Tensor) -> Tensor:
+        """`states` as the autoencoder rebuilds them, in their shape. `edit` takes this as its function."""
+        if self.output_site:
+            raise HookscopeError(
+                f"A transcoder predicts {self.output_site!r} from {self.site!r}, so it cannot stand in for its input. "
+                "decode(encode(states), states) gives its prediction."
+            )
+        slices = self._flat(states).reshape(-1, self.widths[0]).split(max(32, _FEATURES_AT_ONCE // self.features))
+        return torch.cat([self.decode(self.encode(some), some) for some in slices]).view(states.shape).to(states.dtype)
+
+    def direction(self, feature: int) -> Direction:
+        """What a feature adds for each 1 of its value, for `steer`, `project_out` or the lens."""
+        if not isinstance(feature, Integral) or not 0 <= feature < self.features:
+            raise HookscopeError(f"There is no feature {feature!r}: these count from 0 to {self.features - 1}.")
+        return Direction({self.layer: self._weights["decoder"].values[feature].clone()}, self.output_site or self.site)
+
+    def _weight(self, name: str, beside: Tensor) -> Tensor:
+        return self._weights[name].on(beside.device)
+
+    def _flat(self, states: Tensor) -> Tensor:
+        """Heads may come as [..., heads, head size]."""
+        width = self.widths[0]
+        if self.site == "heads" and states.shape[-1:] != (width,) and math.prod(states.shape[-2:]) == width:
+            states = states.flatten(-2)
+        if states.shape[-1:] != (width,):
+            raise HookscopeError(
+                f"This autoencoder reads vectors of width {width}, and these states are {list(states.shape)}. Give "
+                f"layer {self.layer} of {self.site!r} from the model that it was trained on."
+            )
+        return states.float()
+
+    def _normalised(self, states: Tensor) -> tuple[Tensor, Tensor | float, Tensor | float]:
+        """Give the states as it was trained on them, and the scale and the shift that bring an output back."""
+        shift: Tensor | float = 0.0
+        if self.centre or self._normalising == "layer_norm":
+            states = states - (shift := states.mean(-1, keepdim=True))
+        if self._normalising == "layer_norm":
+            return states / ((spread := states.std(-1, keepdim=True)) + 1e-5), spread, shift
+        if self._normalising == "constant_norm_rescale":
+            size = states.norm(dim=-1, keepdim=True) / math.sqrt(states.shape[-1])
+            return states / (size := size.masked_fill(size == 0, 1)), size, shift
+        return states, 1.0, shift
+
+    def _activated(self, inputs: Tensor) -> Tensor:
+        """`inputs` are used up, since they may be large."""
+        if self._activation == "relu":
+            return inputs.relu_()
+        if self._activation == "jumprelu":
+            return inputs.masked_fill_(inputs <= self._weight("threshold", inputs), 0)
+        if self._activation == "gated":
+            sizes = torch.addcmul(self._weight("offset", inputs), inputs, self._weight("gain", inputs))
+            return sizes.masked_fill_(inputs <= 0, 0).relu_()
+        assert self._k is not None
+        if self._activation == "groupmax":
+            size = self.features // self._k
+            kept = inputs.unflatten(-1, (self._k, size)).argmax(-1) + torch.arange(
+                0, self.features, size, device=inputs.device
+            )
+        else:
+            kept = (inputs.abs() if self._activation == "abstopk" else inputs).topk(self._k, sorted=False).indices
+        values = inputs.gather(-1, kept)
+        empty = torch.zeros_like(inputs) if inputs.requires_grad else inputs.zero_()
+        return empty.scatter_(-1, kept, values if self._activation == "abstopk" else values.relu())
+
+    def _summed(self, features: Tensor) -> Tensor:
+        """A CPU adds up only the active features' vectors. An accelerator would have to wait to learn which."""
+        decoder, flat = self._weight("decoder", features), features.reshape(-1, self.features)
+        if not flat.is_cpu or flat.requires_grad or not len(flat):
+            return features @ decoder
+        active = flat.numpy() != 0
+        if np.count_nonzero(active) > _DENSE_FROM * active.size:
+            return features @ decoder
+        places = torch.from_numpy(np.flatnonzero(active))
+        starts = torch.searchsorted(places, torch.arange(0, flat.numel(), self.features, device="cpu"))
+        weights = flat.reshape(-1)[places]
+        summed = embedding_bag(places % self.features, decoder, starts, mode="sum", per_sample_weights=weights)
+        return summed.view(*features.shape[:-1], -1)

@@ -1,0 +1,1 @@
+"""`hookscope examples`: each unit's top examples, as a table and a page."""
