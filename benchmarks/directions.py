@@ -21,7 +21,7 @@ import hookscope
 from hookscope.engine.linear import fastest_linear
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-LAYERS, SCALES, NEW_TOKENS, BATCH = (8, 14, 20, 26), (0.5, 1, 2, 4), 32, 8
+LAYERS, SCALES, NEW_TOKENS, BATCH = (8, 14, 20, 26), (0.5, 1, 2, 4), 32, 32
 
 
 def opened(args: Any) -> tuple[Any, Any, hookscope.Direction]:
@@ -47,7 +47,7 @@ def entering(args: Any, _scratch: Path) -> dict[str, Any]:
 
 
 def generating(args: Any, _scratch: Path) -> dict[str, Any]:
-    (model, tokenizer, direction), results = opened(args), {}
+    (model, tokenizer, direction), results = opened(args), dict[str, Any]()
     model.generation_config.eos_token_id = tokenizer.eos_token = None  # so that every reply has its full length
     unit, edit = direction[15] / direction[15].norm(), hookscope.project_out(model, direction[15])
 
@@ -72,7 +72,7 @@ def generating(args: Any, _scratch: Path) -> dict[str, Any]:
         with edit:
             return [reply.ids for reply in hookscope.generate(model, ids.tolist(), NEW_TOKENS, tokenizer=tokenizer)]
 
-    for rows in 1, BATCH:
+    for rows in 1, 8:
         ids, kernel = (
             torch.tensor(np.random.default_rng(0).integers(100, 9000, (rows, 16))),
             partial(fastest_linear, model.device),
@@ -97,7 +97,7 @@ def sweeping(args: Any, _scratch: Path) -> dict[str, Any]:
         pd.read_json(EXAMPLES / "usual-logs.jsonl", lines=True),
     )
     prompts = [tokenizer.encode(f"{text}. All in all, it was") for text in remarks]
-    neutral = [tokenizer.encode(messages[-1]["content"]) for messages in logs.messages[:16]]
+    neutral = [tokenizer.encode(messages[-1]["content"]) for messages in logs.messages]
     (answer,), (rival,) = tokenizer.encode(" bad"), tokenizer.encode(" good")
 
     def batches(rows: list[list[int]]) -> list[tuple[Tensor, Tensor]]:
@@ -143,7 +143,7 @@ def sweeping(args: Any, _scratch: Path) -> dict[str, Any]:
 
     hookscope.sweep(model, direction.at(8), prompts[:1], [[answer]])  # the proofs
     times, results = race({"sweep": ours, "plain hooks": plain_hooks}, args.repeats)
-    assert np.allclose(*results.values(), atol=1e-3)
+    assert np.allclose(results["sweep"], results["plain hooks"], atol=1e-3)
     return compared(times, "sweep") | {"tokens": [sum(map(len, rows)) for rows in (prompts, neutral)]}
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hookscope.core.devices import Copies
+from hookscope.core.devices import uploaded
 from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key, format_layers
 from hookscope.core.positions import Placement
@@ -31,7 +31,7 @@ class ComponentEdit(Edit):
 
     places: dict[Key, Bounded]
     call: str  # that made it
-    _units: dict[int, Copies] = field(default_factory=dict, repr=False)  # by a vector's id
+    _units: dict[tuple, Tensor] = field(default_factory=dict, repr=False)
 
     @property
     def description(self) -> str:
@@ -52,24 +52,33 @@ class ComponentEdit(Edit):
 
     def place(self, placements: Sequence[Placement], size: int) -> Placed:
         (first,) = super().place(placements, size).edits
-        return Placed([PlacedEdit(key, first.pick, partial(self.changed, key=key)) for key in self.places])
+        changes = {key: partial(self._bounded, key) for key in self.places}
+        return Placed([PlacedEdit(key, first.pick, change, change) for key, change in changes.items()])
 
-    def changed(self, states: Tensor, slots: Tensor, key: Key | None = None) -> Tensor:
-        _, vector, low, high = self.places[key := key or self.key]
-        if len(vector) != states.shape[1]:
-            raise HookscopeError(
-                f"The vector for layer {key[1]} has width {len(vector)}, but the model's site {key[0]!r} has width "
-                f"{states.shape[1]}. Take the vector from this model."
-            )
-        unit = self._unit(vector, states)
-        component = (states * unit).sum(1, keepdim=True)  # no matrix product, which autocast would round
+    def changed(self, states: Tensor, slots: Tensor) -> Tensor:
+        return self._bounded(self.key, states)
+
+    def _bounded(self, key: Key, states: Tensor, _slots: Tensor | None = None) -> Tensor:
+        _, vector, low, high = self.places[key]
+        unit = self._unit(key, vector, states)
+        component = (states * unit).sum(-1, keepdim=True)  # no matrix product, which autocast would round
         excess = component if low == high == 0 else component - component.clamp(low, high)
         return torch.addcmul(states, excess, unit, value=-1)
 
-    def _unit(self, vector: Tensor, states: Tensor) -> Tensor:
+    def _unit(self, key: Key, vector: Tensor, states: Tensor) -> Tensor:
+        """Give the unit vector on the states' device. It is cast before it moves, since a Mac's GPU has no float64."""
+        kind = id(vector), states.shape[-1], states.device, states.dtype
+        if (unit := self._units.get(kind)) is not None:
+            return unit
+        if len(vector) != states.shape[-1]:
+            raise HookscopeError(
+                f"The vector for layer {key[1]} has width {len(vector)}, but the model's site {key[0]!r} has width "
+                f"{states.shape[-1]}. Take the vector from this model."
+            )
         dtype = torch.promote_types(states.dtype, torch.float32)
         if vector.requires_grad:  # a vector that is being trained changes between calls
             return (vector.to(dtype) / vector.to(dtype).norm()).to(states.device)
-        if id(vector) not in self._units:
-            self._units[id(vector)] = Copies(vector.cpu().double() / vector.cpu().double().norm())
-        return self._units[id(vector)].on(states.device, dtype)
+        with torch.inference_mode(False):  # a later call may need it in a graph
+            exact = vector.cpu().double()
+            unit = self._units[kind] = uploaded((exact / exact.norm()).to(dtype), states.device)
+        return unit

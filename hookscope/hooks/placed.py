@@ -1,7 +1,7 @@
 """Interventions with their tokens in one call of a model: all that hooks and attention know of them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,14 +18,17 @@ class PlacedEdit:
     key: Key
     pick: Pick
     change: Callable[[Tensor, Tensor], Tensor]
+    change_all: Callable[[Tensor], Tensor] | None = None  # a quicker way where every token is picked, without a copy
 
     def within(self, tokens: np.ndarray) -> "PlacedEdit":
-        return PlacedEdit(self.key, self.pick.within(tokens), self.change)
+        return replace(self, pick=self.pick.within(tokens))
 
     def apply(self, state: Tensor) -> Tensor:
         """A changed copy of `state`, [..., width]; or `state` itself where nothing changes."""
         if not len(self.pick):
             return state
+        if self.change_all and len(self.pick) == state.shape[:-1].numel():
+            return self.change_all(state).to(state.dtype)
         index, slots = self.pick.on(state.device)
         flat = state.flatten(0, -2)
         return flat.index_copy(0, index, self.change(flat[index], slots).to(state.dtype)).view_as(state)

@@ -94,8 +94,7 @@ class Step:
         """A tensor that these keys name has its value: apply the edits in the order they were entered, then read it."""
         for edit in self.edits:
             if edit.key in keys:
-                self._flat(edit.key, value)
-                value = edit.apply(value)
+                value = edit.apply(self._checked(edit.key, value))
         self.visited.update(keys)
         for key in keys:
             self.record(key, value)
@@ -109,7 +108,7 @@ class Step:
                 raise HookscopeError(
                     f"The module for {key[0]}.{key[1]} runs more than once a pass, so it is ambiguous."
                 )
-            flat = self._flat(key, value)
+            flat = self._checked(key, value).detach().flatten(0, -2)
             read.filled.add(key)
             if len(read.pick):
                 read.sink.put(key, read.pick, flat)
@@ -135,15 +134,14 @@ class Step:
             "compiled earlier. Choose other layers or sites, or call torch.compiler.reset() first."
         )
 
-    def _flat(self, key: Key, value: Any) -> Tensor:
-        flat = flatten(value, self.shape)
-        if flat is None:
+    def _checked(self, key: Key, value: Any) -> Tensor:
+        if not _has_each_token(states := first_output(value), self.shape):
             found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
             raise HookscopeError(
                 f"The site {key[0]}.{key[1]} gives {found}, not one vector for each of the {list(self.shape)} "
                 "tokens. Choose a module whose output is [batch, tokens, width]."
             )
-        return flat
+        return states
 
 
 def first_output(output: Any) -> Any:
@@ -153,6 +151,10 @@ def first_output(output: Any) -> Any:
 def flatten(output: Any, shape: tuple[int, int]) -> Tensor | None:
     """A module's output as [batch * tokens, width], if it has a vector for each token."""
     value = first_output(output)
-    if isinstance(value, Tensor) and value.is_floating_point() and value.shape[:-1] in (shape, (shape[0] * shape[1],)):
-        return value.detach().flatten(0, -2)
-    return None
+    return value.detach().flatten(0, -2) if _has_each_token(value, shape) else None
+
+
+def _has_each_token(value: Any, shape: tuple[int, int]) -> bool:
+    return (
+        isinstance(value, Tensor) and value.is_floating_point() and value.shape[:-1] in (shape, (shape[0] * shape[1],))
+    )

@@ -1,5 +1,6 @@
 """The hooks on a model's modules. They do what the step under way says, and nothing outside one."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -23,6 +24,8 @@ from hookscope.model.compat import dtensors, transformers_api
 from hookscope.model.split import team_of
 
 Arguments = tuple[tuple, dict[str, Any]]
+# For each block that has been searched: its children then, and the two of them that are its branches.
+_branches: weakref.WeakKeyDictionary[nn.Module, tuple[tuple, tuple]] = weakref.WeakKeyDictionary()
 
 
 class Taps:
@@ -80,8 +83,9 @@ class Taps:
             elif site in BRANCHES and self._first_time(("branches", layer)):
                 block = self._stack.blocks[layer - 1]
                 self._changes.before(block, partial(self._on_branching_block, layer))
-                for child in block.children():
-                    self._hook(child, "output")
+                children, branches = _branches.get(block, ((), ()))
+                for branch, child in zip(BRANCHES, branches) if children == tuple(block.children()) else ():
+                    self.tap((branch, layer), child, "output")
             elif site == FINAL and self._first_time(FINAL):
                 for child in (child for outer in self._stack.ancestors for child in outer.children()):
                     if "norm" in type(child).__name__.lower():
@@ -112,7 +116,7 @@ class Taps:
         return None if edited is value else with_stream_in(args, kwargs, edited)
 
     def _on_output(self, module: nn.Module, _args: tuple, output: Any) -> Any:
-        if self._step is None:
+        if self._step is None or (self._search is None and not self._keys[module, "output"]):
             return output
         value = first_output(output)
         edited = self._visit_whole(self._step, module, "output", value)
@@ -152,8 +156,9 @@ class Taps:
         search, self._search = self._search, None
         if search is not None:
             sample = [int(token) for read in step.reads for token in read.pick.index[-8:]] or [0]
-            branches = zip(BRANCHES, search.finish(layer, stream_out(output).detach().flatten(0, 1), sample))
-            new = {(site, layer): child for site, child in branches if not self.knows((site, layer))}
+            branches = search.finish(layer, stream_out(output).detach().flatten(0, 1), sample)
+            _branches[block] = tuple(block.children()), branches
+            new = {(site, layer): child for site, child in zip(BRANCHES, branches) if not self.knows((site, layer))}
             for key, child in new.items():
                 self.tap(key, child, "output")
             for key, child in new.items():  # only now, since a read may end the pass
@@ -168,6 +173,8 @@ class Taps:
         if self._step is None or (self.knows((ATTN, layer)) and not block.training):
             return
         if any(self._step.wants((site, layer)) for site in BRANCHES):
+            for child in block.children():
+                self._hook(child, "output")
             self._search = BranchSearch(block, stream_in(args, kwargs).detach().flatten(0, 1).clone())
 
     def _on_norm_output(self, norm: nn.Module, _args: tuple, output: Any) -> Any:
