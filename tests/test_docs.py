@@ -28,12 +28,15 @@ PAGES = [
 SHORTER = {"study": ["--limit", "3", "--max-new-tokens", "2"], "attribute": ["--max-new-tokens", "4"]}
 
 
-def commands_in(block):
-    """The words after each `hookscope` that starts a line. One with a placeholder in capitals is only a pattern."""
-    for line in re.findall("^hookscope (.*)", block.replace("\\\n", " "), re.MULTILINE):
+def run_commands(block, cli, monkeypatch):
+    """Run each line that starts `hookscope` or a recipe. One with a placeholder in capitals is only a pattern."""
+    for line in re.findall("^(?:hookscope |python (?=recipes/auto))(.*)", block.replace("\\\n", " "), re.MULTILINE):
         words = shlex.split(line, comments=True)
-        if not any(re.fullmatch(r"[A-Z]{3,}(\.\w+)?", word) for word in words):
-            yield words + SHORTER.get(words[0], [])
+        if words[0].startswith("recipes/"):
+            monkeypatch.setattr("sys.argv", words)
+            runpy.run_path(str(ROOT / words[0]))
+        elif not any(re.fullmatch(r"[A-Z]{3,}(\.\w+)?", word) for word in words):
+            cli(*words, *SHORTER.get(words[0], []))
 
 
 @pytest.mark.filterwarnings("ignore::hookscope.HookscopeWarning")  # a random model gives odd replies
@@ -53,7 +56,12 @@ def test_a_pages_examples_run(page, tokenizer, cli, capsys, tmp_path, monkeypatc
     names = {"model": AutoModelForCausalLM.from_pretrained(tiny_folder("model")), "tokenizer": tokenizer}
     for block in BLOCK.finditer(text):
         source = HUB_NAME.sub(lambda name: tiny_folder(name[1]), block[2])
-        source = re.sub(r"(layers\W+)15\b", r"\g<1>2", source).replace('["9.9", "10.0"]', '["1.1", "2.0"]')
+        source = re.sub(r"(layers?\W+|range\(|\[)15\b", r"\g<1>2", source).replace("8, 14, 20, 26", "2, 3")
+        source = (
+            re.sub(r"max_kl=[\d.]+", "max_kl=99", source)
+            .replace("--epochs 100", "--epochs 2")
+            .replace('["9.9", "10.0"]', '["1.1", "2.0"]')
+        )
         if block[1] == "python":
             lines_before = "\n" * text.count("\n", 0, block.start(2))  # so that a traceback shows the page's line
             capsys.readouterr()
@@ -61,8 +69,7 @@ def test_a_pages_examples_run(page, tokenizer, cli, capsys, tmp_path, monkeypatc
             if re.match(r"\s*```text", text[block.end() :]):  # whose numbers the test with real models compares
                 assert (printed := capsys.readouterr().out).strip() and not re.search(r"\b(nan|inf)\b", printed)
         else:
-            for words in commands_in(source):
-                cli(*words, *["--model", tiny_folder("model")] * (words[0] == "study" and "--model" not in words))
+            run_commands(source, cli, monkeypatch)
     plt.close("all")
 
 
@@ -86,11 +93,12 @@ def test_outputs_that_differ_are_told():
     )
 
 
-SLOW = ("own-code", "analysis", "monitors", "attribution", "heads")
+SLOW = ("own-code", "analysis", "monitors", "attribution", "heads", "directions", "autoencoders", "../README")
 
 
 @pytest.mark.parametrize(
-    "name", ["capture", "running", "edits", "input", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
+    "name",
+    ["capture", "running", "edits", "input", "tokens", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)],
 )
 def test_a_pages_examples_print_what_it_shows(name, cli, capsys, tmp_path, monkeypatch):
     """With the real models."""
@@ -100,8 +108,7 @@ def test_a_pages_examples_print_what_it_shows(name, cli, capsys, tmp_path, monke
     monkeypatch.chdir(shutil.copytree(ROOT / "examples", tmp_path / "examples").parent)
     for block in BLOCK.finditer(text):
         if block[1] == "sh":
-            for words in commands_in(block[2]):
-                cli(*words)
+            run_commands(block[2], cli, monkeypatch)
             continue
         capsys.readouterr()
         exec(block[2], names)
@@ -110,15 +117,6 @@ def test_a_pages_examples_print_what_it_shows(name, cli, capsys, tmp_path, monke
             compared += 1
     plt.close("all")
     assert compared
-
-
-def test_the_readmes_heads_are_name_movers(capsys):
-    real_tokenizer("openai-community/gpt2")
-    text = (ROOT / "README.md").read_text("utf-8")
-    (block,) = (block[2] for block in BLOCK.finditer(text) if "hookscope.trace" in block[2])
-    exec(block, {"hookscope": hookscope})
-    printed = capsys.readouterr().out
-    assert printed in text and set(re.findall(r"[\d.]+", printed)) == {"9.6", "9.9", "10.0"}  # as in Wang et al.
 
 
 def test_links_lead_somewhere():

@@ -91,9 +91,10 @@ class Search:
         opened.load()
         reader.prepare()
         self._choose_units()
+        special = opened.known_special_ids
         best, chosen = BestRows(len(self.columns), self._k, reader.is_sparse), ChosenUnits(reader, self.columns)
         with bar(opened.options.progress, "Searching", rows.tokens, "tokens") as advance:
-            for windows in opened.in_windows(map(self._without_outliers, rows), 0):
+            for windows in opened.in_windows((_without_outliers(row, special) for row in rows), 0):
                 windows = [kept for window in windows if (kept := [row for row in window if row.vectors(False)])]
                 sinks = [Offers(reader, window, chosen, best) for window in windows]
                 reader.run(windows, [*sinks], False, advance)
@@ -109,10 +110,6 @@ class Search:
         density = best.above_zero / best.tokens
         return Examples(names, layers, density, values, numbers, positions, best.tokens, rows.count, about, tokenizer)
 
-    def _without_outliers(self, row: Row) -> Row:
-        row.want(row.wanted_positions[row.ordinary_tokens(self._opened.known_special_ids)[row.wanted_tokens]])
-        return row
-
     def _choose_units(self) -> None:
         names = self.reader.columns[1]
         self.columns = np.arange(len(names))
@@ -126,3 +123,8 @@ class Search:
             self.columns = np.flatnonzero(np.isin(known, wanted))
         size = len(self.columns) * self._k * 2 * (16 + 4 * (BEFORE + AFTER + 3))
         require_room(size, f"{self._k:,} examples for each of {len(self.columns):,} units", "Lower k=, or name units=.")
+
+
+def _without_outliers(row: Row, special_ids: list[int]) -> Row:
+    row.want(row.wanted_positions[row.ordinary_tokens(special_ids)[row.wanted_tokens]])
+    return row

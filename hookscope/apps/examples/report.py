@@ -103,17 +103,16 @@ def _shown_units(opened: OpenModel, search: Search, top: Examples, rows: Spool) 
         for n, tokens in zip(places, promoted)
     ]
     numbers, positions = top.rows[places, :ranks], top.positions[places, :ranks]
+    tokenizer, special = opened.tokenizer_if_any, opened.known_special_ids
     for row, values in _values_around(opened, search, columns, rows, numbers, positions):
         for unit, rank in np.argwhere(numbers == row.number):
             start, stop = max(0, positions[unit, rank] - BEFORE), positions[unit, rank] + AFTER + 1
             own = values[np.searchsorted(row.wanted_positions, start) :, unit][: len(row.ids[start:stop])]
             counts, deepest = (
-                row.ordinary_tokens(opened.known_special_ids)[start:stop],
+                row.ordinary_tokens(special)[start:stop],
                 np.nanmax(np.abs(top.values[places[unit]])),
             )
-            texts = [
-                text.replace("\n", "↵") for text in pieces_of(opened.tokenizer_if_any, row.ids[start:stop], start > 0)
-            ]
+            texts = [text.replace("\n", "↵") for text in pieces_of(tokenizer, row.ids[start:stop], start > 0)]
             pieces = [
                 Shaded(
                     text,

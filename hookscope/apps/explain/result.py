@@ -24,7 +24,18 @@ class Attribution(SourceScores):
     found.sources, found.roles, found.places, found.messages
     found.scores, found.ranking, found.measured, found.used     # for the whole answer
     found.together                      # sources that matter only together, and `together_score` for all at once
-    found.by_layer, found.control       # the control is a source that was measured not to matter, or None
+
+    `messages` is the conversation as the template got it, so an added system message or split tool results shift its
+    numbers. `ranking` has the best source, then the two whose deletion costs most after that, and the rest by score;
+    under "estimate", or "auto" with three or more cited, all go by score. Sources are in `together` if they lose at
+    least 3 nats at one token, and twice the sum of their own scores.
+
+    With `by_layer=True`, `by_layer[i, k]` is the whole reply's loss with source i knocked out from block k on. Once k
+    is past the blocks that read the source, the loss falls. `read_in(i)` gives those in which it goes from ¾ of its
+    peak to ¼, or None for a peak under 3 nats (1.5 for a cited source). This takes several passes, so it is computed
+    for three sources, the cited first, and for a `control`; other rows are NaN. The control moves the reply by less
+    than 1 nat, both when it is deleted and when it is hidden from any block on. The three faintest sources are tried,
+    and if none passes it is None.
     """
 
     @property

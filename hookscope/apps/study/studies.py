@@ -29,6 +29,17 @@ class Study:
     study.findings    # each question with its answer
     study.answers, study.drift, study.conditions, study.kinds, study.probes, study.causal    # DataFrames
     study.compare(against="control")
+
+    Each table but `kinds` is also a CSV file of its name in the study's folder. These are their columns:
+
+    - drift: condition, site, layer, metric, mean, low, high, n
+    - answers: task, condition, answer (the reply), expected, correct, cut_off, logprob, prompt, the file's own,
+      outcome, margin
+    - conditions and kinds: condition, against, n; accuracy, accuracy_change, logprob_change and margin_change, each
+      with _low and _high; right, wrong, unclear
+    - probes: reads (context, bare or lengths), site, layer, auroc, low, high, p, n
+    - causal: measure, edit, layer, restored, low, high, n
+    - models, of a `Comparison`: model, condition, layer, depth, metric, mean, low, high
     """
 
     def __init__(self, folder: Path, probed: bool = True) -> None:
