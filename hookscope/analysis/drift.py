@@ -120,6 +120,8 @@ def _require_same_tokens(a: Activations, b: Activations) -> None:
         return
     if Tokens(a.manifest["tokens"]).pooled != Tokens(b.manifest["tokens"]).pooled:
         raise HookscopeError("One of the two holds means, and the other single tokens. Drift compares like with like.")
+    if Tokens(a.manifest["tokens"]).pooled and a.manifest["tokens"] != b.manifest["tokens"]:
+        raise HookscopeError(f"These are means of other texts: {a.manifest['tokens']} and {b.manifest['tokens']}.")
     differing = np.flatnonzero((a.offsets.diff() != b.offsets.diff()).numpy())
     if not len(differing) and a.token_ids is not None and b.token_ids is not None:
         differing = (

@@ -46,7 +46,8 @@ class Lens:
             middle = len(self.layers) // 2
             tokens = ", ".join(map(repr, self._texts(self.top_ids[0, middle])))
             return f"<Lens of a direction: {layers}; layer {self.layers[middle]} promotes {tokens}>"
-        first = (np.median(self.rank, 0) == 1).nonzero()[0]
+        ends = np.unique(self.offsets[1:])  # an answer follows a row's last token
+        first = (np.median(self.rank[ends[ends > 0] - 1], 0) == 1).nonzero()[0]
         leads = f"first from layer {self.layers[first[0]]}" if len(first) else "never first"
         tokens = "" if self._lines is None else f", {counted(len(self.rank), 'token')}"
         left = f"; {counted(self.left_out, 'vector')} left out, which tokens='all' reads" * bool(self.left_out)

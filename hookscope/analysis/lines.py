@@ -42,7 +42,7 @@ class Lines:
             lines[row.wanted_positions + ahead] = numbers.repeat(row.mean_sizes) if pooled else numbers
             roles = np.array([*(text.role for text in row.roles or ()), None], object)[row.texts_at(positions)]
             messages, ids = row.messages_at(positions), np.append(row.ids, UNKNOWN)[positions]
-            if pooled:  # a mean has a message or a role only where all its tokens have the same
+            if pooled and len(positions):  # a mean has a message or a role only where all its tokens have the same
                 whole = np.split(row.wanted_positions, np.cumsum(row.mean_sizes)[:-1])
                 messages[[len(set(row.messages_at(tokens))) > 1 for tokens in whole]] = UNKNOWN
                 roles[[len(_roles_at(row, tokens)) > 1 for tokens in whole]] = None
@@ -75,10 +75,23 @@ class Lines:
     def row(self) -> np.ndarray:
         return np.repeat(np.arange(self.rows), np.diff(self.offsets))
 
+    @property
+    def one_a_row(self) -> bool:
+        """Whether no row has several lines, so that a plot shows all rows."""
+        return bool((np.diff(self.offsets) <= 1).all())
+
     def of_row(self, row: int) -> slice:
         if not isinstance(row, int | np.integer) or not -self.rows <= row < self.rows:
             raise HookscopeError(f"There is no row {row!r}: these count from 0 to {self.rows - 1}.")
-        return slice(*self.offsets[row % self.rows :][:2])
+        start, stop = self.offsets[row % self.rows :][:2]
+        if start == stop:
+            raise HookscopeError(f"Row {row} has none of the chosen tokens. Give another as row=.")
+        return slice(start, stop)
+
+    def curve_style(self, lines: slice) -> dict[str, Any]:
+        """Give the keywords for a curve over these lines. Those of different rows are not joined."""
+        few = len(self.position[lines]) <= 200
+        return {"marker": "." * (few or self.one_a_row), "linewidth": 0 if self.one_a_row else 1 if few else 0.5}
 
     def frame(self) -> pd.DataFrame:
         """Give each line's row, position, message, role and token."""
@@ -99,8 +112,7 @@ class Lines:
 
     def label(self, axes: Any, lines: slice | np.ndarray) -> None:
         """Label the x axis of a plot that has these lines at 0, 1, ..."""
-        if (self.position[lines] == UNKNOWN).all():
-            by_row = len(self) == self.rows
+        if (by_row := isinstance(lines, slice) and self.one_a_row) or (self.position[lines] == UNKNOWN).all():
             numbers = (self.row if by_row else self.message)[lines]
             label_tokens(axes.xaxis, [str(number) for number in numbers], numbers, 20)
             axes.set_xlabel("Row" if by_row else "Message")
@@ -122,6 +134,9 @@ class Lines:
             part = slice(start, start + _MOST_TOKENS // len(series))
             texts = pieces_of(self.tokenizer, ids[part], start > 0)
             cut = f"tokens {start:,} to {start + len(texts) - 1:,} of {len(ids):,}" * (len(texts) < len(ids))
+            known = np.where(lines[part] >= 0, self.position[lines[part]], UNKNOWN)
+            for gap in np.flatnonzero((known[:-1] >= 0) & (np.diff(known) > 1)):  # a run may hold only some tokens
+                texts[gap] += " … "
             for name, shade in series:
                 pieces = [Shaded(text, *(shade(line) if line >= 0 else ())) for text, line in zip(texts, lines[part])]
                 panels.append(Panel(f"Row {shown}{name and ', '}{name}", [Shaded(cut)] if cut else [], pieces))

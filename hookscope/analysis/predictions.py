@@ -73,17 +73,18 @@ class Predictions:
 
     def plot(self, row: int = 0) -> Figure:
         """One row's loss and entropy along its tokens, and with `versus` the divergence. With "next", all rows'."""
-        lines = slice(None) if len(self._lines) == self._lines.rows else self._lines.of_row(row)
+        lines = slice(None) if self._lines.one_a_row else self._lines.of_row(row)
         curves = {"loss": -self.logprob, "entropy": self.entropy}
         if self.logprob_versus is not None:
             curves = {"loss": -self.logprob, "loss of versus": -self.logprob_versus}
+        if np.isnan(self.logprob[lines]).all():
+            curves = {"entropy": self.entropy}
         panels = [("Nats", curves), *([] if self.kl is None else [("KL, in nats", {"": self.kl})])]
         figure = NotebookFigure(figsize=(9, 1.4 + 2.4 * len(panels)), layout="constrained")
         every = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
         for axes, (label, shown) in zip(every, panels):
             for n, (name, values) in enumerate(shown.items()):
-                few = len(values[lines]) <= 200
-                axes.plot(values[lines], ".-" if few else "-", linewidth=1 if few else 0.5, label=name, zorder=3 - n)
+                axes.plot(values[lines], label=name, zorder=3 - n, **self._lines.curve_style(lines))
             axes.set_ylabel(label)
             axes.spines[["top", "right"]].set_visible(False)
         figure.legend(frameon=False, fontsize="small", loc="outside upper center", ncols=2)

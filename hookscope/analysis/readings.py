@@ -68,7 +68,7 @@ class Readings:
 
         Where each row has one value, all rows are shown. A row's first token, unlike all others, sets no scale.
         """
-        lines = slice(None) if len(self._lines) == self._lines.rows else self._lines.of_row(row)
+        lines = slice(None) if self._lines.one_a_row else self._lines.of_row(row)
         units = self._strongest(lines, _MOST_MAPPED)
         values, names = np.stack([self._of_unit(unit)[lines] for unit in units]), [self._name(unit) for unit in units]
         usual = values[:, self._usual(lines)]
@@ -76,12 +76,7 @@ class Readings:
         if len(units) <= _MOST_CURVES:
             axes = new_axes(9, 3.8)
             for curve, name in zip(values, names):
-                axes.plot(
-                    curve,
-                    ".-" if len(curve) <= 200 else "-",
-                    linewidth=1 if len(curve) <= 200 else 0.6,
-                    label=literal(name),
-                )
+                axes.plot(curve, label=literal(name), **self._lines.curve_style(lines))
             if len(usual) and (margin := 0.08 * np.ptp(usual)):
                 axes.set_ylim(usual.min() - margin, usual.max() + margin)
             axes.set_ylabel(self._what)
@@ -128,7 +123,7 @@ class Readings:
         if self.top_units is None:
             return self.values[:, unit]
         held = self.top_units == unit
-        return np.where(held.any(1), (self.values * held).sum(1), np.nan)
+        return np.where(held.any(1), np.where(held, self.values, 0).sum(1), np.nan)
 
     def _name(self, unit: int) -> str:
         name = self.units[unit]

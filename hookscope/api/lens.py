@@ -1,8 +1,10 @@
 """`logit_lens`: what a model would say from each layer's states."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,7 @@ from hookscope.engine.logprobs import not_finite
 from hookscope.engine.spill import Spill
 from hookscope.model.loading import Model
 from hookscope.store.activations import Activations
+from hookscope.store.manifest import NAME
 from hookscope.store.shards import SHARD_BYTES
 from hookscope.store.vectors import read_vectors, require_run, require_states
 
@@ -68,6 +71,8 @@ def logit_lens(
     check_count("top", top)
     if isinstance(acts, list | tuple) and any(isinstance(one, Activations) for one in acts):
         require_run(acts, "The lens")
+    if isinstance(acts, str | Path) and os.path.isfile(Path(acts) / NAME):  # noqa: PTH113 (which takes any text)
+        raise HookscopeError(f"The lens takes a run, and not its folder. Give it hookscope.load({str(acts)!r}).")
     settings = Options(chat=chat, tokens="all" if tokens is None else tokens, **options)
     lens = _Looking(OpenModel(model, tokenizer, settings, needs_head=True), answers, top, keep_logits)
     if isinstance(acts, Activations):
@@ -94,7 +99,8 @@ class _Looking:
                 f"The lens reads single tokens. For tokens={choice.name!r}, give it what extract gave."
             )
         rows = opened.rows(read_prompts(data, opened.options, spans=spans), takes_images=True, names_roles=True)
-        offsets = vector_offsets(rows)
+        if not (offsets := vector_offsets(rows))[-1]:
+            raise HookscopeError(f"No row has tokens={choice.name!r}. Choose other tokens.")
         self._start(resolve_layers(layers, opened.outline.depth), offsets)
 
         def compute() -> None:
@@ -115,7 +121,9 @@ class _Looking:
                             self._read(own, partial(_popped, states), advance)
 
         opened.attempt(compute)
-        return self._lens(Lines.of_rows(rows, opened.tokenizer_if_any) if choice.ragged else None)
+        return self._lens(
+            Lines.of_rows(rows, opened.tokenizer_if_any) if choice.ragged or offsets[-1] < len(rows) else None
+        )
 
     def at_run(self, acts: Activations, layers: Layers, choice: Tokens) -> Lens:
         opened = self._opened
@@ -191,9 +199,10 @@ class _Looking:
             states, places = states_at(layer)
             engine.model.require_same_rows([], places, followed, self._top, self._keeps_logits, layer)
             values = Ranks(engine, self._top, self._keeps_logits).read_all(states, places, followed[:, None], advance)
-            if (undefined := np.isnan(values[2][:, 0])).any():
+            top_ids, _, logprob, *_ = values
+            if (undefined := np.isnan(logprob[:, 0])).any():
                 raise not_finite(int(np.searchsorted(self._offsets, lines.start + undefined.argmax(), "right")) - 1)
-            followed = np.where(followed == OWN_TOP, values[0][:, 0], followed)
+            followed = np.where(followed == OWN_TOP, top_ids[:, 0], followed)
             shape = len(self._given), len(self._layers)
             self._arrays = self._arrays or [np.empty((*shape, kind.shape[1]), kind.dtype) for kind in values]
             for whole, kind in zip(self._arrays, values):
@@ -222,8 +231,8 @@ def _chosen_vectors(acts: Activations, choice: Tokens) -> np.ndarray:
         chosen = chosen[known["position"] > 0]
     elif not choice.whole_row and choice.name != acts.manifest["tokens"]:
         raise HookscopeError(
-            f"Of a run, the lens reads the tokens all, after-first, last or last:N. For {choice.name!r}, give it the "
-            "prompts."
+            f"Of a run, the lens reads the tokens all, after-first, last or last:N. For {choice.name!r}, extract "
+            "with that choice."
         )
     if not len(chosen):
         raise HookscopeError("This run holds only its rows' first tokens. Choose tokens='all'.")

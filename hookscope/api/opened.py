@@ -191,8 +191,12 @@ class OpenModel(ModelSource):
         return [sink.drain() for sink in sinks]
 
     def in_windows(self, rows: Iterable[Row], vector_bytes: int, pooled: bool = False) -> Iterator[list[list[Row]]]:
-        """Cut rows into windows, and give as many of those at a time as should go to `run` together."""
-        lists = (rows for window in windows(rows, None, vector_bytes, pooled) for rows in window)
+        """Cut rows into windows, and give as many of those at a time as should go to `run` together.
+
+        A row without wanted tokens is left out.
+        """
+        wanted = (row for row in rows if row.vectors(pooled))
+        lists = (rows for window in windows(wanted, None, vector_bytes, pooled) for rows in window)
         return in_groups(lists, lambda rows: tokens_in([rows]), self.tokens_at_once)
 
     def score(self, rows: list[Row], more_edits: Sequence[Intervention] = (), advance: Advance = no_progress) -> Scores:

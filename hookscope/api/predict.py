@@ -19,7 +19,7 @@ from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.memory import require_room
 from hookscope.core.options import Options, Reading, check_count
-from hookscope.core.positions import Span, Tokens
+from hookscope.core.positions import READABLE, Span, Tokens
 from hookscope.core.progress import Advance, bar
 from hookscope.core.rows import Row, vector_offsets
 from hookscope.data.reading import read_prompts
@@ -49,9 +49,9 @@ def predict(
         found = hookscope.predict(model, ["The capital of France is Paris."])
         found.frame(), found.loss, found.plot()
 
-    A line is about the prediction of its token, from the state before it, so a row's first token has none. With
-    `tokens="all"`, a last line without a token says what would come next; "next" gives that line alone. The other
-    choices are those of `extract`, but for "last" and means. `data` and the `options` are as for `extract`.
+    A line is about the prediction of its token, from the state before it, so a row's first token has none, nor have
+    an image's. With `tokens="all"`, a last line without a token says what would come next; "next" gives that line
+    alone. The other choices are those of `extract`, but for "last" and means. So are `data` and the `options`.
 
     `versus` is an edit of this model, or another model with the same vocabulary. Each line then also has that one's
     log-probability and top token, and KL(this model ‖ that). The work before an edit is done once.
@@ -67,8 +67,13 @@ def predict(
     rows = opened.rows(prompts, also, takes_images=True, names_roles=True)
     for row in rows:
         if tokens != "next":
-            before = row.wanted_positions[row.wanted_positions > 0] - 1
+            is_text = row.ids[row.wanted_tokens] != (opened.image_token if row.images else UNKNOWN)
+            before = row.wanted_positions[(row.wanted_positions > 0) & is_text] - 1
             row.want(np.append(before, len(row.ids) - 1) if tokens == "all" else before)
+        if other and row.images and other.image_token != opened.image_token:
+            raise HookscopeError(
+                f"Row {row.number} has an image, which the model of versus= does not take as this one does."
+            )
         if other and len(row.ids) > (other.spec.context_length or len(row.ids)):
             raise HookscopeError(
                 f"Row {row.number} has {len(row.ids):,} tokens, and the model of versus= takes "
@@ -76,7 +81,9 @@ def predict(
             )
     top, count = min(top, opened.spec.vocabulary or top), int(vector_offsets(rows)[-1])
     if not count:
-        raise HookscopeError("Only a row's first token is chosen, and nothing predicts that. Choose other tokens.")
+        raise HookscopeError(
+            "No row has a chosen token but its first and those of images, which nothing predicts. Choose others."
+        )
     remedy = "Give a smaller top=, fewer rows, or fewer tokens, as with tokens='assistant'."
     require_room(count * (12 * top + 80), f"The top {top:,} predictions at {count:,} tokens", remedy)
     lines = Lines.of_rows(rows, opened.tokenizer_if_any, ahead=1)
@@ -103,12 +110,16 @@ def _token_choice(tokens: str | int) -> str | int:
             "For predict, tokens='last' could mean two things. tokens='next' says what comes after a row, and "
             "tokens='last:1' how well its last token was foreseen."
         )
-    if tokens != "next" and Tokens.parse(tokens).pooled:
+    choices = (
+        "next",
+        *(name for name in READABLE if name not in ("last", "image", "generated") and "mean" not in name),
+    )
+    if str(tokens).endswith(("mean", "turns")):
         raise HookscopeError(
             f"predict has a line for each token, and no means as with tokens={tokens!r}. `loss` has each row's mean, "
             "and frame().groupby(['row', 'message']) gives each message's."
         )
-    return "last" if tokens == "next" else tokens
+    return "last" if Tokens.parse(tokens, choices).name == "next" else tokens
 
 
 def _edit_of(opened: OpenModel, versus: Any) -> ModelEdit | None:
@@ -158,12 +169,12 @@ def _values(
     def through_blocks(tokens: float) -> None:
         advance(tokens * (1 - _SHARE_OF_HEAD) / (2 if other else 1))
 
-    for group in ([rows[place] for place in places] for places in variants.groups(rows)):
+    of_other = Variants(other, lines.rows).last_states(rows, through_blocks) if other else None
+    for group, states, (places, *others) in variants.last_states(rows, through_blocks):
         numbers = np.concatenate([np.arange(*lines.offsets[row.number :][:2]) for row in group])
-        states, (places, *others) = variants.last_states(group, through_blocks)
         versus = Versus(opened.engine, states) if edit else None
-        if other:
-            other_states, (other_places,) = Variants(other, lines.rows).last_states(group, through_blocks)
+        if other and of_other:
+            _, other_states, (other_places,) = next(of_other)
             versus, others = Versus(other.engine, other_states), [other_places]
         share = _SHARE_OF_HEAD * sum(len(row.ids) for row in group) / len(numbers)
         with head_weights_held(other.stack) if other else ExitStack():

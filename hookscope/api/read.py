@@ -63,7 +63,8 @@ def read(
     units = reader_of(opened, reader, site, layer)
     top = top or units.default_top
     rows = opened.rows(read_prompts(data, settings, spans=spans), takes_images=True, names_roles=True)
-    count = int(vector_offsets(rows, pooled)[-1])
+    if not (count := int(vector_offsets(rows, pooled)[-1])):
+        raise HookscopeError(f"No row has tokens={tokens!r}. Choose other tokens.")
     _require_room(units, count, top)
     lines = Lines.of_rows(rows, opened.tokenizer_if_any, pooled)
 

@@ -1,6 +1,7 @@
 """Tell what kind of reader a user has given."""
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,10 @@ def reader_of(opened: OpenModel, thing: Any, site: str | None = None, layer: Lay
         return DirectionReader(opened, placed(thing, opened.outline.depth, site).at(layer))
     elif callable(thing):
         return FunctionReader(opened, thing, Site(site or RESID), layer)
+    elif isinstance(thing, Path) or (isinstance(thing, str) and not thing.strip()[:1].isdigit()):
+        raise HookscopeError(
+            f"{str(thing)!r:.80} is no reader. Open a file with load_probe, load_direction or load_autoencoder."
+        )
     elif isinstance(thing, Iterable) and not isinstance(thing, Tensor) and not _holds_floats(thing):
         if site not in (None, NEURONS):
             raise HookscopeError(

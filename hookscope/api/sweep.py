@@ -151,8 +151,7 @@ def _changes(opened: OpenModel, rows: list[Row], edits: Settings, advance: Advan
 def _divergences(opened: OpenModel, rows: list[Row], edits: Settings, advance: Advance) -> np.ndarray:
     """Give each setting's mean divergence over all tokens."""
     variants, sums = Variants(opened, len(rows), edits), np.zeros(len(edits))
-    for places in variants.groups(rows):
-        states, (plain, *steered) = variants.last_states([rows[place] for place in places], no_progress)
+    for _, states, (plain, *steered) in variants.last_states(rows, no_progress):
         reader = Divergences(opened.engine, Versus(opened.engine, states))
         sums += reader.read_all(states, plain, np.column_stack(steered), advance)[0].sum(0, dtype=float)
     if np.isnan(sums).any():

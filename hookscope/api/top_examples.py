@@ -95,7 +95,6 @@ class Search:
         best, chosen = BestRows(len(self.columns), self._k, reader.is_sparse), ChosenUnits(reader, self.columns)
         with bar(opened.options.progress, "Searching", rows.tokens, "tokens") as advance:
             for windows in opened.in_windows((_without_outliers(row, special) for row in rows), 0):
-                windows = [kept for window in windows if (kept := [row for row in window if row.vectors(False)])]
                 sinks = [Offers(reader, window, chosen, best) for window in windows]
                 reader.run(windows, [*sinks], False, advance)
                 for sink in sinks:

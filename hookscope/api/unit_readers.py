@@ -11,7 +11,7 @@ from torch import Tensor
 from hookscope.analysis.directions import Direction, require_width, without_zeros
 from hookscope.analysis.probes import Probe, require_model
 from hookscope.api.opened import OpenModel
-from hookscope.core.devices import Copies
+from hookscope.core.devices import Copies, uploaded
 from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.identity import architecture_difference
 from hookscope.core.layers import Key, Layers
@@ -24,6 +24,7 @@ from hookscope.engine.proof import sample_rows
 from hookscope.hooks.function_edits import treats_tokens_apart
 from hookscope.hooks.readers import Reader, ReaderSink, ReadValues, Values
 from hookscope.hooks.sites import Sites
+from hookscope.model.calls import input_device
 
 _NUMBERS_ON_CPU, _NUMBERS_ON_DEVICE = 1 << 22, 1 << 26  # that one call of a reader makes, or gets
 
@@ -48,6 +49,7 @@ class UnitReader(Reader):
         if len(names := list(dict.fromkeys(name for name, _ in self.keys))) > 1:
             raise HookscopeError(f"A reader works on one site, and {site!r} is several: {listing(names, 3)}.")
         self.units: dict[Key, Sequence[Any]] = {}  # their names; a function's are known from `prepare` on
+        self._devices: dict[Key, torch.device] = {}  # where a function has been given each site's states
 
     @abstractmethod
     def values(self, key: Key, states: Tensor) -> Tensor:
@@ -88,7 +90,9 @@ class UnitReader(Reader):
 
     def of_step(self, states: Mapping[Key, Tensor]) -> np.ndarray:
         """Read the states of one step of `generate`, and give [rows, units]. A probe gives its logits."""
-        return torch.cat([self.read(key, states[key].clone())[0] for key in self.keys], 1).numpy()
+        first = input_device(self._opened.stack)
+        copies = {key: uploaded(states[key].clone(), self._devices.get(key, first)) for key in self.keys}
+        return torch.cat([self.read(key, copy)[0].cpu() for key, copy in copies.items()], 1).numpy()
 
     def _widths(self) -> dict[Key, int]:
         return self._opened.engine.proof(self.sites).widths
@@ -212,7 +216,7 @@ class FunctionReader(UnitReader):
                     "The function's result for a token depends on the other tokens that it gets, on their order, or "
                     "on chance. One call may hold tokens of many rows, or a part of one. Treat each token by itself."
                 )
-            self.units[key] = range(result.shape[1])
+            self.units[key], self._devices[key] = range(result.shape[1]), states.device
         return self._applied(states, len(self.units[key]))
 
     def _applied(self, states: Tensor, count: int | None = None) -> Tensor:

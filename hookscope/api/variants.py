@@ -7,6 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from hookscope.api.opened import OpenModel
+from hookscope.api.windows import tokens_in
+from hookscope.core.grouping import in_groups
 from hookscope.core.progress import Advance
 from hookscope.core.rows import Row
 from hookscope.engine.engine import TREE_TOKENS
@@ -50,12 +52,17 @@ class Variants:
         """Give all rows' plain copies, then all under the first setting, and so on."""
         return [row.variant(copy * self._count + row.number) for copy in range(self.copies) for row in rows]
 
-    def last_states(self, rows: list[Row], advance: Advance) -> tuple[Tensor, np.ndarray]:
-        """Give the states that the head takes, and the place among them of each wanted token's, [copies, tokens]."""
-        engine = self._opened.engine
-        with Spill() as spill:
-            held = HeldStates(spill)
-            readout = Readout(engine.last_layer, held)
-            engine.run(self.of(rows), readout, self.edits, lambda done: advance(done / self.copies))
-            states, places = held.pop(engine.last_layer.keys[0])
-        return states, places.reshape(self.copies, -1)
+    def last_states(self, rows: list[Row], advance: Advance) -> Iterator[tuple[list[Row], Tensor, np.ndarray]]:
+        """Give each group of rows, the states that the head takes, and each wanted token's place among them.
+
+        The places are [copies, tokens]. Streamed weights are read once for as many groups as can be.
+        """
+        engine, groups = self._opened.engine, ([rows[place] for place in places] for places in self.groups(rows))
+        for together in in_groups(groups, lambda group: self.copies * tokens_in([group]), self._opened.tokens_at_once):
+            with Spill() as spill:
+                held = [HeldStates(spill) for _ in together]
+                work = [(self.of(group), Readout(engine.last_layer, sink)) for group, sink in zip(together, held)]
+                engine.run_all(work, self.edits, lambda done: advance(done / self.copies))
+                for group, sink in zip(together, held):
+                    states, places = sink.pop(engine.last_layer.keys[0])
+                    yield group, states, places.reshape(self.copies, -1)

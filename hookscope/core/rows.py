@@ -39,9 +39,10 @@ class Row(RowInfo):
         return np.arange(*self.wanted) if self.scattered is None else self.scattered
 
     @property
-    def mean_sizes(self) -> Sequence[int] | np.ndarray:
+    def mean_sizes(self) -> np.ndarray:
         """Where the wanted tokens are averaged, how many of them go into each mean."""
-        return [self.wanted[1] - self.wanted[0]] if self.turns is None else self.turns
+        count = self.wanted[1] - self.wanted[0]
+        return np.array([count] * (count > 0), np.int64) if self.turns is None else self.turns
 
     def vectors(self, pooled: bool) -> int:
         """Count the vectors that the row gives."""

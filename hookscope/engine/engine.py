@@ -234,6 +234,8 @@ class Engine:
         return Sites(stack, [next(name for name, module in stack.model.named_modules() if module is self.head.entry)])
 
     def require_head_on_stream(self) -> None:
+        if self.edits_after_blocks:
+            raise HookscopeError("An edit after the last block is active, so there is no lens and no causal test here.")
         if self.last_layer is not self._stream_end:
             raise HookscopeError(
                 f"The logits of {type(self.model.stack.model).__name__} do not follow from one layer's states, so "

@@ -91,8 +91,14 @@ def test_a_run_says_what_is_left_out_and_answers_serve_all_of_a_rows_tokens(mode
     cells = lens.plot(row=1, positions=range(2, 4)).axes[0]
     assert cells.images[0].get_array().data == pytest.approx(np.exp(lens.top_logprobs[3:5, :, 0]).T)
     assert len(cells.texts) == 4 and lens._repr_html_().count("<details") == 2
-    with pytest.raises(HookscopeError, match="give it the prompts"):
+    with pytest.raises(HookscopeError, match="extract with that choice"):
         hookscope.logit_lens(model, acts, tokens="user")
+
+
+def test_a_runs_folder_is_not_taken_for_a_prompt(model, tmp_path):
+    hookscope.extract(model, [[5]], out=tmp_path)
+    with pytest.raises(HookscopeError, match="hookscope.load"):
+        hookscope.logit_lens(model, str(tmp_path))
 
 
 def test_logits_that_cannot_fit_are_refused(model, monkeypatch):

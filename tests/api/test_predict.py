@@ -1,6 +1,7 @@
 """`predict` against the plain forward."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from support import (
 
 import hookscope
 from hookscope import HookscopeError
+from hookscope.engine.blockwise import run_together
 
 VECTOR = torch.linspace(-1, 1, HIDDEN)
 
@@ -192,3 +194,13 @@ def test_a_reply_has_its_logprobs_and_scores_a_frame(model):
         "greedy": scores.greedy.tolist(),
         "difference": scores.difference.tolist(),
     }
+
+
+def test_streamed_weights_go_through_all_groups_at_once(saved, monkeypatch):
+    monkeypatch.setattr("hookscope.api.variants.TREE_TOKENS", 20)
+    model, prompts = hookscope.load_model(saved, stream_weights=True), [random_ids(9, n) for n in range(5)]
+    edit = hookscope.steer(model, layer=1, vector=VECTOR)
+    expected = hookscope.predict(plain := tiny(), prompts, versus=hookscope.steer(plain, layer=1, vector=VECTOR))
+    with mock.patch("hookscope.engine.engine.run_together", wraps=run_together) as passes:
+        assert hookscope.predict(model, prompts, versus=edit).kl == near(expected.kl)
+    assert [len(call.args[1]) for call in passes.call_args_list] == [5]

@@ -1,8 +1,10 @@
 """`read` against plain hooks."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.special import logsumexp
@@ -139,3 +141,25 @@ def test_what_a_person_sees(model, tokenizer):
     assert found.plot(1).axes[0].lines[0].get_ydata() == near(found.values[-3:, 0])
     wide = hookscope.read(model, [TURNS] * 2, lambda states: states, "user,assistant-turns", 3, tokenizer=tokenizer)
     assert wide.plot()._repr_png_() and wide._repr_html_().count("<details") == 8
+
+
+@pytest.mark.parametrize("tokens", ["assistant", "assistant-mean", "assistant-turns", "assistant-last"])
+def test_rows_without_the_chosen_tokens_keep_their_numbers(model, tokenizer, tokens):
+    chats, how = [TURNS[:1], TURNS, TURNS[:1], TURNS[:2]], {"tokens": tokens, "tokenizer": tokenizer}
+    calls = [partial(hookscope.read, reader=norm, layer=2)]
+    calls += [] if tokens.endswith(("mean", "turns")) else [hookscope.predict, hookscope.logit_lens]
+    for call in calls:
+        found, expected = call(model, chats, skip_empty=True, **how), call(model, chats[1::2], **how).frame()
+        pd.testing.assert_frame_equal(
+            found.frame()[list(expected)], expected.assign(row=2 * expected.row + 1), atol=EXACT
+        )
+        assert found.plot(1) and found._repr_html_()
+        with pytest.raises(HookscopeError, match="No row has"):
+            call(model, chats[:1], skip_empty=True, **how)
+
+
+def test_one_value_a_row_is_plotted_by_row(model):
+    axes = hookscope.read(model, [[5, 6], [7], [8, 9]], norm, "last", layer=2).plot().axes[0]
+    assert (axes.get_xlabel(), axes.lines[0].get_linewidth()) == ("Row", 0)
+    with pytest.raises(HookscopeError, match="Row 0 has none"):
+        hookscope.predict(model, [[7], [7, 8, 9]], "last:2").plot(0)

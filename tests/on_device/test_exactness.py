@@ -140,3 +140,11 @@ def test_checks_take_a_twentieth_of_the_time(model, monkeypatch):
         monkeypatch.setattr(spot_checks, "time", SimpleNamespace(perf_counter=lambda: sum(seen)))
         hookscope.extract(model, prompts, shard_rows=20)
     assert 10 <= len(checked) <= 0.05 * len(prompts)
+
+
+def test_a_function_gets_its_states_on_the_device_in_generate_too(device):
+    model, vector = tiny().to(device), torch.ones(32, device=device)
+    (reply,) = hookscope.generate(model, [[5, 6, 7]], 2, probes={"sum": lambda states: states @ vector})
+    assert reply.readings["sum"] == pytest.approx(
+        states_of(model, [5, 6, 7, *reply.ids])[2:-1].sum(2).numpy(), abs=1e-3
+    )
