@@ -29,18 +29,26 @@ class Direction(dict[int, Tensor]):
     """A dict of layers and their vectors, for `steer`, `project_out`, `clamp`, `sweep`, `read` and the lens.
 
         d = hookscope.Direction({12: vector})
-        d[12], d.at(range(10, 15)), 2 * d, -d, d.site, d.save("mood.safetensors")
+        d[12], d.at(range(10, 15)), 2 * d, d + other, d.site, d.save("mood.safetensors")
 
-    `depth` is its model's number of blocks, and `model_type` its family; either may be unknown. It is refused where
-    the width, the site or a known depth differs, and taken by any other model, such as a sibling.
+    `site` is by default "resid". `depth` is its model's number of blocks, and `model_type` its family; either
+    may be unknown. It is refused where the width, the site or a known depth differs, and taken by any other model.
     """
 
     def __init__(
-        self, vectors: Mapping[int, Any], site: str = "resid", depth: int | None = None, model_type: str | None = None
+        self,
+        vectors: Mapping[int, Any],
+        site: str | None = None,
+        depth: int | None = None,
+        model_type: str | None = None,
     ) -> None:
         if not isinstance(vectors, Mapping) or not vectors:
             raise HookscopeError(f"A direction is made from a dict of layers and vectors, not {vectors!r:.60}.")
-        self.site, self.depth, self.model_type = str(Site(site)), depth, model_type
+        if isinstance(vectors, Direction):
+            site, depth, model_type = site or vectors.site, depth or vectors.depth, model_type or vectors.model_type
+        self.site: str = str(Site(site or RESID))
+        self.depth: int | None = depth
+        self.model_type: str | None = model_type
         by_layer = {self._number(layer): _checked(vector, layer) for layer, vector in vectors.items()}
         super().__init__(sorted(by_layer.items(), key=operator.itemgetter(0)))
 
@@ -68,6 +76,20 @@ class Direction(dict[int, Tensor]):
 
     def __neg__(self) -> "Direction":
         return self * -1
+
+    def __add__(self, other: "Direction") -> "Direction":
+        """A layer that only one of the two has keeps its vector."""
+        if not isinstance(other, Direction):
+            return NotImplemented
+        return (self | other) | {layer: self[layer] + other[layer] for layer in self.keys() & other.keys()}
+
+    def __sub__(self, other: "Direction") -> "Direction":
+        return self + -other
+
+    def __or__(self, other: Mapping[int, Any]) -> "Direction":  # type: ignore[override]
+        if isinstance(other, Direction):
+            require_place(other, self.depth or other.depth or max(other), self.site)
+        return self._with({**self, **other})
 
     def copy(self) -> "Direction":
         return self._with(self)

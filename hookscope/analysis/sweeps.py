@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from numbers import Real
 
 import pandas as pd
 from matplotlib import colormaps
@@ -41,6 +42,8 @@ class Sweep:
 
         It warns where that does no better than its control, or than no steering.
         """
+        if not isinstance(max_kl, Real):
+            raise HookscopeError(f"max_kl is a number, or math.inf for no limit, not {max_kl!r:.60}.")
         within = self._table[self._table.kl <= max_kl]
         if not len(within):
             raise HookscopeError(

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hookscope.analysis.directions import Direction, placed, require_width, without_zeros
+from hookscope.analysis.directions import Direction, placed, require_place, require_width, without_zeros
 from hookscope.api.edits import Spans, checked_spans, edit_targets, intervening
 from hookscope.core.edit_scope import ModelEdit
 from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, resolve_layer, resolve_layers
-from hookscope.core.sites import BRANCHES, RESID
+from hookscope.core.sites import BRANCHES, RESID, Site
 from hookscope.hooks.branches import NoBranches
 from hookscope.hooks.component_edits import Bounded, ComponentEdit
 from hookscope.model.blocks import Blocks, Stack, find_stack
@@ -45,8 +45,12 @@ def project_out(
     """
     stack = find_stack(model, blocks)
     if isinstance(vector, Mapping) and len(vector) == 1:
-        direction = without_zeros(placed(vector, stack.depth, site or (RESID if layer is None else None)))
-        (vector,), site = direction.values(), direction.site
+        direction = without_zeros(placed(vector, stack.depth, site))
+        if layer is not None:
+            (vector,), site = direction.values(), direction.site
+        elif site is None:
+            require_place(direction, stack.depth, None if Site(direction.site).may_be_in_stream else RESID)
+            (vector,) = direction.values()
     if layer is not None or isinstance(vector, Mapping) or site not in (None, RESID):
         direction = _at_layers(stack, vector, layer, site)
         return _bounded(stack, "project_out", [direction], lambda _: (0, 0), tokens, spans)

@@ -52,6 +52,7 @@ class FeatureReader(UnitReader):
 
     def __init__(self, opened: OpenModel, autoencoder: Autoencoder) -> None:
         super().__init__(opened, autoencoder.site, [autoencoder.layer])
+        autoencoder.require_centring_in(opened.outline.blocks[0])
         self.autoencoder, self.fit, self.measures = autoencoder, Fit(), True
         self.units = {self.keys[0]: range(autoencoder.features)}
         self.target, *others = opened.sites([autoencoder.output_site or autoencoder.site], [autoencoder.layer]).keys

@@ -24,7 +24,7 @@ from hookscope.core.options import Options, Reading, check_count
 from hookscope.core.positions import Span, Tokens
 from hookscope.core.progress import Advance, bar, no_progress
 from hookscope.core.rows import vector_offsets
-from hookscope.core.sites import BRANCHES, RESID
+from hookscope.core.sites import RESID, Site
 from hookscope.data.reading import read_prompts
 from hookscope.engine.head_readers import OWN_TOP, Ranks
 from hookscope.engine.held_states import HeldStates
@@ -162,7 +162,7 @@ class _Looking:
     def at_direction(self, direction: Direction, layers: Layers) -> Lens:
         opened = self._opened
         direction = without_zeros(placed(direction, opened.outline.depth).at(layers))
-        if direction.site not in (RESID, *BRANCHES):
+        if not Site(direction.site).may_be_in_stream:
             raise HookscopeError(f"The lens reads what is in the stream, and this direction is of {direction.site!r}.")
         self._start(list(direction), np.arange(2))
         with opened.running():

@@ -113,11 +113,14 @@ class Search:
         names = self.reader.columns[1]
         self.columns = np.arange(len(names))
         if self._named is not None:
-            known, wanted = names.astype(str), list(map(str, self._named))
-            if not wanted or not np.isin(wanted, known).all():
+            known, wanted = names.astype(str), [str(one.item() if hasattr(one, "item") else one) for one in self._named]
+            if not wanted:
+                raise HookscopeError("The list of units is empty. Name at least one, or leave it out to get all.")
+            if not np.isin(wanted, known).all():
                 unknown = listing([name for name, given in zip(self._named, wanted) if given not in known], 3)
                 raise HookscopeError(
-                    f"This reader has no unit {unknown}. It has {len(names):,}: {listing(names.tolist(), 3)}."
+                    f"This reader has no unit {unknown}. "
+                    f"It has {len(names):,}: {listing(dict.fromkeys(names.tolist()), 3)}."
                 )
             self.columns = np.flatnonzero(np.isin(known, wanted))
         size = len(self.columns) * self._k * 2 * (16 + 4 * (BEFORE + AFTER + 3))

@@ -47,7 +47,9 @@ class UnitReader(Reader):
         if site == ATTENTION:
             raise HookscopeError("The site 'attention' needs a span, so no reader works on it. Use extract.")
         if len(names := list(dict.fromkeys(name for name, _ in self.keys))) > 1:
-            raise HookscopeError(f"A reader works on one site, and {site!r} is several: {listing(names, 3)}.")
+            raise HookscopeError(
+                f"A reader works on one site, and {site!r} is several: {listing(names, 3)}. Give one as site=."
+            )
         self.units: dict[Key, Sequence[Any]] = {}  # their names; a function's are known from `prepare` on
         self._devices: dict[Key, torch.device] = {}  # where a function has been given each site's states
 

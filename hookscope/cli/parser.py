@@ -146,7 +146,7 @@ def _add_examples(examples: argparse.ArgumentParser) -> None:
     add("-k", "--k", type=_count, default=10, help="examples for each unit (default: %(default)s)")
     add("--units", action=_Once, metavar="U,U", help="such as 7,100-199 (default: all)")
     add("--site", dest="of_site", metavar="SITE", help="of the autoencoder, where its files do not say")
-    add("--layer", type=int, metavar="N", help="of the autoencoder, where its files do not say")
+    add("--layer", type=int, metavar="N", help="of the autoencoder likewise, or one of a direction's")
     add("--centre", action=argparse.BooleanOptionalAction, help="whether it takes each state's own mean off")
     add("--scale", type=float, help="by which it multiplies the states")
     add("--tokens", default="all", help="as for capture, without means (default: %(default)s)")

@@ -41,6 +41,11 @@ class Site(str):
         """None for one of hookscope's names, whose modules are found in each model."""
         return None if self in _NAMED else self.removesuffix(":input")
 
+    @property
+    def may_be_in_stream(self) -> bool:
+        """Whether a vector of this site, if it is as wide as the stream, is taken to be written into that."""
+        return self in ("resid", "attn", "mlp") or (self.glob is not None and self.side == "output")
+
 
 RESID = Site("resid")  # the residual stream
 ATTN, MLP = BRANCHES = Site("attn"), Site("mlp")  # what a block adds to the stream

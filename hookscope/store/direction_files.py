@@ -129,4 +129,4 @@ def _from_gguf(path: Path) -> StoredDirection:
         for block, tensor in zip(blocks, reader.tensors)
         if block
     }
-    return StoredDirection(vectors, RESID, depth, hint)
+    return StoredDirection(vectors, RESID, depth, None if hint == "unknown" else hint)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import EXACT, HIDDEN, saved_autoencoder
+from support import EXACT, HIDDEN, saved_autoencoder, tiny
 
 import hookscope
 from hookscope import HookscopeError
@@ -118,6 +118,27 @@ def test_what_the_files_leave_open_is_asked_for(made, tmp_path):
         assert hookscope.load_autoencoder(moved, site="mlp", layer=3).layer == 3
     with pytest.raises(HookscopeError, match="one of its folders: 'layers.1.mlp'"):
         hookscope.load_autoencoder(made / "sparsify" / "topk")
+
+
+def test_a_gemma_scope_file_in_a_folder_of_your_own(made, tmp_path):
+    """A folder's name scales nothing, and the embeddings' scale is asked for."""
+    name = "google/gemma-scope-2b-pt-res/layer_1/width_16k/average_l0_7"
+    moved, expected = (
+        shutil.copytree(made / name, tmp_path / "embedding" / "layer_4"),
+        load_file(made / name / "expected"),
+    )
+    sae = hookscope.load_autoencoder(moved, site="resid")
+    assert sae.layer == 5 and torch.allclose(sae.encode(expected["states"]), expected["features"], atol=EXACT)
+    with pytest.raises(HookscopeError, match="scale="):
+        hookscope.load_autoencoder(moved, site="resid", layer=0)
+
+
+def test_transformer_lens_centres_only_models_with_layer_norm(tmp_path):
+    asked = {"model_class_name": "TransformerBridge", "model_from_pretrained_kwargs": {"center_writing_weights": True}}
+    saved_autoencoder(tmp_path, metadata=asked)
+    assert hookscope.read(tiny("gpt2"), [[5, 6]], hookscope.load_autoencoder(tmp_path)).values.any()
+    with pytest.raises(HookscopeError, match="centre=False"):
+        hookscope.read(tiny(), [[5, 6]], hookscope.load_autoencoder(tmp_path))
 
 
 def test_nothing_is_unpickled_and_damage_is_named(tmp_path):

@@ -68,6 +68,16 @@ def test_its_arithmetic_keeps_its_place(found):
         found.at(2).at(1)
 
 
+def test_sums_and_joins_keep_the_site(model, found):
+    of_mlp = Direction(found.at([1, 2]), "mlp")
+    for joined in of_mlp.at(1) | of_mlp.at(2), Direction(of_mlp), 2 * of_mlp - of_mlp:
+        assert (joined.site, joined.depth) == ("mlp", 3) and torch.equal(joined[2], found[2])
+    with pytest.raises(HookscopeError, match="of the site 'resid'"):
+        of_mlp + found
+    assert "resid.0, attn.1-3" in repr(hookscope.project_out(model, of_mlp.at(2)))
+    assert "project_out mlp.2," in repr(hookscope.project_out(model, of_mlp.at(2), site="mlp"))
+
+
 def test_it_reads_and_has_a_lens(model, found, tokenizer):
     units = torch.stack([found[layer] / found[layer].norm() for layer in (1, 2, 3)])
     components = (states_of(model, ids_of_turns(tokenizer))[:, 1:] * units).sum(-1)

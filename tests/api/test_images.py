@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from support import COMMON, EXACT, MODERN, byte_tokenizer, real_tokenizer, said, worst, write_lines
+from support import COMMON, EXACT, MODERN, byte_tokenizer, real_tokenizer, said, tiny, worst, write_lines
 
 import hookscope
 from hookscope import HookscopeError
@@ -265,3 +265,16 @@ def test_smolvlm():
         )
     acts = hookscope.extract(model, chats[:1], tokenizer=processor, tokens="all", layers=15)
     assert worst(acts.layer(15), forward(model, inputs_for(processor, chats[0])).hidden_states[15][0]) < EXACT
+
+
+def test_an_images_tokens_are_not_predicted_and_a_blind_model_is_no_rival(seeing):
+    model, processor = seeing
+    inputs, found = (
+        inputs_for(processor, CHATS[0]),
+        hookscope.predict(model, CHATS[:1], "after-first", tokenizer=processor),
+    )
+    ids, logprobs = inputs["input_ids"][0, 1:], forward(model, inputs).logits[0, :-1].log_softmax(1)
+    expected = logprobs[range(len(ids)), ids][ids != model.config.image_token_id]
+    assert len(expected) < len(ids) and found.logprob == pytest.approx(expected.numpy(), abs=1e-4)
+    with pytest.raises(HookscopeError, match="has an image"):
+        hookscope.predict(model, CHATS[:1], versus=tiny(vocab_size=270), tokenizer=processor)

@@ -39,6 +39,7 @@ class Autoencoder:
     _normalising: Normalising
     # encoder and decoder, [features, width], each with its bias. Maybe input_bias, threshold, gain, offset and skip.
     _weights: dict[str, Copies] = field(default_factory=dict)
+    _needs_layer_norm: bool = False  # its files ask for a centring that only a model with LayerNorm has had
 
     def __repr__(self) -> str:
         kind = self._activation + f" {self._k}" * (self._k is not None)
@@ -57,8 +58,8 @@ class Autoencoder:
 
     def encode(self, states: Tensor) -> Tensor:
         """The features of `states`, [..., width], as [..., features]. For many tokens use `read`, which is sparse."""
-        with torch.autocast(states.device.type, enabled=False):
-            inputs, *_ = self._normalised(self._flat(states))
+        with torch.autocast((states := self._flat(states)).device.type, enabled=False):
+            inputs, *_ = self._normalised(states)
             if "input_bias" in self._weights:
                 inputs = inputs - self._weight("input_bias", inputs)
             return self._activated(
@@ -96,15 +97,28 @@ class Autoencoder:
 
     def direction(self, feature: int) -> Direction:
         """What a feature adds for each 1 of its value, for `steer`, `project_out` or the lens."""
+        feature = feature.tolist() if isinstance(feature, Tensor) else feature
         if not isinstance(feature, Integral) or not 0 <= feature < self.features:
             raise HookscopeError(f"There is no feature {feature!r}: these count from 0 to {self.features - 1}.")
         return Direction({self.layer: self._weights["decoder"].values[feature].clone()}, self.output_site or self.site)
+
+    def require_centring_in(self, block: torch.nn.Module) -> None:
+        """Refuse a model in which its trainer did not centre the states, although its files say so."""
+        if self._needs_layer_norm and not any(isinstance(one, torch.nn.LayerNorm) for one in block.modules()):
+            raise HookscopeError(
+                "This autoencoder's files have center_writing_weights, which TransformerLens ignores in a model "
+                "without LayerNorm, such as this one. Load it with centre=False (--no-centre)."
+            )
 
     def _weight(self, name: str, beside: Tensor) -> Tensor:
         return self._weights[name].on(beside.device)
 
     def _flat(self, states: Tensor) -> Tensor:
         """Heads may come as [..., heads, head size]."""
+        if not isinstance(states, Tensor):
+            raise HookscopeError(
+                f"An autoencoder takes a tensor, such as acts.layer({self.layer}), not a {type(states).__name__}."
+            )
         width = self.widths[0]
         if self.site == "heads" and states.shape[-1:] != (width,) and math.prod(states.shape[-2:]) == width:
             states = states.flatten(-2)

@@ -26,6 +26,7 @@ class Open(NamedTuple):
     """Stands for what the files do not say, and the user has to."""
 
     why: str
+    layer: int | None = None  # of a place whose site alone is open
 
 
 @dataclass(kw_only=True)
@@ -40,13 +41,17 @@ class Described:
     normalising: Normalising = "none"
     centre: bool | Open = False  # where it reads the stream or a branch
     scale: float | Open = 1.0  # by which the states were multiplied for its training
+    scale_at_layer_0: float | Open | None = None  # where that differs
+    centred_if_layer_norm: bool = False  # whether the centring came from TransformerLens, which leaves other models be
 
     def built(self, site: str | None, layer: int | None, centre: bool | None, scale: float | None) -> Autoencoder:
         """Take the user's word before that of the files."""
-        if isinstance(self.place, Open) and (site is None or layer is None):
+        layer = self.place.layer if layer is None else layer
+        if layer is None or (isinstance(self.place, Open) and site is None):
             raise HookscopeError(
-                f"{self.place.why}. Say where it belongs, with site= and layer= (--site, --layer). Layer k is the "
-                "stream after k blocks, and what is inside block N is at layer N + 1."
+                f"{getattr(self.place, 'why', '')}. Say where it belongs, with site= and layer= "
+                "(--site, --layer). Layer k is the stream after k blocks, "
+                "and what is inside block N is at layer N + 1."
             )
         site = str(Site(site or self.place.site))  # type: ignore[union-attr]
         centred = (self.centre if site in (RESID, *BRANCHES) else False) if centre is None else centre
@@ -54,7 +59,8 @@ class Described:
             raise HookscopeError(
                 f"{centred.why}. Say which, with centre=True (--centre) or centre=False (--no-centre)."
             )
-        if isinstance(factor := self.scale if scale is None else scale, Open):
+        stated = self.scale_at_layer_0 if layer == 0 and self.scale_at_layer_0 else self.scale
+        if isinstance(factor := stated if scale is None else scale, Open):
             raise HookscopeError(f"{factor.why}. Give it as scale= (--scale), or 1 if it is in the weights already.")
         if factor != 1 and self.normalising != "none":
             raise HookscopeError(
@@ -65,8 +71,17 @@ class Described:
         for name in tensors.keys() & ({"encoder", "decoder", "input_bias", "decoder_bias"} if factor != 1 else set()):
             tensors[name] = tensors[name] * factor if name == "encoder" else tensors[name] / factor
         weights = {name: Copies(tensor.contiguous()) for name, tensor in tensors.items()}
-        layer = self.place.layer if layer is None else layer  # type: ignore[union-attr]
-        return Autoencoder(site, layer, self.output_site, centred, self.activation, self.k, self.normalising, weights)
+        return Autoencoder(
+            site,
+            layer,
+            self.output_site,
+            centred,
+            _activation=self.activation,
+            _k=self.k,
+            _normalising=self.normalising,
+            _weights=weights,
+            _needs_layer_norm=centred and centre is None and self.centred_if_layer_norm,
+        )
 
     def _check_shapes(self) -> None:
         encoder, decoder = self.tensors["encoder"], self.tensors["decoder"]

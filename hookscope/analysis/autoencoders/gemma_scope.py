@@ -47,18 +47,20 @@ def first_described(folder: Path) -> Described:
     unknown = (
         "Gemma Scope has its site and layer only in its path, as in gemma-scope-2b-pt-res/layer_20, and this has not"
     )
-    found = Described(tensors=tensors, place=Open(unknown), activation="jumprelu")
     start = max((n for n, name in enumerate(folder.parts) if "gemma-scope" in name), default=0)
     release, *below = folder.parts[start:]
     if "transcoder" in release:
         raise HookscopeError("The first Gemma Scope's transcoders read a state inside a norm, which no site holds.")
     kind = re.search(r"gemma-scope-.*-(res|mlp|att)\b", release)
-    blocks = [int(name[6:]) for name in below if re.fullmatch(r"layer_\d+", name)]
-    if "embedding" in below and not blocks:  # it was trained on the embeddings before the model scales them
-        found.scale = 1 / math.sqrt(tensors["encoder"].shape[-1])
-        found.place = Place(RESID, 0) if kind and kind[1] == "res" else found.place
-    elif kind and len(blocks) == 1:
-        found.place = Place(_SITES_BY_RELEASE[kind[1]], blocks[0] + 1)
+    layers = [int(name[6:]) + 1 for name in below[-3:] if re.fullmatch(r"layer_\d+", name)]
+    found = Described(tensors=tensors, place=Open(unknown, *layers[-1:]), activation="jumprelu")
+    found.scale_at_layer_0 = Open(
+        "Gemma Scope read the embeddings before the model scales them, so they need 1 / √width"
+    )
+    if kind and layers:
+        found.place = Place(_SITES_BY_RELEASE[kind[1]], layers[-1])
+    elif kind and kind[1] == "res" and "embedding" in below:
+        found.place, found.scale_at_layer_0 = Place(RESID, 0), 1 / math.sqrt(tensors["encoder"].shape[-1])
     return found
 
 

@@ -68,6 +68,7 @@ def described(folder: Path) -> Described:
         _fold_decoder_norms(tensors)
     found = Described(tensors=tensors, place=_place(hook, loading), activation=activation, k=settings.get("k"))
     found.centre = flag(loading, "center_writing_weights")
+    found.centred_if_layer_norm = about.get("model_class_name") in ("HookedTransformer", "TransformerBridge")
     if is_old and "center_writing_weights" not in loading and not module_place(str(hook)):
         found.centre = Open(
             "These files do not say whether the states were centred (center_writing_weights). TransformerLens did that "

@@ -12,7 +12,7 @@ from hookscope.core.layers import Key
 from hookscope.core.positions import Tokens
 from hookscope.core.progress import no_progress
 from hookscope.core.rows import Row
-from hookscope.core.sites import ATTN, FINAL, HEADS, MLP, NEURONS, Site
+from hookscope.core.sites import ATTN, HEADS, MLP, NEURONS, Site
 from hookscope.engine.head_readers import OWN_TOP, Ranks
 from hookscope.hooks.edits import StateEdit
 
@@ -45,7 +45,7 @@ def promoted_tokens(opened: OpenModel, reader: UnitReader, key: Key, units: list
 def _in_stream(opened: OpenModel, site: str, layer: int, vectors: Tensor) -> Tensor | None:
     """Heads and neurons go through their block's projection. So each vector is patched in, and a zero beside them."""
     if site not in _BRANCH_OF:
-        return None if site == FINAL or Site(site).side == "input" else vectors
+        return vectors if Site(site).may_be_in_stream else None
     values = torch.cat([vectors, torch.zeros_like(vectors[:1])])
     patch = StateEdit(site=site, layer=layer, tokens=Tokens("all"), operation="replace", values=values, per_row=True)
     rows = [Row.of(number, [(opened.spec.vocabulary or 2) // 2]) for number in range(len(values))]

@@ -52,9 +52,11 @@ def reader_in(path: str, **placing: Any) -> Any:
     file = Path(path).expanduser()
     if not file.is_file() or file.name in FILE_NAMES:
         return load_autoencoder(path, **placing)
+    is_direction = holds_direction(file)
+    layer = placing.pop("layer") if is_direction else None
     if given := [name for name, value in placing.items() if value is not None]:
         raise HookscopeError(f"--{given[0]} is for an autoencoder, and {path} is none. Leave it out.")
-    return load_direction(file) if holds_direction(file) else load_probe(file)
+    return load_direction(file).at(layer) if is_direction else load_probe(file)
 
 
 def require_free(folder: Path, overwrite: bool) -> None:
