@@ -57,6 +57,7 @@ def test_a_pages_examples_run(page, tokenizer, cli, capsys, tmp_path, monkeypatc
     for block in BLOCK.finditer(text):
         source = HUB_NAME.sub(lambda name: tiny_folder(name[1]), block[2])
         source = re.sub(r"(layers?\W+|range\(|\[)15\b", r"\g<1>2", source).replace("8, 14, 20, 26", "2, 3")
+        source = source.replace('answers=[" Paris"]', 'answers=["P"]')  # a space is a token of the tiny tokenizer
         source = (
             re.sub(r"max_kl=[\d.]+", "max_kl=99", source)
             .replace("--epochs 100", "--epochs 2")

@@ -148,7 +148,9 @@ class _Looking:
             dtype = self._dtype_of_stream(width, f"These states are from {acts.manifest['model']['name']}. Give that.")
 
             def states_at(rows: np.ndarray, places: np.ndarray, layer: int) -> tuple[Tensor, np.ndarray]:
-                return torch.from_numpy(read_vectors(acts, (RESID, layer), rows)).to(dtype), places
+                states = torch.from_numpy(read_vectors(acts, (RESID, layer), rows)).to(dtype)
+                opened.engine.model.require_same_rows([], states)
+                return states, places
 
             with bar(opened.options.progress, "Reading", len(chosen) * len(self._layers), "states") as advance:
                 for rows in np.split(np.arange(len(acts)), np.flatnonzero(np.diff(shards)) + 1):
@@ -169,6 +171,7 @@ class _Looking:
             for vector in direction.values():
                 dtype = self._dtype_of_stream(len(vector), "Find the direction in this one.")
             states = {layer: vector.detach().cpu().to(dtype)[None] for layer, vector in direction.items()}
+            opened.engine.model.require_same_rows([], states)
             self._read(slice(0, 1), lambda layer: (states[layer], np.arange(1)), no_progress)
         return replace(self._lens(None), _of_direction=True)
 

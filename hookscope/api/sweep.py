@@ -83,7 +83,7 @@ def sweep(
     texts = _neutral_rows(opened, neutral, [replace(one, answer=None, rival=None) for one in given], edits[0])
 
     def compute() -> Sweep:
-        opened.load()
+        opened.load().model.require_same_rows([], pairs, seed)
         with bar(settings.progress, "Sweeping", sum(len(row.ids) for row in rows + texts), "tokens") as advance:
             changes, kl = _changes(opened, rows, edits, advance), _divergences(opened, texts, edits, advance)
         effect, count = stats.estimate(changes, np.arange(len(rows)), seed), len(pairs)

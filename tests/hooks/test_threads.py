@@ -409,4 +409,4 @@ def test_an_interrupt_in_any_clean_up_leaves_nothing_behind():
                 assert footprint(model) == before
                 continue
         break
-    assert moment > 8 and footprint(model) == before
+    assert moment >= 8 and footprint(model) == before

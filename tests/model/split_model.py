@@ -112,6 +112,19 @@ def scores_and_replies(model, _out):
 
 
 @check
+def every_token(model, _out):
+    def values(one):
+        vector = torch.linspace(-1, 1, HIDDEN)
+        kl = hookscope.predict(one, PROMPTS[:2], versus=hookscope.project_out(one, vector)).kl
+        swept = hookscope.sweep(one, {1: vector}, PROMPTS[:2], [[7]] * 2).frame()
+        top = hookscope.top_examples(one, PROMPTS[:2], ["1.3", "1.40"], k=1)
+        return [*kl, *swept.effect, *top.values[:, 0], *hookscope.logit_lens(one, PROMPTS[1:2]).logprob.ravel()]
+
+    found, expected = both(values, model)
+    assert found == pytest.approx(expected, abs=EXACT)
+
+
+@check
 def gradients_and_what_rests_on_them(model, _out):
     answers, pair = [[7, 8]] * len(PROMPTS), (random_ids(9), random_ids(9, 1), [7])
     for plan in ("auto", "padded"):
