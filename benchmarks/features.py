@@ -21,14 +21,16 @@ from hookscope.engine.linear import fastest_linear
 LAYER, FEATURES, TOKENS = 15, 65_536, 8192
 
 
-def saved(model: Any, layer: int, folder: Path, vocabulary: int) -> Path:
-    """Write a JumpReLU autoencoder that explains a little of the variance of random tokens, and so is not refused."""
-    ids = np.random.default_rng(1).integers(3, vocabulary, (8, 64)).tolist()
+def saved(model: Any, layer: int, folder: Path, length: int) -> Path:
+    """Write a JumpReLU autoencoder that explains a little of the variance of such rows, and so is not refused."""
+    ids = np.random.default_rng(1).integers(3, model.config.vocab_size, (max(1, 2048 // length), length)).tolist()
     states = hookscope.extract(model, ids, layers=[layer], tokens="after-first").layer(layer)
     decoder = torch.nn.functional.normalize(
         torch.randn(FEATURES, states.shape[1], generator=torch.Generator().manual_seed(0))
     )
-    threshold = ((states - states.mean(0)) @ decoder.T).topk(64).values[:, -1].median().repeat(FEATURES)
+    threshold = (
+        ((states[:: len(states) // 256] - states.mean(0)) @ decoder.T).topk(64).values[:, -1].median().repeat(FEATURES)
+    )
     weights = {
         "W_enc": decoder.T.contiguous(),
         "W_dec": decoder / 64,
@@ -66,7 +68,7 @@ def one_way(args: Any, way: str, folder: Path, length: int, tokens: int) -> tupl
 def many_rows(count: int, folder: Path) -> tuple[int, float]:
     """On a tiny model, so that only the work around the model counts."""
     model, rng = build("llama"), np.random.default_rng(0)
-    sae = hookscope.load_autoencoder(saved(model, 1, folder, VOCABULARY))
+    sae = hookscope.load_autoencoder(saved(model, 1, folder, 32))
 
     def rows(count: int) -> Iterator[list[int]]:
         return (rng.integers(3, VOCABULARY, 32).tolist() for _ in range(count))
@@ -76,12 +78,12 @@ def many_rows(count: int, folder: Path) -> tuple[int, float]:
 
 
 def reading(args: Any, scratch: Path) -> dict[str, Any]:
-    folder = saved(model := load(args)[0], LAYER, scratch, model.config.vocab_size)
+    folder = saved(load(args)[0], LAYER, scratch, TOKENS)
     return in_turns(args.repeats, {"read": (one_way, args, "read", folder, TOKENS, TOKENS)})
 
 
 def examples(args: Any, scratch: Path) -> dict[str, Any]:
-    folder = saved(model := load(args)[0], LAYER, scratch, model.config.vocab_size)
+    folder = saved(load(args)[0], LAYER, scratch, 128)
     ways = "top_examples", "extract and the product"
     return in_turns(args.repeats, {way: (one_way, args, way, folder, 128, 2 * TOKENS) for way in ways})
 

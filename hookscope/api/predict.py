@@ -101,7 +101,7 @@ def predict(
             return _predictions(values, rows, lines, opened.engine.plan)
 
     with edit or ExitStack():  # so that the engine knows of it. `opened.edits` stay those of the calling code
-        return opened.attempt(compute)
+        return opened.attempt(compute, frugal=False)  # the head's slices take as much as larger chunks do
 
 
 def _token_choice(tokens: str | int) -> str | int:
