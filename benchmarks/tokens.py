@@ -59,7 +59,7 @@ def one_way(args: Any, way: str) -> tuple[int, float]:
         "logit_lens": lambda ids: hookscope.logit_lens(model, [ids], layers=LENS_LAYERS),
         "plain lens": plain_lens,
         "read": lambda ids: hookscope.read(model, [ids], probe),
-        "extract": lambda ids: hookscope.extract(model, [ids], layers=[LAYER]),
+        "extract": lambda ids: hookscope.extract(model, [ids], layers=[LAYER]),  # whose last block runs one token
     }
     for weight in model.parameters():
         weight.max()  # weights mapped from a file count as loaded only once they are read

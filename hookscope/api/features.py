@@ -1,5 +1,6 @@
 """An autoencoder as a reader, with the check that it sits at the right place."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,7 +20,7 @@ from hookscope.engine.linear import fastest_linear
 from hookscope.hooks.readers import ReaderSink, Values
 from hookscope.hooks.sites import Sites
 
-ENOUGH_TOKENS = 256  # from which a fit that explains less than nothing is refused
+_ENOUGH_TOKENS = 256  # from which a fit that explains less than nothing is refused
 
 
 @dataclass
@@ -46,14 +47,14 @@ class Fit:
 
 
 class FeatureReader(UnitReader):
-    """Gives an autoencoder's features. While `measures` is true, it also sums its `fit` over all tokens that run."""
+    """Gives an autoencoder's features. It also sums its `fit` over all tokens that run, up to about `to_measure`."""
 
     what, default_top, is_sparse = "Activation", 10, True
 
     def __init__(self, opened: OpenModel, autoencoder: Autoencoder) -> None:
         super().__init__(opened, autoencoder.site, [autoencoder.layer])
         autoencoder.require_centring_in(opened.outline.blocks[0])
-        self.autoencoder, self.fit, self.measures = autoencoder, Fit(), True
+        self.autoencoder, self.fit, self.to_measure = autoencoder, Fit(), math.inf
         self.units = {self.keys[0]: range(autoencoder.features)}
         self.target, *others = opened.sites([autoencoder.output_site or autoencoder.site], [autoencoder.layer]).keys
         if others:
@@ -65,7 +66,7 @@ class FeatureReader(UnitReader):
         return self._opened.sites([autoencoder.site, autoencoder.output_site or autoencoder.site], [autoencoder.layer])
 
     def prepare(self) -> None:
-        self.fit, self.measures, widths = Fit(), True, self._widths()
+        self.fit, widths = Fit(), self._widths()
         for key, width in zip((self.keys[0], self.target), self.autoencoder.widths):
             if widths[key] != width:
                 raise HookscopeError(
@@ -81,7 +82,7 @@ class FeatureReader(UnitReader):
         return self.target[0], self.autoencoder.direction(unit)[key[1]]
 
     def run(self, windows: list[list[Row]], sinks: list[ReaderSink], pooled: bool, advance: Advance) -> None:
-        if not self.measures:
+        if self.fit.tokens >= self.to_measure:
             work = list(zip(windows, sinks))
             return self._opened.run(work, super().sites, advance, pooled)
         special = self._opened.known_special_ids
@@ -93,7 +94,7 @@ class FeatureReader(UnitReader):
 
     def require_fit(self) -> None:
         autoencoder, explained = self.autoencoder, self.fit.explained_variance
-        if self.fit.tokens >= ENOUGH_TOKENS and explained < 0:
+        if self.fit.tokens >= _ENOUGH_TOKENS and explained < 0:
             raise HookscopeError(
                 f"At layer {autoencoder.layer} of {autoencoder.site!r}, this autoencoder explains less than nothing: "
                 f"{explained:.2f} of the variance of {self.fit.tokens:,} tokens. So it belongs to another model or "
@@ -144,7 +145,7 @@ class _Measuring(ReaderSink):
     def _measure(self, pick: Pick, states: Tensor, features: Tensor, targets: Tensor) -> None:
         """A token counts once for each row that has it."""
         autoencoder, counts = self._features.autoencoder, np.bincount(pick.index[self._ordinary[pick.slots]])
-        if not counts.any():
+        if not counts.any() or self._features.fit.tokens + self.fit.tokens >= self._features.to_measure:
             return
         errors = (autoencoder.decode(features, states) - targets).square().sum(1)
         if autoencoder.centre and not autoencoder.output_site:  # a state's mean comes back for nothing

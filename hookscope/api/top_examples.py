@@ -10,7 +10,7 @@ import numpy as np
 from hookscope.analysis.examples import AFTER, BEFORE, Examples
 from hookscope.api.best_rows import BestRows, ChosenUnits, Offers
 from hookscope.api.extraction import check_token_choice
-from hookscope.api.features import ENOUGH_TOKENS, FeatureReader
+from hookscope.api.features import FeatureReader
 from hookscope.api.opened import OpenModel
 from hookscope.api.readers import reader_of
 from hookscope.api.spool import Spool
@@ -26,6 +26,8 @@ from hookscope.core.rows import Row
 from hookscope.data.reading import read_prompts
 from hookscope.model.loading import Model
 from hookscope.text.encoding import Encoder
+
+_MEASURED_TOKENS = 2048  # of an autoencoder's fit, which here only shows a wrong place
 
 
 @public
@@ -74,6 +76,8 @@ class Search:
             if isinstance(units, Iterable) and not isinstance(units, str)
             else [units]
         )
+        if isinstance(reader, FeatureReader):
+            reader.to_measure = _MEASURED_TOKENS
         if reader.units:
             self._choose_units()
 
@@ -99,9 +103,8 @@ class Search:
                 reader.run(windows, [*sinks], False, advance)
                 for sink in sinks:
                     sink.finish()
-                if isinstance(reader, FeatureReader) and reader.fit.tokens >= ENOUGH_TOKENS:
+                if isinstance(reader, FeatureReader):
                     reader.require_fit()
-                    reader.measures = False
         if not best.tokens:
             raise HookscopeError("No row has a chosen token besides its first and the special ones. Give longer texts.")
         values, numbers, positions, about = best.ranked()

@@ -26,7 +26,7 @@ from hookscope.hooks.readers import Reader, ReaderSink, ReadValues, Values
 from hookscope.hooks.sites import Sites
 from hookscope.model.calls import input_device
 
-_NUMBERS_ON_CPU, _NUMBERS_ON_DEVICE = 1 << 22, 1 << 26  # that one call of a reader makes, or gets
+_NUMBERS_ON_CPU, _NUMBERS_ON_DEVICE = 7 << 20, 1 << 26  # that one call of a reader makes, or gets
 
 
 class UnitReader(Reader):

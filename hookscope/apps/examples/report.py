@@ -134,7 +134,7 @@ def _values_around(
     reader, wanted = search.reader, set(numbers[numbers >= 0].tolist())
     chosen = ChosenUnits(reader, columns)
     if isinstance(reader, FeatureReader):
-        reader.measures = False
+        reader.to_measure = 0
 
     def narrowed(row: Row) -> Row:
         tokens = np.unique(positions[numbers == row.number][:, None] + np.arange(-BEFORE, AFTER + 1))
