@@ -51,13 +51,13 @@ class BestRows:
         `positions_of` finds their tokens, and is asked only for those that get in.
         """
         places = np.flatnonzero(highest >= self._least[first : first + len(highest)])
-        new, held = _packed(highest[places], row), self.keys[first + places]
+        new, held = _packed(highest[places], row), self.keys.take(first + places, 0)
         is_own = (held & _LAST_ROW) == _LAST_ROW - row
         ranks = np.where(is_own.any(1), is_own.argmax(1), held.argmin(1))
         if (better := new > held[np.arange(len(places)), ranks]).any():
             units, ranks = first + places[better], ranks[better]
             self.keys[units, ranks], self.positions[units, ranks] = new[better], positions_of(places[better])
-            self._least[units] = np.fmax(_unpacked(self.keys[units].min(1))[0], self._floor)
+            self._least[units] = np.fmax(_unpacked(self.keys.take(units, 0).min(1))[0], self._floor)
 
     def ranked(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Give the examples' values, rows, positions and descriptions, from each unit's highest."""
@@ -112,7 +112,8 @@ class Offers(ReaderSink):
             tokens, row = index[pairs], self._rows[homes[pairs[0]]].number
             together = tokens[-1] - tokens[0] == len(tokens) - 1
             of_row = found[tokens[0] : tokens[-1] + 1] if together else found[uploaded(tokens, found.device)]
-            self._above_zero[key] = (of_row > 0).sum(0, dtype=torch.int32) + self._above_zero.get(key, 0)
+            counts = torch.gt(of_row, 0, out=torch.empty_like(of_row)).sum(0).int()  # as floats, which sum far quicker
+            self._above_zero[key] = counts + self._above_zero.get(key, 0)
             if np.isnan(highest := of_row.amax(0).cpu().numpy()).any():
                 raise not_a_number(row)
             positions_of = partial(_positions_of_highest, of_row, self._positions[slots[pairs]])

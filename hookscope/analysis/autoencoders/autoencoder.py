@@ -146,7 +146,10 @@ class Autoencoder:
         if self._activation == "relu":
             return inputs.relu_()
         if self._activation == "jumprelu":
-            return inputs.masked_fill_(inputs <= self._weight("threshold", inputs), 0)
+            # A mask of floats is twice as quick on a CPU as one of truth values.
+            return inputs.mul_(
+                torch.gt(inputs.detach(), self._weight("threshold", inputs), out=torch.empty_like(inputs))
+            )
         if self._activation == "gated":
             sizes = torch.addcmul(self._weight("offset", inputs), inputs, self._weight("gain", inputs))
             return sizes.masked_fill_(inputs <= 0, 0).relu_()
