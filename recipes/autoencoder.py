@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 
 import hookscope
@@ -73,11 +73,13 @@ settings = {
 metadata = {"hook_name": hook, "model_name": about["name"], "sae_lens_version": "6.0.0"}
 args.out.mkdir(parents=True, exist_ok=True)
 (args.out / "cfg.json").write_text(json.dumps(settings | {"apply_b_dec_to_input": True, "metadata": metadata}))
-save_file({name: tensor.contiguous() for name, tensor in weights.items()}, args.out / "sae_weights.safetensors")
+(args.out / "sae_weights.safetensors").write_bytes(
+    save({name: tensor.contiguous() for name, tensor in weights.items()})
+)
 
 sae, model = hookscope.load_autoencoder(args.out), hookscope.load_model(about["name"], revision=about["revision"])
 texts = [ids.tolist() for ids in acts.token_ids.split(acts.offsets.diff().tolist())[len(train) :][:100]]
-print(f"Saved in {args.out}. Variance explained in {len(texts)} held-out texts:", end=" ")
+print(f"Saved in {args.out}. Variance explained in the held-out texts:", end=" ")
 print(f"{hookscope.read(model, texts, sae).explained_variance:.1%}")
 for name, function in ("the autoencoder", sae.reconstruct), ("the mean state", trained.centre.expand_as):
     edit = hookscope.edit(model, function, layer=layer, tokens="after-first")

@@ -86,7 +86,9 @@ class Readings:
             heat_map(axes, furthest_in_cells(values).clip(-reach, reach), self._what, **cell_extent(values))
             label_tokens(axes.yaxis, [name.replace("layer ", "L") for name in names], names, _MOST_MAPPED)
             if len(units) < len(self.units):
-                axes.set_title(f"The {len(units)} of {len(self.units):,} units that go furthest", fontsize="medium")
+                axes.set_title(
+                    f"The {len(units)} of {len(self.units):,} units that go furthest from zero", fontsize="medium"
+                )
         self._lines.label(axes, lines)
         return axes.figure
 

@@ -18,7 +18,7 @@ from hookscope.api.unit_readers import UnitReader
 from hookscope.core.errors import HookscopeError, listing
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers
-from hookscope.core.memory import require_room
+from hookscope.core.memory import release_freed, require_room
 from hookscope.core.options import Options, Reading, check_count
 from hookscope.core.positions import Span, Tokens
 from hookscope.core.progress import bar
@@ -101,8 +101,10 @@ class Search:
             for windows in opened.in_windows((_without_outliers(row, special) for row in rows), 0):
                 sinks = [Offers(reader, window, chosen, best) for window in windows]
                 reader.run(windows, [*sinks], False, advance)
+                release_freed()  # or the slices of one window after another would scatter over the heap
                 for sink in sinks:
                     sink.finish()
+                release_freed()
                 if isinstance(reader, FeatureReader):
                     reader.require_fit()
         if not best.tokens:
