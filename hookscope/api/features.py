@@ -126,6 +126,10 @@ class _Measuring(ReaderSink):
             self._inputs = flat.clone()
             return
         inputs, self._inputs = flat if self._inputs is None else self._inputs.to(flat.device), None
+        if self._has_enough:
+            if len(wanted := self._of_inner(pick)):
+                self._inner.put(reader.keys[0], wanted, inputs)
+            return
         for in_slice, tokens, _ in self.slices(pick, flat):
             states = inputs.index_select(0, tokens)
             values = reader.read(reader.keys[0], states)
@@ -134,18 +138,25 @@ class _Measuring(ReaderSink):
             del values  # before the next slice's take as much again
 
     def take(self, key: Key, pick: Pick, values: Values) -> None:
-        if (kept := (slots := self._slots[pick.slots]) >= 0).any():
-            weights = None if self._weights is None else self._weights[slots[kept]]
-            self._inner.take(key, Pick(pick.index[kept], slots[kept], weights), values)
+        if len(wanted := self._of_inner(pick)):
+            self._inner.take(key, wanted, values)
 
     def clear(self) -> None:
         self.fit, self._inputs = Fit(), None
         self._inner.clear()
 
+    @property
+    def _has_enough(self) -> bool:
+        return self._features.fit.tokens + self.fit.tokens >= self._features.to_measure
+
+    def _of_inner(self, pick: Pick) -> Pick:
+        kept = (slots := self._slots[pick.slots]) >= 0
+        return Pick(pick.index[kept], slots[kept], None if self._weights is None else self._weights[slots[kept]])
+
     def _measure(self, pick: Pick, states: Tensor, features: Tensor, targets: Tensor) -> None:
         """A token counts once for each row that has it."""
         autoencoder, counts = self._features.autoencoder, np.bincount(pick.index[self._ordinary[pick.slots]])
-        if not counts.any() or self._features.fit.tokens + self.fit.tokens >= self._features.to_measure:
+        if not counts.any() or self._has_enough:
             return
         errors = (autoencoder.decode(features, states) - targets).square().sum(1)
         if autoencoder.centre and not autoencoder.output_site:  # a state's mean comes back for nothing

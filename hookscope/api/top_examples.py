@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from hookscope.analysis.examples import AFTER, BEFORE, Examples
-from hookscope.api.best_rows import BestRows, ChosenUnits, Offers
+from hookscope.api.best_rows import BestRows
 from hookscope.api.extraction import check_token_choice
 from hookscope.api.features import FeatureReader
+from hookscope.api.offers import ChosenUnits, FeatureOffers, Offers
 from hookscope.api.opened import OpenModel
 from hookscope.api.readers import reader_of
 from hookscope.api.spool import Spool
@@ -27,7 +28,7 @@ from hookscope.data.reading import read_prompts
 from hookscope.model.loading import Model
 from hookscope.text.encoding import Encoder
 
-_MEASURED_TOKENS = 2048  # of an autoencoder's fit, which here only shows a wrong place
+_MEASURED_TOKENS = 1024  # of an autoencoder's fit, which here only shows a wrong place
 
 
 @public
@@ -69,13 +70,8 @@ class Search:
         check_count("k", k)
         self._opened, self.reader, self._k = opened, reader, k
         units = units.tolist() if hasattr(units, "tolist") else units
-        self._named = (
-            None
-            if units is None
-            else list(units)
-            if isinstance(units, Iterable) and not isinstance(units, str)
-            else [units]
-        )
+        is_one = isinstance(units, str) or not isinstance(units, Iterable)
+        self._named = None if units is None else [units] if is_one else list(units)
         if isinstance(reader, FeatureReader):
             reader.to_measure = _MEASURED_TOKENS
         if reader.units:
@@ -97,9 +93,10 @@ class Search:
         self._choose_units()
         special = opened.known_special_ids
         best, chosen = BestRows(len(self.columns), self._k, reader.is_sparse), ChosenUnits(reader, self.columns)
+        sink_for = FeatureOffers if isinstance(reader, FeatureReader) else Offers
         with bar(opened.options.progress, "Searching", rows.tokens, "tokens") as advance:
             for windows in opened.in_windows((_without_outliers(row, special) for row in rows), 0):
-                sinks = [Offers(reader, window, chosen, best) for window in windows]
+                sinks = [sink_for(reader, window, chosen, best) for window in windows]
                 reader.run(windows, [*sinks], False, advance)
                 release_freed()  # or the slices of one window after another would scatter over the heap
                 for sink in sinks:

@@ -50,7 +50,7 @@ class ReaderSink(ABC):
             self.take(key, in_slice, self._reader.read(key, flat.index_select(0, tokens), given))
             self._advance(len(in_slice))
 
-    def slices(self, pick: Pick, flat: Tensor) -> Iterator[tuple[Pick, Tensor, np.ndarray]]:
+    def slices(self, pick: Pick, flat: Tensor, size: int = 0) -> Iterator[tuple[Pick, Tensor, np.ndarray]]:
         """Give each slice's pairs of a place in it and a slot, its tokens in `flat`, and their given numbers."""
         if self._given is None:
             tokens, places = np.unique(pick.index, return_inverse=True)
@@ -58,7 +58,7 @@ class ReaderSink(ABC):
         else:
             cases = np.column_stack([pick.index, self._given[pick.slots]])
             cases, places = np.unique(cases, axis=0, return_inverse=True)
-        of_cases, size = Pick(places.ravel(), pick.slots, pick.weights), self._reader.tokens_at_once(flat)
+        of_cases, size = Pick(places.ravel(), pick.slots, pick.weights), size or self._reader.tokens_at_once(flat)
         for start in range(0, len(cases), size):
             chosen = cases[start : start + size]
             in_slice = of_cases.within(np.arange(start, start + len(chosen)))

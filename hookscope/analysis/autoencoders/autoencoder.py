@@ -1,6 +1,7 @@
 """A sparse autoencoder or a transcoder, and the place in a model where it belongs."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Literal
@@ -16,7 +17,9 @@ from hookscope.core.errors import HookscopeError
 
 Activation = Literal["relu", "jumprelu", "gated", "topk", "abstopk", "groupmax"]
 Normalising = Literal["none", "constant_norm_rescale", "layer_norm"]
-_FEATURES_AT_ONCE = 1 << 22  # in `reconstruct`
+Tile = tuple[int, int, Tensor]  # its first token, its first feature, and its values, [tokens, features]
+_FEATURES_AT_ONCE = 1 << 22  # numbers, on a CPU and in `reconstruct`
+_FEATURES_ON_DEVICE, _FEATURES_IN_CACHE = 1 << 26, 1 << 20
 _DENSE_FROM = 0.02  # the share of active features from which a plain product decodes faster
 
 
@@ -58,13 +61,7 @@ class Autoencoder:
 
     def encode(self, states: Tensor) -> Tensor:
         """The features of `states`, [..., width], as [..., features]. For many tokens use `read`, which is sparse."""
-        with torch.autocast((states := self._flat(states)).device.type, enabled=False):
-            inputs, *_ = self._normalised(states)
-            if "input_bias" in self._weights:
-                inputs = inputs - self._weight("input_bias", inputs)
-            return self._activated(
-                linear(inputs, self._weight("encoder", inputs), self._weight("encoder_bias", inputs))
-            )
+        return self._encoded(self._inputs(states))
 
     def decode(self, features: Tensor, states: Tensor | None = None) -> Tensor:
         """The states that `features`, [..., features], stand for.
@@ -110,6 +107,35 @@ class Autoencoder:
                 "without LayerNorm, such as this one. Load it with centre=False (--no-centre)."
             )
 
+    def tiles(self, states: Tensor, among: Tensor | None) -> Iterator[Tile]:
+        """Give the features of `states`, [tokens, width], a small part at a time. `among` chooses some by number.
+
+        Where features do not compete for the top k, only the chosen are computed, in tiles that a CPU's cache holds.
+        """
+        inputs, count = self._inputs(states), self.features if among is None else len(among)
+        if self._k is None:
+            step = max(1, (_FEATURES_IN_CACHE if inputs.is_cpu else _FEATURES_ON_DEVICE) >> len(inputs).bit_length())
+            for first in range(0, count, step):
+                part = slice(first, first + step)
+                yield 0, first, self._encoded(inputs, part if among is None else among[part])
+        else:
+            step = max(32, (_FEATURES_AT_ONCE if inputs.is_cpu else _FEATURES_ON_DEVICE) // self.features)
+            for first in range(0, len(inputs), step):
+                features = self._encoded(inputs[first : first + step])
+                yield first, 0, features if among is None else features.index_select(1, among)
+
+    def _inputs(self, states: Tensor) -> Tensor:
+        with torch.autocast((states := self._flat(states)).device.type, enabled=False):
+            inputs, *_ = self._normalised(states)
+            return inputs - self._weight("input_bias", inputs) if "input_bias" in self._weights else inputs
+
+    def _encoded(self, inputs: Tensor, features: slice | Tensor = slice(None)) -> Tensor:
+        def weight(name: str) -> Tensor:
+            return self._weight(name, inputs)[features]
+
+        with torch.autocast(inputs.device.type, enabled=False):
+            return self._activated(linear(inputs, weight("encoder"), weight("encoder_bias")), weight)
+
     def _weight(self, name: str, beside: Tensor) -> Tensor:
         return self._weights[name].on(beside.device)
 
@@ -141,17 +167,15 @@ class Autoencoder:
             return states / (size := size.masked_fill(size == 0, 1)), size, shift
         return states, 1.0, shift
 
-    def _activated(self, inputs: Tensor) -> Tensor:
+    def _activated(self, inputs: Tensor, weight: Callable[[str], Tensor]) -> Tensor:
         """`inputs` are used up, since they may be large."""
         if self._activation == "relu":
             return inputs.relu_()
         if self._activation == "jumprelu":
             # A mask of floats is twice as quick on a CPU as one of truth values.
-            return inputs.mul_(
-                torch.gt(inputs.detach(), self._weight("threshold", inputs), out=torch.empty_like(inputs))
-            )
+            return inputs.mul_(torch.gt(inputs.detach(), weight("threshold"), out=torch.empty_like(inputs)))
         if self._activation == "gated":
-            sizes = torch.addcmul(self._weight("offset", inputs), inputs, self._weight("gain", inputs))
+            sizes = torch.addcmul(weight("offset"), inputs, weight("gain"))
             return sizes.masked_fill_(inputs <= 0, 0).relu_()
         assert self._k is not None
         if self._activation == "groupmax":

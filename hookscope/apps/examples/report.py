@@ -14,8 +14,8 @@ from hookscope.analysis.directions import load_direction
 from hookscope.analysis.examples import AFTER, BEFORE, Examples
 from hookscope.analysis.lines import pieces_of
 from hookscope.analysis.probes import load_probe
-from hookscope.api.best_rows import ChosenUnits
 from hookscope.api.features import FeatureReader
+from hookscope.api.offers import ChosenUnits
 from hookscope.api.opened import OpenModel
 from hookscope.api.spool import Spool
 from hookscope.api.top_examples import Search
