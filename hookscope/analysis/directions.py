@@ -83,13 +83,29 @@ class Direction(dict[int, Tensor]):
             return NotImplemented
         return (self | other) | {layer: self[layer] + other[layer] for layer in self.keys() & other.keys()}
 
+    def __radd__(self, other: int) -> "Direction":
+        """Take the zero from which `sum` starts."""
+        return self.copy() if isinstance(other, int) and other == 0 else NotImplemented
+
     def __sub__(self, other: "Direction") -> "Direction":
         return self + -other
 
     def __or__(self, other: Mapping[int, Any]) -> "Direction":  # type: ignore[override]
         if isinstance(other, Direction):
             require_place(other, self.depth or other.depth or max(other), self.site)
+            require_width(other, {layer: len(self.get(layer, other[layer])) for layer in other})
         return self._with({**self, **other})
+
+    def __eq__(self, other: object) -> bool:
+        """Two directions are equal where their site, their layers and every number are."""
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        if getattr(other, "site", self.site) != self.site or self.keys() != other.keys():
+            return False
+        return all(vector.tolist() == torch.as_tensor(other[layer]).tolist() for layer, vector in self.items())
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     def copy(self) -> "Direction":
         return self._with(self)

@@ -68,6 +68,13 @@ def test_its_arithmetic_keeps_its_place(found):
         found.at(2).at(1)
 
 
+def test_directions_are_compared_and_summed(found):
+    assert found == found.copy() == dict(found) and sum([found, found]) == 2 * found
+    assert all(found != other for other in (2 * found, found.at(2), Direction(found, "mlp"), None))
+    with pytest.raises(HookscopeError, match="width 1,"):
+        found + Direction({2: [1.0]})
+
+
 def test_sums_and_joins_keep_the_site(model, found):
     of_mlp = Direction(found.at([1, 2]), "mlp")
     for joined in of_mlp.at(1) | of_mlp.at(2), Direction(of_mlp), 2 * of_mlp - of_mlp:
