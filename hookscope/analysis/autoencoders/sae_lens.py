@@ -77,7 +77,8 @@ def described(folder: Path) -> Described:
     if normalising == "expected_average_only_in":
         found.scale = Open(
             "With normalize_activations = 'expected_average_only_in' the states were multiplied by a factor that is "
-            "not in these files, but in sae-lens's pretrained_saes.yaml, as norm_scaling_factor"
+            "not in these files, but in sae-lens's pretrained_saes.yaml, as norm_scaling_factor (where that "
+            "overrides normalize_activations instead, write its value into cfg.json)"
         )
     else:
         found.normalising = normalising  # type: ignore[assignment]
