@@ -15,10 +15,10 @@ from hookscope.core.errors import DeviceFull, Disproved, HookscopeError, Hooksco
 from hookscope.core.grouping import in_groups
 from hookscope.core.layers import Key
 from hookscope.core.options import UNCHECKED
-from hookscope.core.overrides import hooked, replaced
+from hookscope.core.overrides import replaced
 from hookscope.core.progress import Advance, no_progress
 from hookscope.core.rows import Row, vector_offsets
-from hookscope.core.sites import FINAL, RESID
+from hookscope.core.sites import FINAL, RESID, Site
 from hookscope.engine.blockwise import Blockwise, Prefill, Traits, run_together
 from hookscope.engine.job import HookedModel, Job, Readout, Work
 from hookscope.engine.kv_cache import KVCache
@@ -32,7 +32,7 @@ from hookscope.hooks.harness import Harness, active_interventions
 from hookscope.hooks.interventions import Intervention, IsRandom
 from hookscope.hooks.prepare import prepare, prepare_reads, require_effect
 from hookscope.hooks.sites import Sites
-from hookscope.hooks.step import Buffers, first_output
+from hookscope.hooks.step import Buffers
 from hookscope.model import fingerprints
 from hookscope.model.blocks import Stack
 from hookscope.model.calls import input_device, logits_in, run_model
@@ -216,14 +216,19 @@ class Engine:
 
     @cached_property
     def head(self) -> Head:
-        """The cheapest that is right. Where logits draw on earlier blocks too, it starts after the projection."""
+        """The cheapest that is right. Where the last layer's states do not give the logits, it starts later.
+
+        That is before the output projection, or else after it. An edit after the blocks is applied only by the model's
+        own forward, so the head starts behind it, and a module that a glob names may lie anywhere.
+        """
         stack, vocabulary = self.model.stack, self.model.spec.vocabulary
-        heads = [Head(stack, vocabulary, self.proof(self._stream_end).traits.block_returns), Head(stack, vocabulary)]
-        if self.edits_after_blocks:  # which only the model's own forward applies
-            heads.clear()
+        skips = self.proof(self._stream_end).traits.block_returns, ()
+        heads = [] if self.edits_after_blocks else [Head(stack, vocabulary, skip) for skip in skips]
+        by_glob = Sites.of(stack, self._edited.modules).after_blocks
         if (projection := getattr(stack.model, "get_output_embeddings", lambda: None)()) is not None:
+            heads += [] if by_glob else [Head(stack, vocabulary, skip, projection, "input") for skip in skips]
             heads.append(Head(stack, vocabulary, entry=projection))
-        return heads[self.remembered("head", lambda: self._first_right_head(heads))]
+        return heads[self.remembered(("head", by_glob), lambda: self._first_right_head(heads))]
 
     @cached_property
     def last_layer(self) -> Sites:
@@ -231,7 +236,8 @@ class Engine:
         stack = self.model.stack
         if self.head.entry is stack.blocks[-1]:
             return self._stream_end
-        return Sites(stack, [next(name for name, module in stack.model.named_modules() if module is self.head.entry)])
+        name = next(name for name, module in stack.model.named_modules() if module is self.head.entry)
+        return Sites(stack, [Site(name, self.head.side)])
 
     def require_head_on_stream(self) -> None:
         if self.edits_after_blocks:
@@ -312,21 +318,22 @@ class Engine:
     def _first_right_head(self, heads: list[Head]) -> int:
         """The number of the first head that gives the logits of the plain forward."""
         row, key = sample_rows(self.model)[0], ("logits", self.model.stack.depth)
-        outputs: dict[nn.Module, Tensor] = {}
+        entering: dict[Head, Tensor] = {}
 
-        def keep(module: nn.Module, _args: tuple, output: Any) -> None:
-            outputs[module] = first_output(output)[0].clone()
+        def keep(head: Head, states: Tensor) -> Tensor:
+            entering[head] = states[0].clone()
+            return states
 
         with ExitStack() as hooks:
             for head in heads:
-                hooks.enter_context(hooked(head.entry.register_forward_hook(keep)))
+                hooks.enter_context(head.at_entry(partial(keep, head)))
             expected = logits_in(run_model(self.model.stack, row.ids[None]))
         if expected is None or expected.shape[2] < (self.model.spec.vocabulary or 0) // 2:
             raise no_head(self.model.stack)
         for number, head in enumerate(heads):
             # These errors mean that the head needs more of its blocks than the stream.
             with suppress(TypeError, AttributeError, LookupError, RuntimeError), advice_where_full(self.model.stack):
-                found = {key: head.logits(outputs[head.entry])}
+                found = {key: head.logits(entering[head])}
                 if not distance(self.model.stack, found, {key: expected[0]}).is_wrong:
                     return number
         raise HookscopeError(

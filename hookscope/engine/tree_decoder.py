@@ -27,8 +27,8 @@ from hookscope.hooks.attention_call import AttentionCall
 from hookscope.hooks.interventions import Intervention, place_all
 from hookscope.hooks.placed import LayerEdits, PlacedAttention
 from hookscope.hooks.sight import Sight, with_edited_heads
-from hookscope.hooks.step import Step, first_output
-from hookscope.model.blocks import with_stream_out
+from hookscope.hooks.step import Step
+from hookscope.model.blocks import first_output, with_stream_out
 from hookscope.model.calls import input_device, run_model
 from hookscope.model.compat import torch_api
 from hookscope.model.compat.transformers_api import RecurrentState

@@ -14,6 +14,7 @@ from hookscope.core.positions import Indices, Pick, Placement
 from hookscope.core.sites import FINAL, RESID
 from hookscope.hooks.interventions import Intervention, place_all
 from hookscope.hooks.placed import PlacedAttention, PlacedEdit
+from hookscope.model.blocks import first_output
 from hookscope.model.calls import Stop
 
 
@@ -142,10 +143,6 @@ class Step:
                 "tokens. Choose a module whose output is [batch, tokens, width]."
             )
         return states
-
-
-def first_output(output: Any) -> Any:
-    return output[0] if isinstance(output, tuple | list) and output else output
 
 
 def flatten(output: Any, shape: tuple[int, int]) -> Tensor | None:

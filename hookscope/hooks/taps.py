@@ -16,9 +16,17 @@ from hookscope.hooks.branches import BranchSearch
 from hookscope.hooks.changes import ModelChanges
 from hookscope.hooks.own_attention import EditedAttention, closed_mask, needs_masks
 from hookscope.hooks.placed import LayerEdits
-from hookscope.hooks.step import Step, first_output, flatten
+from hookscope.hooks.step import Step, flatten
 from hookscope.hooks.units import hides_split, split_site
-from hookscope.model.blocks import Stack, first_argument, stream_in, stream_out, with_stream_in, with_stream_out
+from hookscope.model.blocks import (
+    Stack,
+    first_argument,
+    first_output,
+    stream_in,
+    stream_out,
+    with_stream_in,
+    with_stream_out,
+)
 from hookscope.model.calls import Argument
 from hookscope.model.compat import dtensors, transformers_api
 from hookscope.model.split import team_of

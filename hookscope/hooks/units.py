@@ -17,8 +17,7 @@ from hookscope.core.errors import HookscopeError
 from hookscope.core.layers import Key
 from hookscope.core.overrides import hooked
 from hookscope.core.sites import HEADS, find_unit, unit_name
-from hookscope.hooks.step import first_output
-from hookscope.model.blocks import Stack
+from hookscope.model.blocks import Stack, first_output
 from hookscope.model.compat import dtensors
 from hookscope.model.spec import holds_recurrence
 from hookscope.model.split import team_of

@@ -88,6 +88,10 @@ def with_stream_in(args: tuple, kwargs: dict[str, Any], state: Tensor | None) ->
     return ((state, *args[1:]), kwargs) if args else (args, {**kwargs, _stream_keyword(kwargs): state})
 
 
+def first_output(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple | list) and output else output
+
+
 def stream_out(output: Any) -> Tensor:
     """The residual stream in a block's output."""
     if not isinstance(output, tuple | list):

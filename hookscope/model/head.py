@@ -1,7 +1,7 @@
 """From the last layer's states to logits."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from hookscope.core.devices import uploaded
 from hookscope.core.errors import HookscopeError
 from hookscope.core.overrides import hooked, replaced
-from hookscope.model.blocks import Stack, stream_in, stream_out, with_stream_out
+from hookscope.core.sites import Side
+from hookscope.model.blocks import Stack, first_argument, first_output, stream_in, with_stream_in, with_stream_out
 from hookscope.model.calls import logits_in, run_model
 from hookscope.model.compat import accelerate_api
 from hookscope.model.room import free_memory, halved_to_fit
@@ -29,14 +30,19 @@ class Head:
     """
 
     def __init__(
-        self, stack: Stack, vocabulary: int | None, block_returns: Sequence[Any] = (), entry: nn.Module | None = None
+        self,
+        stack: Stack,
+        vocabulary: int | None,
+        block_returns: Sequence[Any] = (),
+        entry: nn.Module | None = None,
+        side: Side = "output",
     ) -> None:
         """Blocks are taken out where `block_returns` has their output's shape: blanks, or None for a bare tensor.
 
-        With `entry`, the states are that module's output, and not the last block's.
+        With `entry`, the states are those at this `side` of that module, and not the last block's output.
         """
         self._stack, self._vocabulary, self._block_returns = stack, vocabulary, block_returns
-        self.entry = stack.blocks[-1] if entry is None else entry
+        self.entry, self.side = stack.blocks[-1] if entry is None else entry, side
 
     @cached_property
     def rows_at_once(self) -> int:
@@ -66,17 +72,27 @@ class Head:
         def skip(block_return: Any, *args: Any, **kwargs: Any) -> Any:
             return with_stream_out(block_return, stream_in(args, kwargs))
 
-        def insert_states(_block: nn.Module, _args: tuple, output: Any) -> Any:
-            return with_stream_out(output, uploaded(states[:, None], stream_out(output).device))
-
         with ExitStack() as undo:
             for block, block_return in zip(self._stack.blocks, self._block_returns):
                 undo.enter_context(replaced(block, "forward", partial(skip, block_return)))
-            undo.enter_context(hooked(self.entry.register_forward_hook(insert_states)))
+            undo.enter_context(self.at_entry(lambda own: uploaded(states[:, None], own.device)))
             logits = logits_in(run_model(self._stack, np.zeros((len(states), 1), np.int64)))
         if logits is None or logits.shape[:2] != (len(states), 1):
             raise no_head(self._stack)
         return logits[:, 0]
+
+    def at_entry(self, change: Callable[[Tensor], Tensor]) -> AbstractContextManager:
+        """Within this, the states at the entry are replaced by what `change` makes of them."""
+
+        def on_input(_module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+            return with_stream_in(args, kwargs, change(first_argument(args, kwargs)))
+
+        def on_output(_module: nn.Module, _args: tuple, output: Any) -> Any:
+            return with_stream_out(output, change(first_output(output)))
+
+        if self.side == "input":
+            return hooked(self.entry.register_forward_pre_hook(on_input, with_kwargs=True))
+        return hooked(self.entry.register_forward_hook(on_output))
 
 
 def require_head(stack: Stack) -> None:

@@ -114,6 +114,16 @@ def test_versus_an_edit_after_the_blocks(model):
         assert found.kl == near(kl(plain, distributions_of(model, ids)))
 
 
+def test_no_rows_logits_are_held_whole_under_an_edit_of_the_final_norm(model, monkeypatch):
+    monkeypatch.setattr("hookscope.model.head._LOGITS_ON_CPU", 1)
+    edit = hookscope.steer(model, layer=-1, vector=VECTOR, site="final")
+    with tokens_through(model.lm_head) as seen:
+        for _ in "the proofs", "the work":
+            seen.clear()
+            hookscope.predict(model, [random_ids(100)], versus=edit)
+    assert max(seen) == 32 and sum(seen) == 200
+
+
 def test_the_work_before_an_edit_and_on_shared_text_is_done_once(model, monkeypatch):
     monkeypatch.setattr("hookscope.api.variants.TREE_TOKENS", 256)
     monkeypatch.setattr("hookscope.engine.engine.TREE_TOKENS", 256)

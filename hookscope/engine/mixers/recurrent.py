@@ -30,8 +30,7 @@ from hookscope.engine.job import HookedModel
 from hookscope.engine.mixers.routing import handled_by
 from hookscope.engine.tree import Tree
 from hookscope.hooks.attention_call import AttentionCall
-from hookscope.hooks.step import first_output
-from hookscope.model.blocks import stream_in, with_stream_out
+from hookscope.model.blocks import first_output, stream_in, with_stream_out
 from hookscope.model.calls import Argument
 from hookscope.model.compat import transformers_api
 from hookscope.model.compat.transformers_api import RecurrentState
