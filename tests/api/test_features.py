@@ -40,6 +40,9 @@ def sae(tmp_path):
 @pytest.fixture(autouse=True)
 def small_slices(monkeypatch):
     monkeypatch.setattr("hookscope.api.unit_readers._NUMBERS_ON_CPU", 1)
+    monkeypatch.setattr("hookscope.analysis.autoencoders.autoencoder._FEATURES_IN_CACHE", 700)
+    monkeypatch.setattr("hookscope.analysis.autoencoders.autoencoder._FEATURES_AT_ONCE", 1)
+    monkeypatch.setattr("hookscope.api.offers._TOKENS_AT_ONCE", 40)
 
 
 def at_layer(model, layer=2):
@@ -165,6 +168,31 @@ def test_top_examples_are_those_of_brute_force(model, sae, kind, k, monkeypatch)
     for line in lines.itertuples():
         around = PROMPTS[line.row][max(0, line.position - 16) : line.position + 5]
         assert line.token == PROMPTS[line.row][line.position] and line.excerpt.split() == list(map(str, around))
+
+
+KINDS = {
+    "standard": {},
+    "jumprelu": {"tensors": {"threshold": torch.linspace(0, 0.5, 48)}},
+    "topk": {"k": 5},
+    "abstopk": {"k": 5},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("units", [None, list(range(1, 48, 2))])
+def test_the_same_once_the_fit_is_known_and_only_active_features_are_kept(model, kind, units, tmp_path, monkeypatch):
+    monkeypatch.setattr("hookscope.api.top_examples._MEASURED_TOKENS", 30)
+    monkeypatch.setattr("hookscope.api.windows.SHARD_ROWS", 9)
+    saved_autoencoder(tmp_path, architecture=kind, **KINDS[kind])
+    sae = hookscope.load_autoencoder(tmp_path)
+    values = sae.encode(at_layer(model))[:, units or slice(None)]
+    top, expected = (
+        hookscope.top_examples(model, PROMPTS, sae, 3, units, chunk_tokens=50),
+        by_brute_force(values, 3, True),
+    )
+    assert top.frame()[["row", "position"]].values.tolist() == [[row, at] for row, at, _ in expected]
+    assert top.frame().value.to_numpy() == pytest.approx([value for *_, value in expected], abs=2 * EXACT)
+    assert top.density == pytest.approx((values[COUNTED] > 0).float().mean(0).numpy())
 
 
 def test_examples_by_role(model, sae, tokenizer):

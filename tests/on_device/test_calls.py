@@ -5,6 +5,7 @@ The reference is the same call on a CPU in float32, which the other tests hold t
 
 import inspect
 from functools import cache, partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -146,7 +147,10 @@ def top_examples(model, out):
     saved_autoencoder(out)
     sae = hookscope.load_autoencoder(out)
     top, found = hookscope.top_examples(model, PROMPTS, sae, k=1), hookscope.read(model, PROMPTS, sae, "last")
-    return np.nan_to_num(top.values), top.density, found.values, [found.explained_variance, found.l0]
+    with mock.patch("hookscope.api.top_examples._MEASURED_TOKENS", 0):
+        tiled = hookscope.top_examples(model, PROMPTS, sae, k=1, units=range(3, 40))
+    figures = [found.explained_variance, found.l0]
+    return np.nan_to_num(top.values), top.density, np.nan_to_num(tiled.values), found.values, figures
 
 
 CALLS = {
