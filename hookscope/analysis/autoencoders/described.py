@@ -106,7 +106,11 @@ class Described:
 
 
 def settings_in(path: Path) -> dict[str, Any]:
-    if not isinstance(settings := json.loads(path.read_bytes()), dict):
+    try:
+        settings = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise HookscopeError(f"{path.name} is not valid JSON: {error}.") from None
+    if not isinstance(settings, dict):
         raise ValueError(f"{path.name} holds no settings")
     return settings
 
