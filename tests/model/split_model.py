@@ -115,11 +115,8 @@ def scores_and_replies(model, _out):
 def every_token(model, _out):
     def values(one):
         vector = torch.linspace(-1, 1, HIDDEN)
-        kl = hookscope.predict(one, PROMPTS[:2], versus=hookscope.project_out(one, vector)).kl
-        kl = [
-            *kl,
-            *hookscope.predict(one, PROMPTS[:2], versus=hookscope.steer(one, vector=vector, layer=-1, site="final")).kl,
-        ]
+        edits = hookscope.project_out(one, vector), hookscope.steer(one, layer=-1, vector=vector, site="final")
+        kl = [value for edit in edits for value in hookscope.predict(one, PROMPTS[:2], versus=edit).kl]
         swept = hookscope.sweep(one, {1: vector}, PROMPTS[:2], [[7]] * 2).frame()
         top = hookscope.top_examples(one, PROMPTS[:2], ["1.3", "1.40"], k=1)
         return [*kl, *swept.effect, *top.values[:, 0], *hookscope.logit_lens(one, PROMPTS[1:2]).logprob.ravel()]

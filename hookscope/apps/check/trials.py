@@ -233,6 +233,11 @@ def _edit(subject: Subject) -> Comparisons:
     yield from _under(subject, hookscope.edit, function=lambda states: states / 2, layer=subject.middle)
 
 
+@trial("project_out", "all that is written")
+def _project_out(subject: Subject) -> Comparisons:
+    yield from _under(subject, hookscope.project_out, vector=_state(subject))
+
+
 @trial("ablate", "a head")
 def _ablate(subject: Subject) -> Comparisons:
     yield from _under(subject, hookscope.ablate, units=[f"{subject.stack.depth - 1}.0"])
@@ -282,6 +287,27 @@ def _lens(subject: Subject) -> Comparisons:
     acts = subject.call(hookscope.extract, prompts, layers=[-1])
     found = subject.call(hookscope.logit_lens, acts, keep_logits=True).logits[:, 0]
     yield {"logits": found}, lambda: {"logits": torch.stack([subject.logits(ids)[-1] for ids in prompts])}
+
+
+@trial("predict", "every token, versus an edit")
+def _predict(subject: Subject) -> Comparisons:
+    prompts, blocks = subject.awkward()[:2], subject.stack.blocks
+    edit = hookscope.steer(subject.model, layer=subject.middle, vector=_state(subject), scale=0.5, blocks=blocks)
+    found = subject.call(hookscope.predict, prompts, "after-first", versus=edit)
+
+    def plain() -> Vectors:
+        own = torch.cat([subject.logprobs(ids[:1], ids[1:]) for ids in prompts])
+        with edit:
+            return {"logprobs": torch.stack([own, torch.cat([subject.logprobs(ids[:1], ids[1:]) for ids in prompts])])}
+
+    yield {"logprobs": torch.from_numpy(np.stack([found.logprob, found.logprob_versus]))}, plain
+
+
+@trial("read", "a function of the states")
+def _read(subject: Subject) -> Comparisons:
+    prompts, key = subject.awkward()[:3], ("resid", subject.middle)
+    found = torch.from_numpy(subject.call(hookscope.read, prompts, torch.neg, layer=subject.middle).values)
+    yield {key: found}, lambda: {key: -subject.states(prompts, tokens="all", layers=[subject.middle])[key]}
 
 
 @trial("trace", "the last three tokens")
