@@ -1,5 +1,6 @@
 """`direction`: the difference between classes' mean states, at every layer."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,11 @@ import torch
 from hookscope.analysis.directions import Direction, contrast
 from hookscope.analysis.labels import Label, as_targets, labelled_rows, watched_class
 from hookscope.analysis.stretches import BATCH_BYTES, RunPassages
-from hookscope.core.errors import HookscopeError
+from hookscope.core.errors import HookscopeError, HookscopeWarning
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, format_layers, resolve_layers
 from hookscope.core.positions import Tokens
+from hookscope.core.records import PREFIX
 from hookscope.store.activations import Activations
 from hookscope.store.vectors import read_vectors, require_run
 
@@ -26,7 +28,8 @@ def direction(
 
     `label` is a column, or a value for each row; rows without one are left out. Of two classes, `toward` is by default
     the second in sorted order. A row with several vectors counts once, by their mean; its first token, special tokens
-    and a template's frame are left out of that.
+    and a template's frame are left out of that. A run of `tokens="mean"` has the first token in it for good, so take
+    "after-first-mean".
     """
     require_run(acts, "direction")
     name, rows, values = labelled_rows(acts, label)
@@ -39,8 +42,22 @@ def direction(
     if not (wanted := [layer for layer in resolve_layers(layers, about["depth"]) if layer in held]):
         raise HookscopeError(f"None of these layers was captured. This run has {format_layers(held)}.")
     weights = _weights(acts, numbers, classes)
+    if acts.manifest["tokens"] == "mean":
+        _warn_of_first_tokens(acts, weights)
     vectors = {layer: contrast(_class_means(acts, site, layer, weights), chosen) for layer in wanted}
     return Direction(vectors, site, about["depth"], about.get("type"))
+
+
+def _warn_of_first_tokens(acts: Activations, weights: np.ndarray) -> None:
+    """A trained model's first state is hundreds of times as long as others, and cancels only at equal shares."""
+    shares = weights @ [1 / row[f"{PREFIX}tokens"] for row in acts.rows]
+    if not np.allclose(shares, shares[0]):
+        warnings.warn(
+            "These means include each row's first token, and the classes differ in length. That token's huge state "
+            "may make up nearly all of this direction. Extract with tokens='after-first-mean'.",
+            HookscopeWarning,
+            stacklevel=4,
+        )
 
 
 def _weights(acts: Activations, numbers: np.ndarray, classes: np.ndarray) -> np.ndarray:

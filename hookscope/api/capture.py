@@ -285,8 +285,9 @@ class Recorder:
             raise HookscopeError("Part of this prompt is in the cache already. Use tokens='last', or no cache.")
 
     def _range(self, length: int, row: int) -> Range:
-        if self._tokens.name == "after-first" and length < 2:
-            raise HookscopeError(f"Row {row} has only one token, and tokens='after-first' needs more. Leave it out.")
+        if self._tokens.skips_first and length < 2:
+            name = self._tokens.name
+            raise HookscopeError(f"Row {row} has only one token, and tokens={name!r} needs more. Leave it out.")
         if self._spans is None:
             return self._tokens.range_in_prompt(length)
         if row >= len(self._spans):

@@ -90,7 +90,7 @@ class Options:
         "last",
         None,
         "last (default), mean, last:N, all, after-first, image, span, or a role: system, user, assistant, tool, "
-        "thought, call; span and roles also with -last or -mean, and roles with -turns",
+        "thought, call; span and roles also with -last or -mean, after-first with -mean, and roles with -turns",
     )
     skip_empty: bool = _option(
         False, Topic.SKIPPING, "leave out and count the rows that lack the chosen tokens", action="store_true"

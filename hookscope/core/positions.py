@@ -19,7 +19,18 @@ Span = Range | str
 OPEN_END = 1 << 62  # the stop of a range that takes in all later tokens, generated ones too
 NO_TOKENS = np.empty(0, np.int32)  # one for all rows, which makes them quicker to build and to spool
 ROLES = ("system", "user", "assistant", "tool", "thought", "call")
-READABLE = ("last", "mean", "all", "after-first", "span", "span-last", "span-mean", "image", "generated", *ROLES)
+READABLE: tuple[str, ...] = (
+    "last",
+    "mean",
+    "all",
+    "after-first",
+    "after-first-mean",
+    "span",
+    "span-last",
+    "span-mean",
+    "image",
+)
+READABLE += ("generated", *ROLES)
 EDITABLE = ("all", "after-first", "last", "span", "span-last", "from-last", *ROLES)
 
 
@@ -68,6 +79,10 @@ class Tokens:
         return self.name in ("all", "after-first")
 
     @property
+    def skips_first(self) -> bool:
+        return self.name.startswith("after-first")
+
+    @property
     def ragged(self) -> bool:
         """Whether a row may have several vectors."""
         return not self.name.endswith(("last", "mean"))
@@ -96,7 +111,7 @@ class Tokens:
             return max(0, prompt_length - int(self.name.removeprefix("last:"))), prompt_length
         if self.name in ("last", "generated"):
             return prompt_length - 1, prompt_length
-        return {"from-last": prompt_length - 1, "after-first": 1}.get(self.name, 0), OPEN_END
+        return prompt_length - 1 if self.name == "from-last" else int(self.skips_first), OPEN_END
 
     def range_in_prompt(self, length: int, span: Range | None = None) -> Range:
         start, stop = self.range(length, span)

@@ -317,8 +317,8 @@ class Encoder:
             row.added_columns[PASSAGES] = [pair for pair in ends.tolist() if pair[0] < pair[1]]
 
     def _without_tokens(self, place: str) -> None:
-        lacks = {"image": "no image", "after-first": "no second token"}
-        what = lacks.get(self.tokens.name, "no text of that role which the model sees")
+        what = "no second token" if self.tokens.skips_first else "no image"
+        what = "no text of that role which the model sees" if self.tokens.roles else what
         raise HookscopeError(
             f"{place} has {what}, and tokens={self.tokens.name!r} needs one. Leave such rows out, with "
             "--skip-empty (skip_empty=True)."

@@ -79,6 +79,20 @@ def test_after_first_in_every_call(model):
         hookscope.extract(model, branching(), tokens="after-first")
 
 
+def test_a_mean_without_the_first_token(model, tmp_path):
+    prompts, how = [ids for ids in branching() if len(ids) > 1], {"tokens": "after-first-mean"}
+    expected = torch.stack([states_of(model, ids)[1:].mean(0) for ids in prompts])
+    with torch.no_grad(), hookscope.capture(model, **how) as cap:
+        model(**padded(prompts, "left"))
+    for acts in hookscope.extract(model, prompts, out=tmp_path, **how), cap.activations:
+        assert worst(acts.tensor(), expected) < EXACT and list(acts.vectors()) == ["row"]
+    assert (
+        worst(torch.tensor(hookscope.read(model, prompts, torch.neg, layer=2, **how).values), -expected[:, 2]) < EXACT
+    )
+    with pytest.raises(HookscopeError, match="Row 5 has no second token"):
+        hookscope.extract(model, branching(), **how)
+
+
 def test_drift_pairs_each_vector(model):
     prompts, records = branching(), [{"name": n} for n in range(7)]
     plain = hookscope.extract(model, prompts, tokens="all", records=records)
