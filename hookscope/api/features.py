@@ -98,7 +98,8 @@ class FeatureReader(UnitReader):
             raise HookscopeError(
                 f"At layer {autoencoder.layer} of {autoencoder.site!r}, this autoencoder explains less than nothing: "
                 f"{explained:.2f} of the variance of {self.fit.tokens:,} tokens. So it belongs to another model or "
-                "site, or needs centre= or scale= in load_autoencoder."
+                "site, needs centre= or scale= in load_autoencoder, or was trained on texts unlike these. To read it "
+                "all the same, give its method `encode` as the reader, with layer=, site= and top=."
             )
 
 

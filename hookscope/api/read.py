@@ -47,10 +47,10 @@ def read(
         found = hookscope.read(model, texts, lambda states: states.norm(dim=-1), layer=12)
         found.frame(), found.plot()
 
-    `reader` is a `Probe`, for its log-odds or its quantity; a `Direction`, for the state's component along its unit
-    vector; an `Autoencoder`, for its features; a list of neurons, such as ["3.42"]; or a function. That gets the states
-    of `site` at `layer` (default: "resid" at all), as `edit`'s does, and gives [tokens] or [tokens, n]. It must treat
-    each token by itself.
+    `reader` is a `Probe`, for its log-odds or its quantity; a `Direction`, or a vector with `layer`, for the state's
+    component along its unit vector; an `Autoencoder`, for its features; a list of neurons, such as ["3.42"]; or a
+    function. That gets the states of `site` at `layer` (default: "resid" at all), as `edit`'s does, and gives [tokens]
+    or [tokens, n]. It must treat each token by itself.
 
     `top` keeps only each token's largest values, by default 10 for an autoencoder. Where `tokens` ends in "mean" or
     "-turns", the values are averaged. `data`, `tokens` and the `options` are as for `extract`.

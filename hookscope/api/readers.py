@@ -14,7 +14,7 @@ from hookscope.api.features import FeatureReader
 from hookscope.api.opened import OpenModel
 from hookscope.api.unit_readers import DirectionReader, FunctionReader, NeuronReader, ProbeReader, UnitReader
 from hookscope.core.errors import HookscopeError, listing
-from hookscope.core.layers import Layers
+from hookscope.core.layers import Layers, resolve_layers
 from hookscope.core.sites import NEURONS, RESID, Site
 
 
@@ -27,6 +27,14 @@ def reader_of(opened: OpenModel, thing: Any, site: str | None = None, layer: Lay
         reader = FeatureReader(opened, thing)
     elif isinstance(thing, Mapping):
         return DirectionReader(opened, placed(thing, opened.outline.depth, site).at(layer))
+    elif layer is not None and (isinstance(thing, Tensor) or _holds_floats(thing)):
+        vectors = dict.fromkeys(resolve_layers(layer, opened.outline.depth), thing)
+        return DirectionReader(opened, placed(vectors, opened.outline.depth, site))
+    elif callable(thing) and hasattr(thing, "encode"):
+        raise HookscopeError(
+            f"Calling this {type(thing).__name__} may give its reconstruction, and not its features. Give what "
+            "load_autoencoder makes of its files, or its method `encode` with layer=."
+        )
     elif callable(thing):
         return FunctionReader(opened, thing, Site(site or RESID), layer)
     elif isinstance(thing, Path) or (isinstance(thing, str) and not thing.strip()[:1].isdigit()):
@@ -43,7 +51,7 @@ def reader_of(opened: OpenModel, thing: Any, site: str | None = None, layer: Lay
     else:
         raise HookscopeError(
             "A reader is a probe, a direction, an autoencoder, a list of neurons' names or a function of states, not "
-            f"{thing!r:.60}. A vector becomes a direction as hookscope.Direction({{layer: vector}})."
+            f"{thing!r:.60}. A vector needs layer=, or becomes a hookscope.Direction({{layer: vector}})."
         )
     own = reader.keys[0][0]
     if (site is not None or layer is not None) and reader.keys != opened.sites(

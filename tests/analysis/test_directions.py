@@ -60,6 +60,15 @@ def test_a_row_of_several_vectors_counts_once_without_its_first(model, monkeypat
     assert worst(found[2], contrast(torch.stack([states_of(model, ids)[1:, 2].mean(0) for ids in PROMPTS]))) < EXACT
 
 
+def test_means_with_the_first_token_get_a_warning_where_it_does_not_cancel(model):
+    with pytest.warns(hookscope.HookscopeWarning, match="after-first-mean") as caught:
+        hookscope.direction(hookscope.extract(model, PROMPTS, tokens="mean"), LABELS, "b")
+    assert caught[0].filename == __file__
+    alike = [ids[:4] for ids in PROMPTS]
+    found = hookscope.direction(hookscope.extract(model, alike, tokens="mean"), LABELS, "b")
+    assert worst(found[2], contrast(torch.stack([states_of(model, ids)[:, 2].mean(0) for ids in alike]))) < EXACT
+
+
 def test_its_arithmetic_keeps_its_place(found):
     for other in 2 * found, found * 2, np.float64(2) * found, -found / -0.5, pickle.loads(pickle.dumps(2 * found)):
         assert (other.site, other.depth) == ("resid", 3) and torch.equal(other[2], 2 * found[2])
@@ -97,6 +106,12 @@ def test_it_reads_and_has_a_lens(model, found, tokenizer):
     lens = hookscope.logit_lens(model, found)
     promoted = model.lm_head(model.model.norm(torch.stack([found[layer] for layer in lens.layers]))).topk(5).indices
     assert lens.layers == [1, 2, 3] and lens.top_ids[0].tolist() == promoted.tolist()
+
+
+def test_a_bare_vector_is_read_at_a_given_layer(model, found):
+    expected = states_of(model, PROMPTS[0])[:, 1] @ found[2] / found[2].norm()
+    for vector in found[2], found[2].numpy():
+        assert hookscope.read(model, PROMPTS[:1], vector, layer=1).values[:, 0] == pytest.approx(expected, abs=EXACT)
 
 
 def test_it_brings_its_layers_and_site_and_serves_a_sibling(model):

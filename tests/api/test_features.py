@@ -112,6 +112,10 @@ def test_another_model_or_site_is_refused_from_enough_tokens_on(model, sae, tmp_
     for call in hookscope.read, hookscope.top_examples:
         with pytest.raises(HookscopeError, match="explains less than nothing.* 256 tokens"):
             call(model, [random_ids(257)], wrong, tokens="last")
+    unchecked = hookscope.read(model, [random_ids(257)], wrong.encode, top=1, layer=wrong.layer, site=wrong.site)
+    assert unchecked.values[:, 0] == pytest.approx(
+        wrong.encode(states_of(model, random_ids(257))[:, 2]).amax(1), abs=EXACT
+    )
     with pytest.raises(HookscopeError, match="has the width 32"):
         hookscope.read(tiny(hidden_size=48), PROMPTS, sae)
 

@@ -115,6 +115,7 @@ def test_heads_come_one_by_one_and_any_reader_watches_generate(model):
         (["1.48"], {}, "count from 0 to 47"),
         (["1.1"], {"site": "heads"}, "read it by a function"),
         (torch.ones(HIDDEN), {}, "hookscope.Direction"),
+        (type("SAE", (torch.nn.Identity,), {"encode": torch.relu})(), {}, "this SAE may give its reconstruction"),
         (norm, {"site": "attention"}, "needs a span"),
         (norm, {"site": "*.mlp.*_proj"}, "is several"),
         (norm, {"top": 0}, "whole number"),
