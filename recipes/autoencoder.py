@@ -43,6 +43,8 @@ class TopK(nn.Module):
 acts = hookscope.load(args.run)
 if acts.manifest["tokens"] != "all" or len(acts) < 10 or acts.token_ids is None:
     parser.error("Give a run of ten texts or more that was captured with --tokens all.")
+if args.layer % (acts.manifest["model"]["depth"] + 1) not in acts.sites.get("resid", []):
+    parser.error(f"This run has no layer {args.layer} of the stream: {acts}.")
 if any(args.out.glob("*")):
     parser.error(f"{args.out} is not empty. Give another folder with --out.")
 train, about = acts.select(slice(-(len(acts) // 10))), acts.manifest["model"]
