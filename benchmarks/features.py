@@ -56,6 +56,7 @@ def one_way(args: Any, way: str, folder: Path, length: int, tokens: int) -> tupl
     ways: dict[str, Callable[[list[list[int]]], Any]] = {
         "read": lambda rows: hookscope.read(model, rows, sae),
         "top_examples": lambda rows: hookscope.top_examples(model, rows, sae),
+        "top_examples of ten": lambda rows: hookscope.top_examples(model, rows, sae, units=range(10)),
         "extract and the product": extract_and_multiply,
     }
     for weight in model.parameters():
@@ -84,7 +85,7 @@ def reading(args: Any, scratch: Path) -> dict[str, Any]:
 
 def examples(args: Any, scratch: Path) -> dict[str, Any]:
     folder = saved(load(args)[0], LAYER, scratch, 128)
-    ways = "top_examples", "extract and the product"
+    ways = "top_examples", "extract and the product", "top_examples of ten"
     return in_turns(args.repeats, {way: (one_way, args, way, folder, 128, 2 * TOKENS) for way in ways})
 
 

@@ -19,7 +19,7 @@ import hookscope
 from hookscope.apps.bench.worker import watch
 from hookscope.engine.linear import fastest_linear
 
-LAYER, LENS_LAYERS, SLICE = 15, range(0, 31, 5), 256
+LAYER, SLICE = 15, 256
 
 
 def ranked(model: Any, normed: Tensor, followed: Tensor | None, entropy: bool = False) -> list[Tensor]:
@@ -49,17 +49,18 @@ def one_way(args: Any, way: str) -> tuple[int, float]:
         with fastest_linear(model.device):
             *states, normed = model.model(torch.tensor([ids]), use_cache=False, output_hidden_states=True).hidden_states
             answers = ranked(model, normed[0], None)[0][:, :1]
-            for layer in LENS_LAYERS[:-1]:
-                ranked(model, model.model.norm(states[layer][0]), answers)
+            for of_layer in states:
+                ranked(model, model.model.norm(of_layer[0]), answers)
 
     ways: dict[str, Callable[[list[int]], Any]] = {
         "predict": lambda ids: hookscope.predict(model, [ids]),
         "predict, versus an edit": lambda ids: hookscope.predict(model, [ids], versus=edit),
         "plain forward": plain_predict,
-        "logit_lens": lambda ids: hookscope.logit_lens(model, [ids], layers=LENS_LAYERS),
+        "logit_lens": lambda ids: hookscope.logit_lens(model, [ids]),
         "plain lens": plain_lens,
         "read": lambda ids: hookscope.read(model, [ids], probe),
-        "extract": lambda ids: hookscope.extract(model, [ids], layers=[LAYER]),  # whose last block runs one token
+        "extract": lambda ids: hookscope.extract(model, [ids], layers=[LAYER], tokens="all"),
+        "extract, the last token": lambda ids: hookscope.extract(model, [ids], layers=[LAYER]),  # less work in a block
     }
     for weight in model.parameters():
         weight.max()  # weights mapped from a file count as loaded only once they are read
@@ -81,7 +82,7 @@ def lens(args: Any, _scratch: Path) -> dict[str, Any]:
 
 
 def read(args: Any, _scratch: Path) -> dict[str, Any]:
-    return measured(args, "read", "extract")
+    return measured(args, "read", "extract", "extract, the last token")
 
 
 if __name__ == "__main__":
