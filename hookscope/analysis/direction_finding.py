@@ -1,15 +1,14 @@
 """`direction`: the difference between classes' mean states, at every layer."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 
-from hookscope.analysis.directions import Direction, contrast
+from hookscope.analysis.directions import Direction, contrast, warn_of_first_tokens
 from hookscope.analysis.labels import Label, as_targets, labelled_rows, watched_class
 from hookscope.analysis.stretches import BATCH_BYTES, RunPassages
-from hookscope.core.errors import HookscopeError, HookscopeWarning
+from hookscope.core.errors import HookscopeError
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, format_layers, resolve_layers
 from hookscope.core.positions import Tokens
@@ -43,21 +42,11 @@ def direction(
         raise HookscopeError(f"None of these layers was captured. This run has {format_layers(held)}.")
     weights = _weights(acts, numbers, classes)
     if acts.manifest["tokens"] == "mean":
-        _warn_of_first_tokens(acts, weights)
+        shares_of_first = weights @ [1 / row[f"{PREFIX}tokens"] for row in acts.rows]
+        if not np.allclose(shares_of_first, shares_of_first[0]):
+            warn_of_first_tokens(stacklevel=3)
     vectors = {layer: contrast(_class_means(acts, site, layer, weights), chosen) for layer in wanted}
     return Direction(vectors, site, about["depth"], about.get("type"))
-
-
-def _warn_of_first_tokens(acts: Activations, weights: np.ndarray) -> None:
-    """A trained model's first state is hundreds of times as long as others, and cancels only at equal shares."""
-    shares = weights @ [1 / row[f"{PREFIX}tokens"] for row in acts.rows]
-    if not np.allclose(shares, shares[0]):
-        warnings.warn(
-            "These means include each row's first token, and the classes differ in length. That token's huge state "
-            "may make up nearly all of this direction. Extract with tokens='after-first-mean'.",
-            HookscopeWarning,
-            stacklevel=4,
-        )
 
 
 def _weights(acts: Activations, numbers: np.ndarray, classes: np.ndarray) -> np.ndarray:

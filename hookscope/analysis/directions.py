@@ -1,6 +1,7 @@
 """A direction: a vector for each of some layers, with the site and the depth that they belong to."""
 
 import operator
+import warnings
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hookscope.core.errors import HookscopeError
+from hookscope.core.errors import HookscopeError, HookscopeWarning
 from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, format_layers, resolve_layer, resolve_layers
 from hookscope.core.sites import RESID, Site
@@ -161,6 +162,16 @@ def contrast(means: np.ndarray, toward: int) -> Tensor:
     vector = means[toward] - np.delete(means, toward, 0).mean(0)
     differs = np.linalg.norm(vector) > _ROUNDING * np.linalg.norm(means[toward])
     return torch.tensor(vector * differs, dtype=torch.float32, device="cpu")
+
+
+def warn_of_first_tokens(stacklevel: int) -> None:
+    """A trained model's first state is hundreds of times as long as others, and cancels only at equal shares."""
+    warnings.warn(
+        "These means include each row's first token. Where the classes differ in length, that token's huge state may "
+        "make up nearly all of this direction. Extract with tokens='after-first-mean'.",
+        HookscopeWarning,
+        stacklevel=stacklevel + 1,
+    )
 
 
 def placed(vectors: Mapping[int, Any], depth: int, site: str | None = None) -> Direction:

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from scipy.special import logsumexp, softmax
 from sklearn.metrics import r2_score, roc_auc_score
 
-from hookscope.analysis.directions import Direction, contrast
+from hookscope.analysis.directions import Direction, contrast, warn_of_first_tokens
 from hookscope.analysis.labels import Label, as_targets, class_numbers, labelled_rows, watched_class
 from hookscope.analysis.plots import literal, plot_curves
 from hookscope.analysis.stretches import RunPassages
@@ -148,18 +148,20 @@ class Probe:
         For two classes the default is the second of `classes`. For numbers it is the step that goes with 1 more.
         The probe's own weights would not do: they lean on dimensions that hardly vary, and so hardly steer.
         """
-        return self._direction(self.means, toward)
+        return self._directions({self.layer: self.means}, toward)[self.layer]
 
     def directions(self, toward: Any = None) -> Direction:
         """The same for each layer that was tried, as a `Direction`."""
         means = {self.layer: self.means} if self.layer_means is None else dict(zip(self.scores.layer, self.layer_means))
-        vectors = {layer: self._direction(own, toward) for layer, own in means.items()}
-        return Direction(vectors, self.site, self.model["depth"], self.model.get("type"))
+        return Direction(self._directions(means, toward), self.site, self.model["depth"], self.model.get("type"))
 
-    def _direction(self, means: np.ndarray, toward: Any) -> torch.Tensor:
+    def _directions(self, means: dict[int, np.ndarray], toward: Any) -> dict[int, torch.Tensor]:
+        if self.tokens == "mean":
+            warn_of_first_tokens(stacklevel=3)
         if self.classes is None:
-            return torch.tensor(means[0], dtype=torch.float32)
-        return contrast(means, watched_class(self.classes, toward, "Name the class to steer toward"))
+            return {layer: torch.tensor(own[0], dtype=torch.float32) for layer, own in means.items()}
+        chosen = watched_class(self.classes, toward, "Name the class to steer toward")
+        return {layer: contrast(own, chosen) for layer, own in means.items()}
 
     def plot(self) -> Figure:
         """The score by layer, beside that of shuffled labels."""

@@ -64,6 +64,11 @@ def test_means_with_the_first_token_get_a_warning_where_it_does_not_cancel(model
     with pytest.warns(hookscope.HookscopeWarning, match="after-first-mean") as caught:
         hookscope.direction(hookscope.extract(model, PROMPTS, tokens="mean"), LABELS, "b")
     assert caught[0].filename == __file__
+    probe = hookscope.probe(hookscope.extract(model, PROMPTS, tokens="mean"), LABELS)
+    for of_probe in probe.direction, probe.directions:
+        with pytest.warns(hookscope.HookscopeWarning, match="after-first-mean") as caught:
+            of_probe("b")
+        assert [warning.filename for warning in caught] == [__file__]
     alike = [ids[:4] for ids in PROMPTS]
     found = hookscope.direction(hookscope.extract(model, alike, tokens="mean"), LABELS, "b")
     assert worst(found[2], contrast(torch.stack([states_of(model, ids)[:, 2].mean(0) for ids in alike]))) < EXACT
