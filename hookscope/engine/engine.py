@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -30,7 +30,7 @@ from hookscope.engine.stages import LEAST_CHUNK, Sizes
 from hookscope.engine.tree import split_by_size
 from hookscope.hooks.harness import Harness, active_interventions
 from hookscope.hooks.interventions import Intervention, IsRandom
-from hookscope.hooks.prepare import prepare, prepare_reads, require_effect
+from hookscope.hooks.prepare import lies_after_blocks, prepare, prepare_reads, require_effect
 from hookscope.hooks.sites import Sites
 from hookscope.hooks.step import Buffers
 from hookscope.model import fingerprints
@@ -124,7 +124,11 @@ class Engine:
     @cached_property
     def edits_after_blocks(self) -> bool:
         """Whether the calling code has entered an edit between the last block and the logits."""
-        return self._edited.after_blocks
+        return self.after_blocks(self._edited.targets)
+
+    def after_blocks(self, targets: Mapping[Key, str | None]) -> bool:
+        """Say whether any of these sites may lie between the last block and the logits."""
+        return any(lies_after_blocks(self._harness, self.model.stack, *target) for target in targets.items())
 
     def _against_edits(self) -> str | None:
         """The block-wise plan can edit a glob's module if it can read it."""
@@ -224,7 +228,7 @@ class Engine:
         stack, vocabulary = self.model.stack, self.model.spec.vocabulary
         skips = self.proof(self._stream_end).traits.block_returns, ()
         heads = [] if self.edits_after_blocks else [Head(stack, vocabulary, skip) for skip in skips]
-        by_glob = Sites.of(stack, self._edited.modules).after_blocks
+        by_glob = self.after_blocks(self._edited.modules)
         if (projection := getattr(stack.model, "get_output_embeddings", lambda: None)()) is not None:
             heads += [] if by_glob else [Head(stack, vocabulary, skip, projection, "input") for skip in skips]
             heads.append(Head(stack, vocabulary, entry=projection))

@@ -78,7 +78,7 @@ class Gradients:
     ) -> None:
         self._engine.model.require_same_rows(rows, self._chunk)
         self._engine.prepare(interventions)
-        own = [one.for_gradients(_lies_after(one, readout.sites, self._engine.model.stack)) for one in interventions]
+        own = [one.for_gradients(_lies_after(one, readout.sites, self._engine)) for one in interventions]
         while True:
             with suppress(IsRandom):
                 return self._run(Job.of(rows, readout, own, advance))
@@ -131,7 +131,7 @@ class Gradients:
         """One row, through the model's own forward."""
         model, (row,), keys = self._engine.model, job.rows, job.readout.sites.keys
         pick, totals = job.pick([np.arange(len(row.ids))]), dict[Key, Tensor]()
-        outside = self._engine.edits_after_blocks or job.readout.sites.after_blocks
+        outside = self._engine.edits_after_blocks or self._engine.after_blocks(job.readout.sites.targets)
         trim = Argument(model.stack.model.forward, ["logits_to_keep"]).exists and not outside
         for sides in [row.sides] if row.rival_rides_along else [[side] for side in row.sides]:
             own, zeros = sides[0][0], Zeros(keys, pick)
@@ -176,14 +176,13 @@ def _default_chunk(stack: Stack) -> int:
     return int(np.clip(free // 2 // (48 * 4 * getattr(stack.config, "hidden_size", 4096)), 4 * LEAST_CHUNK, 4096))
 
 
-def _lies_after(intervention: Intervention, sites: Sites, stack: Stack) -> bool:
+def _lies_after(intervention: Intervention, sites: Sites, engine: Engine) -> bool:
     """Whether the gradient of some site may pass through it. A site is read after its own edits."""
     if isinstance(intervention, AttentionEdit):
         return any(layer + (site == RESID) <= max(intervention.heads) for site, layer in sites.keys if site != FINAL)
 
     def place(key: Key) -> tuple[int, int]:
-        after_blocks = Sites.of(stack, {key: names[key]}).after_blocks
-        return key[1], 2 if after_blocks else 1 if key[0] == RESID else 0
+        return (engine.model.stack.depth, 2) if engine.after_blocks({key: names[key]}) else (key[1], key[0] == RESID)
 
     names = sites.targets | intervention.targets
     return any(

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from hookscope.core.errors import DeviceFull, HookscopeError, OutOfStep, first_line
 from hookscope.core.layers import Key
+from hookscope.core.overrides import hooked
 from hookscope.core.positions import Pick, Placement, RowInfo, Tokens
-from hookscope.core.sites import BRANCHES, OF_UNITS, RESID, Site
+from hookscope.core.sites import BRANCHES, FINAL, OF_UNITS, RESID, Site
 from hookscope.hooks import units
 from hookscope.hooks.attention_edits import AttentionEdit, KnockOut, ScoreEdit
 from hookscope.hooks.edits import Edit
@@ -31,6 +32,8 @@ _obeying: weakref.WeakKeyDictionary[nn.Module, set[str | None]] = weakref.WeakKe
 _heads: weakref.WeakKeyDictionary[nn.Module, dict[str | None, dict[int, int]]] = weakref.WeakKeyDictionary()
 # For each model, the kinds of module whose value is known to reach the stream.
 _used: weakref.WeakKeyDictionary[nn.Module, set[tuple]] = weakref.WeakKeyDictionary()
+# For each model, whether a module outside the blocks runs after them.
+_late: weakref.WeakKeyDictionary[nn.Module, dict[str, bool]] = weakref.WeakKeyDictionary()
 # For an attention or an MLP, the name of the projection whose input is the site.
 _projections: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()
 
@@ -95,6 +98,26 @@ def require_effect(harness: Harness, stack: Stack, targets: Mapping[Key, str | N
                 f"'{Site(site).glob}:input'."
             )
         _used[stack.model].add(kind)
+
+
+def lies_after_blocks(harness: Harness, stack: Stack, key: Key, name: str | None) -> bool:
+    """Say whether a site, with its module's name if a glob gave one, may lie between the last block and the logits.
+
+    A module that the model lists before its blocks has the layer 0, yet may run after them, so a pass has to tell.
+    """
+    if name is None or stack.layer_of(name) is not None:
+        return key[0] == FINAL
+    known = _late.setdefault(stack.model, {})
+    if key[1] == 0 and name not in known:
+        ran, module = list[nn.Module](), stack.model.get_submodule(name)
+        with (
+            harness.driving(stack),
+            hooked(module.register_forward_hook(lambda *_: ran.append(module))),
+            hooked(stack.blocks[-1].register_forward_hook(lambda block, *_: ran.append(block))),
+        ):
+            run_model(stack, _sample_ids(stack)[:1])
+        known[name] = ran[-1] is module
+    return key[1] > 0 or known[name]
 
 
 @dataclass(eq=False, kw_only=True)

@@ -69,11 +69,6 @@ class Sites:
         return any(self._stack.layer_of(name) is None for name in self.modules.values())
 
     @property
-    def after_blocks(self) -> bool:
-        outside = [key for key, name in self.modules.items() if self._stack.layer_of(name) is None]
-        return any(layer for _, layer in outside) or any(site == FINAL for site, _ in self.keys)
-
-    @property
     def head_size(self) -> int | None:
         """Where the site `heads` is among them."""
         sizes = {units.head_size(self._stack, layer) for site, layer in self.keys if site == HEADS}

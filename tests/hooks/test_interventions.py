@@ -83,6 +83,23 @@ def test_an_edit_outside_the_blocks_reaches_the_logits(model, site, module):
     assert hookscope.score(model, PROMPTS, [ANSWER] * 4).plan == "block-wise"
 
 
+@pytest.mark.parametrize("site", ["final_layer_norm", "project_out", "project_in"])
+def test_so_does_one_of_a_module_that_is_listed_before_the_blocks(site):
+    """The first two run after them."""
+    model, site, ids = tiny("opt", word_embed_proj_dim=16), f"model.decoder.{site}", PROMPTS[0]
+    block, zeros = model.model.decoder.layers[0], torch.zeros(HIDDEN, requires_grad=True)
+    with changed(model.get_submodule(site), 0, None, lambda states: states.clone().cos()):
+        logprobs, reply = logprobs_of(model, ids, ANSWER), greedy_by_hand(model, ids, 3)
+        with changed(block, len(ids) - 1, None, lambda states: states + zeros), torch.enable_grad():
+            model(torch.tensor([ids])).logits[0, -1].log_softmax(0)[ANSWER[0]].backward()
+    with (editing := hookscope.edit(model, torch.cos, site=site)):
+        assert hookscope.score(model, PROMPTS, [ANSWER] * 4).per_token[0] == pytest.approx(logprobs, abs=EXACT)
+        assert hookscope.generate(model, PROMPTS, 3)[0].ids == reply
+        assert worst(hookscope.gradients(model, [ids], [ANSWER[:1]]).layer(1)[0], zeros.grad) < EXACT
+    found = hookscope.predict(model, [ids + ANSWER], "after-first", versus=editing).frame()
+    assert found.logprob_versus[-len(ANSWER) :].to_numpy() == pytest.approx(logprobs, abs=EXACT)
+
+
 def test_a_glob_without_a_layer_is_edited_wherever_it_matches():
     model = tiny("lfm2")
     with (
