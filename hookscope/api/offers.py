@@ -21,6 +21,7 @@ from hookscope.engine.linear import fastest_linear
 from hookscope.hooks.readers import ReaderSink, Values
 
 _TOKENS_AT_ONCE = 1024  # whose active features are held
+_MOST_ACTIVE = 1024  # features a token, beyond which a list of the active ones costs more than it saves
 
 
 class ChosenUnits:
@@ -86,17 +87,38 @@ class FeatureOffers(Offers):
     """The same for an autoencoder. Few of its features are active, so only those leave the device and are looked at."""
 
     _reader: FeatureReader
+    _is_dense = False  # once too many were active, the window's other tokens are searched as any reader's are
 
     def put(self, key: Key, pick: Pick, flat: Tensor) -> None:
         for in_slice, tokens, _ in self.slices(pick, flat, _TOKENS_AT_ONCE):
-            tiles = self._reader.autoencoder.tiles(flat.index_select(0, tokens), self._chosen.among(key, flat))
+            states = flat.index_select(0, tokens)
+            tiles = self._reader.autoencoder.tiles(states, self._chosen.among(key, flat))
             with fastest_linear(flat.device):
-                active = _active(tiles, len(tokens), len(self._above_zero))
-            self._offer(in_slice, active)
+                active = self._active(tiles, len(tokens))
+            if active is None:
+                super().put(key, in_slice, states)
+            else:
+                self._offer(in_slice, active)
 
     def take(self, key: Key, pick: Pick, values: Values) -> None:
-        found = self._chosen.of(key, values)
-        self._offer(pick, _active([(0, 0, found)], *found.shape))
+        if (active := self._active([(0, 0, self._chosen.of(key, values))], len(values[0]))) is None:
+            super().take(key, pick, values)
+        else:
+            self._offer(pick, active)
+
+    def _active(self, tiles: Iterable[Tile], tokens: int) -> csr_array | None:
+        """Gather the values that are not zero on the host, or give None where they are too many."""
+        if self._is_dense:
+            return None
+        found, room = [], tokens * _MOST_ACTIVE
+        for first_token, first_unit, tile in tiles:
+            places, values = _not_zero(tile.reshape(-1))
+            if (room := room - len(places)) < 0:
+                self._is_dense = True
+                return None
+            found.append((values, first_token + places // tile.shape[1], first_unit + places % tile.shape[1]))
+        values, lines, columns = map(np.concatenate, zip(*found))
+        return csr_array((values, (lines, columns)), (tokens, len(self._above_zero)))
 
     def _offer(self, pick: Pick, active: csr_array) -> None:
         for row, tokens, positions in self._by_row(pick):
@@ -111,18 +133,11 @@ class FeatureOffers(Offers):
             self._best.offer(row, units[highest], values[highest], positions[highest].take)
 
 
-def _active(tiles: Iterable[Tile], tokens: int, units: int) -> csr_array:
-    """Gather the values that are not zero, on the host. NumPy finds them several times as fast as torch on a CPU."""
-    found = []
-    for first_token, first_unit, tile in tiles:
-        flat = tile.reshape(-1)
-        if flat.is_cpu:
-            values = flat.numpy()[places := np.flatnonzero(flat.numpy() != 0)]
-        else:
-            places, values = (on_device := flat.nonzero()[:, 0]).cpu().numpy(), flat[on_device].cpu().numpy()
-        found.append((values, first_token + places // tile.shape[1], first_unit + places % tile.shape[1]))
-    values, lines, columns = map(np.concatenate, zip(*found))
-    return csr_array((values, (lines, columns)), (tokens, units))
+def _not_zero(flat: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Give the places and the values. NumPy finds them several times as fast as torch on a CPU."""
+    if flat.is_cpu:
+        return (places := np.flatnonzero(flat.numpy() != 0)), flat.numpy()[places]
+    return (on_device := flat.nonzero()[:, 0]).cpu().numpy(), flat[on_device].cpu().numpy()
 
 
 def _positions_of_highest(values: Tensor, positions: np.ndarray, units: np.ndarray) -> np.ndarray:

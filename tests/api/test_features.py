@@ -183,8 +183,9 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("units", [None, list(range(1, 48, 2))])
-def test_the_same_once_the_fit_is_known_and_only_active_features_are_kept(model, kind, units, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("units", "most_active"), [(None, 48), (range(1, 48, 2), 48), (None, 4), (range(1, 48, 2), 1)])
+def test_the_same_once_the_fit_is_known_however_many_are_active(model, kind, units, most_active, tmp_path, monkeypatch):
+    monkeypatch.setattr("hookscope.api.offers._MOST_ACTIVE", most_active)
     monkeypatch.setattr("hookscope.api.top_examples._MEASURED_TOKENS", 30)
     monkeypatch.setattr("hookscope.api.windows.SHARD_ROWS", 9)
     saved_autoencoder(tmp_path, architecture=kind, **KINDS[kind])
