@@ -176,7 +176,7 @@ def _add_study(study: argparse.ArgumentParser) -> None:
     add("--causal", action="store_true", help="also test how much of the effect an edit at each layer restores")
     add("--no-report", dest="report", action="store_false", help="findings and tables only, without probe and page")
     add("--sites", action=_Once, default="resid,final", help="as for capture (default: %(default)s)")
-    add("--tokens", default="last", choices=("last", "mean"), help="default: %(default)s")
+    add("--tokens", default="last", choices=("last", "mean", "after-first-mean"), help="default: %(default)s")
     _add_options(study, Studying)
 
 

@@ -85,10 +85,10 @@ def run_study(
     """
     observer = observer or Observer()
     chosen = Options(sites=sites, tokens=tokens, progress=progress, small_effects=True, **options)
-    if tokens not in ("last", "mean") or ATTENTION in site_names(chosen.sites):
+    if tokens not in ("last", "mean", "after-first-mean") or ATTENTION in site_names(chosen.sites):
         raise HookscopeError(
-            f"A study compares one state a prompt: tokens is 'last' or 'mean', not {tokens!r}, and no site is "
-            "'attention'."
+            f"A study compares one state a prompt: tokens is 'last', 'mean' or 'after-first-mean', not {tokens!r}, "
+            "and no site is 'attention'."
         )
     for name, count in {"max_new_tokens": max_new_tokens, "seed": seed, "distractors": distractors}.items():
         check_count(name, count, 0)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import TASKS, byte_tokenizer, chat_ids, logprobs_of, read_csv, tiny, two_processes, write_lines
+from support import TASKS, byte_tokenizer, chat_ids, logprobs_of, read_csv, states_of, tiny, two_processes, write_lines
 
 import hookscope
 from hookscope import HookscopeError
@@ -33,6 +33,14 @@ def other(tmp_path_factory):
     tiny("gpt2", num_hidden_layers=2, hidden_size=16).save_pretrained(folder)
     byte_tokenizer(chat=False).save_pretrained(folder)
     return folder
+
+
+def test_a_mean_may_leave_out_the_first_token(run, model, tokenizer, tmp_path):
+    study = run(TASKS[:3], tokens="after-first-mean", report=True)
+    ids = chat_ids(tokenizer, TASKS[0]["prompt"])
+    found = study.activations.select(task=TASKS[0]["task"], condition="bare").tensor("resid")[0]
+    assert torch.allclose(found, states_of(model, ids)[1:].mean(0), atol=1e-4)
+    assert "all tokens but the first" in (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
 
 
 def texts(study, task="owl"):
