@@ -44,7 +44,7 @@ def predict(
     spans: Iterable[Span] | None = None,
     **options: Reading,
 ) -> Predictions:
-    """How well the model foresaw each token, and what it expected most. No row's logits are held whole.
+    """How well the model foresaw each token, and what it expected most.
 
         found = hookscope.predict(model, ["The capital of France is Paris."])
         found.frame(), found.loss, found.plot()
