@@ -13,7 +13,7 @@ from hookscope.core.keywords import public
 from hookscope.core.layers import Layers, format_layers, resolve_layers
 from hookscope.core.positions import Tokens
 from hookscope.core.records import PREFIX
-from hookscope.store.activations import Activations
+from hookscope.store.activations import Activations, holds_gradients
 from hookscope.store.vectors import read_vectors, require_run
 
 
@@ -41,7 +41,7 @@ def direction(
     if not (wanted := [layer for layer in resolve_layers(layers, about["depth"]) if layer in held]):
         raise HookscopeError(f"None of these layers was captured. This run has {format_layers(held)}.")
     weights = _weights(acts, numbers, classes)
-    if acts.manifest["tokens"] == "mean":
+    if acts.manifest["tokens"] == "mean" and not holds_gradients(acts):
         shares_of_first = weights @ [1 / row[f"{PREFIX}tokens"] for row in acts.rows]
         if not np.allclose(shares_of_first, shares_of_first[0]):
             warn_of_first_tokens(stacklevel=3)

@@ -92,10 +92,16 @@ class Direction(dict[int, Tensor]):
         return self + -other
 
     def __or__(self, other: Mapping[int, Any]) -> "Direction":  # type: ignore[override]
-        if isinstance(other, Direction):
-            require_place(other, self.depth or other.depth or max(other), self.site)
-            require_width(other, {layer: len(self.get(layer, other[layer])) for layer in other})
-        return self._with({**self, **other})
+        own = other if isinstance(other, Direction) else self._with(other)
+        depth = self.depth or own.depth
+        require_place(own, depth or max(own), self.site)
+        for layer in self.keys() & own.keys():
+            if len(self[layer]) != len(own[layer]):
+                widths = f"{len(self[layer])} and {len(own[layer])}"
+                raise HookscopeError(f"These directions have the widths {widths} at layer {layer}. Take one model's.")
+        return Direction({**self, **own}, self.site, depth, self.model_type or own.model_type)
+
+    __ior__ = __or__  # type: ignore[assignment]
 
     def __eq__(self, other: object) -> bool:
         """Two directions are equal where their site, their layers and every number are."""
@@ -103,7 +109,7 @@ class Direction(dict[int, Tensor]):
             return NotImplemented
         if getattr(other, "site", self.site) != self.site or self.keys() != other.keys():
             return False
-        return all(vector.tolist() == torch.as_tensor(other[layer]).tolist() for layer, vector in self.items())
+        return all(vector.tolist() == _as_list(other[layer]) for layer, vector in self.items())
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -155,6 +161,10 @@ def _checked(vector: Any, layer: int) -> Tensor:
     if not values.isfinite().all():
         raise HookscopeError(f"The vector for layer {layer} holds NaN or infinity. Check how it was computed.")
     return values if values.is_floating_point() else values.float()
+
+
+def _as_list(vector: Any) -> Any:
+    return vector.tolist() if hasattr(vector, "tolist") else vector
 
 
 def contrast(means: np.ndarray, toward: int) -> Tensor:

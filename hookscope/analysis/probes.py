@@ -156,7 +156,7 @@ class Probe:
         return Direction(self._directions(means, toward), self.site, self.model["depth"], self.model.get("type"))
 
     def _directions(self, means: dict[int, np.ndarray], toward: Any) -> dict[int, torch.Tensor]:
-        if self.tokens == "mean":
+        if self.tokens == "mean" and not self.reads_gradients:
             warn_of_first_tokens(stacklevel=3)
         if self.classes is None:
             return {layer: torch.tensor(own[0], dtype=torch.float32) for layer, own in means.items()}

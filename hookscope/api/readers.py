@@ -14,7 +14,7 @@ from hookscope.api.features import FeatureReader
 from hookscope.api.opened import OpenModel
 from hookscope.api.unit_readers import DirectionReader, FunctionReader, NeuronReader, ProbeReader, UnitReader
 from hookscope.core.errors import HookscopeError, listing
-from hookscope.core.layers import Layers, resolve_layers
+from hookscope.core.layers import Layers
 from hookscope.core.sites import NEURONS, RESID, Site
 
 
@@ -28,7 +28,7 @@ def reader_of(opened: OpenModel, thing: Any, site: str | None = None, layer: Lay
     elif isinstance(thing, Mapping):
         return DirectionReader(opened, placed(thing, opened.outline.depth, site).at(layer))
     elif layer is not None and (isinstance(thing, Tensor) or _holds_floats(thing)):
-        vectors = dict.fromkeys(resolve_layers(layer, opened.outline.depth), thing)
+        vectors = {number: thing for _, number in opened.sites([site or RESID], layer).keys}
         return DirectionReader(opened, placed(vectors, opened.outline.depth, site))
     elif callable(thing) and hasattr(thing, "encode"):
         raise HookscopeError(

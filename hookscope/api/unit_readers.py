@@ -154,6 +154,8 @@ class DirectionReader(UnitReader):
     def __init__(self, opened: OpenModel, direction: Direction) -> None:
         self.direction = without_zeros(direction)
         super().__init__(opened, direction.site, list(self.direction))
+        if lacking := sorted(self.direction.keys() - {layer for _, layer in self.keys}):
+            raise HookscopeError(f"The site {direction.site!r} has no layer {listing(lacking)}. Leave that vector out.")
         self.units = dict.fromkeys(self.keys, range(1))
         vectors = {layer: vector.detach().cpu().double() for layer, vector in self.direction.items()}
         self._unit_vectors = {layer: Copies(vector[:, None] / vector.norm()) for layer, vector in vectors.items()}

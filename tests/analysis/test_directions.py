@@ -85,8 +85,11 @@ def test_its_arithmetic_keeps_its_place(found):
 def test_directions_are_compared_and_summed(found):
     assert found == found.copy() == dict(found) and sum([found, found]) == 2 * found
     assert all(found != other for other in (2 * found, found.at(2), Direction(found, "mlp"), None))
-    with pytest.raises(HookscopeError, match="width 1,"):
+    assert found != dict.fromkeys(found, "a") and (Direction({1: found[1]}) + found).depth == 3
+    with pytest.raises(HookscopeError, match="widths 32 and 1 at layer 2"):
         found + Direction({2: [1.0]})
+    with pytest.raises(HookscopeError, match="of the site 'mlp'"):
+        found |= Direction(found, "mlp")
 
 
 def test_sums_and_joins_keep_the_site(model, found):
@@ -111,6 +114,15 @@ def test_it_reads_and_has_a_lens(model, found, tokenizer):
     lens = hookscope.logit_lens(model, found)
     promoted = model.lm_head(model.model.norm(torch.stack([found[layer] for layer in lens.layers]))).topk(5).indices
     assert lens.layers == [1, 2, 3] and lens.top_ids[0].tolist() == promoted.tolist()
+
+
+def test_a_vector_is_read_only_where_its_site_has_a_layer(model, found):
+    lines = hookscope.read(model, PROMPTS[:1], found[2], "last", layer="all", site="mlp").frame()
+    states = hookscope.extract(model, PROMPTS[:1], sites="mlp").tensor("mlp")[0]
+    assert lines.layer.tolist() == [1, 2, 3]
+    assert lines.value.to_numpy() == pytest.approx(states @ found[2] / found[2].norm(), abs=EXACT)
+    with pytest.raises(HookscopeError, match="'mlp' has no layer 0"):
+        hookscope.read(model, PROMPTS[:1], {0: found[2], 1: found[2]}, site="mlp")
 
 
 def test_a_bare_vector_is_read_at_a_given_layer(model, found):
